@@ -1,0 +1,53 @@
+// The private ops under torch.ops.rlhf_ext. Options travel as integers, and "none" as infinity.
+#include <string>
+
+#include "bindings/backend.h"
+
+namespace rlhf::bindings {
+namespace {
+
+// Forward gives (loss, stats, scales); backward takes `scales` and gives the first input's
+// gradient.
+void define_loss(Library& library, const std::string& name, const std::string& own) {
+  const std::string shared = own + ", Tensor? mask, Tensor? cu_seqlens, int reduction";
+  const std::string forward =
+      name + "(" + shared + ", Tensor? normalizer, float? number) -> (Tensor, Tensor, Tensor)";
+  const std::string backward =
+      name + "_backward(" + shared + ", Tensor scales, Tensor upstream) -> Tensor";
+  library.def(forward.c_str());
+  library.def(backward.c_str());
+}
+
+}  // namespace
+
+void define_ops(Library& library) {
+  const std::string responses =
+      "(Tensor rewards, Tensor values, Tensor? mask, Tensor? cu_seqlens, Tensor? truncated, "
+      "Tensor? bootstrap_values, float gamma, Tensor? lams, float lam)";
+  library.def(("gae" + responses + " -> (Tensor, Tensor)").c_str());
+  library.def(("lambda_returns" + responses + " -> Tensor").c_str());
+  library.def(
+      "discounted_returns(Tensor rewards, Tensor? mask, Tensor? cu_seqlens, float gamma) -> "
+      "Tensor");
+  library.def(
+      "rollout_gae(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, "
+      "Tensor? truncated, int dim, float gamma, float lam) -> (Tensor, Tensor)");
+  library.def(
+      "whiten(Tensor x, Tensor? mask, Tensor? moments, int? dim, bool keep_mean, float correction, "
+      "float eps) -> Tensor");
+  library.def("moments(Tensor x, Tensor? mask) -> Tensor");
+  library.def(
+      "kl_rewards(Tensor scores, Tensor logprobs, Tensor ref_logprobs, Tensor? mask, "
+      "Tensor? cu_seqlens, Tensor? truncated, int estimator, Tensor? beta, float? number) "
+      "-> (Tensor, Tensor)");
+  define_loss(library, "masked_kl",
+              "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp");
+  define_loss(library, "ppo_loss",
+              "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, "
+              "float clip, float clip_high, float dual_clip");
+  define_loss(library, "value_loss",
+              "Tensor values, Tensor old_values, Tensor returns, float clip");
+  define_loss(library, "masked_reduce", "Tensor x");
+}
+
+}  // namespace rlhf::bindings

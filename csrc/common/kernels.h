@@ -1,0 +1,69 @@
+// What a back end offers the bindings, and what it may ask of them. No kernel sees torch.
+#pragma once
+
+#include <variant>
+
+#include "math/gae.h"
+#include "math/kl_rewards.h"
+#include "math/masked_kl.h"
+#include "math/masked_reduce.h"
+#include "math/ppo_loss.h"
+#include "math/value_loss.h"
+#include "math/whiten.h"
+
+namespace rlhf {
+
+class Context {
+ public:
+  using Task = void (*)(int64_t begin, int64_t end, void* state);
+
+  // Uninitialised memory on the call's device, private to the call.
+  template <class T>
+  __attribute__((always_inline)) T* scratch(int64_t count) {
+    return static_cast<T*>(allocate(count * sizeof(T)));
+  }
+
+  // CPU only: runs `task` over [0, count) on torch's threads, `grain` or more to a thread.
+  virtual void parallel_for(int64_t count, int64_t grain, Task task, void* state) = 0;
+
+  // CUDA only.
+  int device = 0;
+  void* stream = nullptr;
+
+ protected:
+  ~Context() = default;
+  virtual void* allocate(int64_t bytes) = 0;
+};
+
+using Formula = std::variant<MaskedKl, PpoLoss, ValueLoss, MaskedReduce>;
+
+// Calls body(the formula held, a zero of the compute type).
+template <class Body>
+inline void with_formula(const Formula& formula, Dtype compute, Body body) {
+  const auto typed = [&](const auto& held) {
+    with_compute_type(compute, [&](auto zero) { body(held, zero); });
+  };
+  std::visit(typed, formula);
+}
+
+// The outputs of one call; the unused entries are empty.
+struct Outputs {
+  static constexpr int kMost = 3;
+  Output at[kMost];
+};
+
+struct Kernels {
+  // Also lambda_returns and discounted_returns, which leave arguments out.
+  void (*gae)(const ScanArgs&, Context&);
+  void (*rollout_gae)(const ScanArgs&, Context&);
+  void (*whiten)(const WhitenArgs&, Context&);
+  // The statistics alone, of a single row.
+  void (*moments)(const WhitenArgs&, Moments*, Context&);
+  void (*kl_rewards)(const KlRewardsArgs&, Context&);
+  void (*loss)(const Formula&, const LossArgs&, Context&);
+  void (*loss_backward)(const Formula&, const LossArgs&, Context&);
+  // Fills the outputs with NaN if the offsets are out of order. Null where the host can look.
+  void (*reject_bad_offsets)(const Rows&, const Outputs&, Context&);
+};
+
+}  // namespace rlhf

@@ -1,0 +1,39 @@
+// The checks that only the device can make.
+#include "cuda/group.cuh"
+#include "cuda/ops.h"
+
+namespace rlhf::cuda {
+namespace {
+
+// Every block that finds a fault overwrites all outputs, so the blocks are kept few.
+constexpr int64_t kMostCheckingBlocks = 32;
+constexpr int64_t kOffsetsPerBlock = 4 * kMostThreads;
+
+// Runs after the op itself, whose spans were clamped: it stayed in bounds, but wrote nonsense.
+__global__ void RLHF_ROW_BOUNDS reject_bad_offsets_kernel(const Rows rows,
+                                                          const __grid_constant__ Outputs outputs) {
+  bool bad = false;
+  for (int64_t i = blockIdx.x * kMostThreads + threadIdx.x; i <= rows.count;
+       i += gridDim.x * kMostThreads) {
+    bad |= !rows.offset_ok(i);
+  }
+  if (!__syncthreads_or(bad)) return;
+  for (const Output& output : outputs.at) {
+    for (int64_t i = threadIdx.x; i < output.size; i += kMostThreads) output.set(i, kNaN);
+  }
+}
+
+}  // namespace
+
+void reject_bad_offsets(const Rows& rows, const Outputs& outputs, Context& context) {
+  const int64_t blocks = lesser(ceil_div(rows.count + 1, kOffsetsPerBlock), kMostCheckingBlocks);
+  launch(reject_bad_offsets_kernel, plan_blocks(blocks), context, rows, outputs);
+}
+
+const char* probe() {
+  cudaFuncAttributes attributes;
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, reject_bad_offsets_kernel);
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+}  // namespace rlhf::cuda

@@ -1,0 +1,192 @@
+// Global memory in any storage type.
+//
+// Reading has two halves. A fetch only issues loads, into raw words; the first use of a word is
+// what waits for it. So a kernel fetches all its inputs, or the whole next tile, before it decodes
+// any, and the run-time switch on the dtype costs no memory parallelism.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/plan.h"
+
+namespace rlhf::cuda {
+
+// kPack tokens of a row from `first`, a multiple of kPack. Those outside the span at hand belong
+// to someone else: they are neither read nor written.
+struct Pack {
+  int64_t row;
+  int64_t first;
+  unsigned inside;  // A bit per token.
+
+  __device__ __forceinline__ Pack(int64_t row, int64_t first, Span span)
+      : row(row),
+        first(first),
+        inside(~0u << bounded(span.begin - first, 0, kPack) &
+               ~(~0u << bounded(span.end - first, 0, kPack))) {}
+
+  __device__ __forceinline__ bool has(int i) const { return inside >> i & 1; }
+  __device__ __forceinline__ bool whole() const { return inside == (1u << kPack) - 1; }
+};
+
+// `count` steps of one column, at most kStepsAhead.
+struct Stretch {
+  int64_t first;
+  int64_t stride;
+  int count;
+
+  __device__ __forceinline__ int64_t at(int i) const { return first + i * stride; }
+};
+
+// What one instruction moves, or two for 32 bytes.
+template <class Element, int kCount>
+struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Vector {
+  Element at[kCount];
+};
+
+// A flag's place in Fetched.
+struct Flag {
+  uint64_t bits;
+};
+
+// kCount elements on their way in, to be read as T: float, double or Flag.
+template <class T, int kCount = kPack>
+class Fetched {
+ public:
+  Fetched() = default;
+
+  __device__ __forceinline__ Fetched(const Operand& from, const Pack& pack) {
+    with_element(from,
+                 [&](const auto* data) { fetch(data + from.index(pack.row, pack.first), pack); });
+  }
+
+  __device__ __forceinline__ Fetched(const Operand& from, const Stretch& stretch) {
+    with_element(from, [&](const auto* data) {
+      RLHF_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (i < stretch.count) words_[i] = data[stretch.at(i)];
+      }
+    });
+  }
+
+  // What was not fetched is 0.
+  __device__ __forceinline__ void decode(const Operand& from, T (&values)[kCount]) {
+    if (from.dtype == kDtypeOf<T>) {
+      each(values, [](Word word) { return bit_cast<T>(word); });
+    } else if (sizeof(T) == 8 && from.dtype == Dtype::kFloat32) {
+      each(values, [](uint32_t word) { return bit_cast<float>(word); });
+    } else {
+      unpack(from);
+      if (from.dtype == Dtype::kFloat16) {
+        each(values, [](uint16_t word) { return from_float16(word); });
+      } else {
+        each(values, [](uint16_t word) { return from_bfloat16(word); });
+      }
+    }
+  }
+
+  // A bit per element. What was not fetched is false.
+  __device__ __forceinline__ unsigned flags(const Operand& from) {
+    unpack(from);
+    const uint64_t truth = truth_bits(from.dtype);
+    unsigned bits = 0;
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) bits |= ((words_[i] & truth) != 0) << i;
+    return bits;
+  }
+
+  // The same, but an absent mask keeps everything in `all`.
+  __device__ __forceinline__ unsigned kept(const Operand& mask, unsigned all) {
+    return mask ? flags(mask) : all;
+  }
+
+ private:
+  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+  // Calls `body` with the data as unsigned integers of its size. No input is wider than T.
+  template <class Body>
+  static __device__ __forceinline__ void with_element(const Operand& from, Body body) {
+    if (!from) return;
+    const int size = size_of(from.dtype);
+    if constexpr (std::is_same_v<T, Flag>) {
+      if (size == 1) return body(from.as<uint8_t>());
+    }
+    if constexpr (sizeof(T) == 8) {
+      if (size == 8) return body(from.as<uint64_t>());
+    }
+    size == 4 ? body(from.as<uint32_t>()) : body(from.as<uint16_t>());
+  }
+
+  template <class Element>
+  __device__ __forceinline__ void fetch(const Element* data, const Pack& pack) {
+    // Narrow elements travel several to a word, and are taken apart only when decoded.
+    constexpr bool kNarrow = sizeof(Element) < 4;
+    constexpr int kUnits = kNarrow ? sizeof(Element) * kPack / 4 : kPack;
+    using Units = Vector<std::conditional_t<kNarrow, uint32_t, Element>, kUnits>;
+    if (pack.whole() && reinterpret_cast<uintptr_t>(data) % alignof(Units) == 0) {
+      const Units units = *reinterpret_cast<const Units*>(data);
+      RLHF_UNROLL
+      for (int i = 0; i < kUnits; ++i) words_[i] = units.at[i];
+      packed_ = kNarrow;
+    } else {
+      RLHF_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        if (pack.has(i)) words_[i] = data[i];
+      }
+    }
+  }
+
+  // Leaves each element in the low bits of its own word; readers ignore the bits above.
+  __device__ __forceinline__ void unpack(const Operand& from) {
+    if (!packed_) return;
+    const uint32_t low = words_[0];
+    const bool bytes = std::is_same_v<T, Flag> && size_of(from.dtype) == 1;
+    const uint32_t high = bytes ? low >> 16 : words_[1];
+    const int bits = bytes ? 8 : 16;
+    words_[1] = low >> bits;
+    words_[2] = high;
+    words_[3] = high >> bits;
+  }
+
+  template <class Convert>
+  __device__ __forceinline__ void each(T (&values)[kCount], Convert convert) const {
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = convert(words_[i]);
+  }
+
+  Word words_[kCount] = {};
+  bool packed_ = false;
+};
+
+// Outputs are fresh allocations, so a whole pack of one is always aligned.
+template <class Element>
+__device__ __forceinline__ void store(Element* to, const Pack& pack,
+                                      const Vector<Element, kPack>& values) {
+  if (pack.whole()) {
+    *reinterpret_cast<Vector<Element, kPack>*>(to + pack.first) = values;
+  } else {
+    RLHF_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      if (pack.has(i)) to[pack.first + i] = values.at[i];
+    }
+  }
+}
+
+// As `store`, for an output whose dtype may be narrower than T.
+template <class T>
+__device__ __forceinline__ void store_narrowed(const Output& to, const Pack& pack,
+                                               const Vector<T, kPack>& values) {
+  if (to.dtype == kDtypeOf<T>) return store(to.as<T>(), pack, values);
+  Vector<float, kPack> floats;
+  RLHF_UNROLL
+  for (int i = 0; i < kPack; ++i) floats.at[i] = static_cast<float>(values.at[i]);
+  if (sizeof(T) == 8 && to.dtype == Dtype::kFloat32) return store(to.as<float>(), pack, floats);
+  Vector<uint16_t, kPack> halves;
+  RLHF_UNROLL
+  for (int i = 0; i < kPack; ++i) {
+    halves.at[i] =
+        to.dtype == Dtype::kFloat16 ? to_float16(floats.at[i]) : to_bfloat16(floats.at[i]);
+  }
+  store(to.as<uint16_t>(), pack, halves);
+}
+
+}  // namespace rlhf::cuda

@@ -1,0 +1,117 @@
+// Generalised advantage estimation as a scan of affine maps.
+//
+// One number, the carry, passes from each step to the one before it:
+//
+//   advantage[t] = rewards[t] - values[t] + carry[t + 1]
+//   carry[t]     = gamma * values[t] + gamma * lam * advantage[t]
+//
+// As the carry brings the next value along, a masked token is just the identity map, and nothing
+// has to search for the next unmasked one. The price is that values cancel inside the scan, so it
+// runs in float64 whatever the inputs are. That also keeps rounding from adding up over long rows.
+#pragma once
+
+#include "common/rows.h"
+#include "math/lanes.h"
+
+namespace rlhf {
+
+enum class Episodes {
+  kOnePerRow,  // gae: a mask skips tokens.
+  kMany,       // rollout_gae: flags cut the carry.
+};
+
+struct Discounts {
+  double gamma;
+  double decay;         // gamma * lam
+  double value_weight;  // Of values[t] in carry[t]: gamma, or 0 if next values are given per step.
+};
+
+struct ScanArgs {
+  Dtype compute;
+  Rows rows;
+  double gamma;
+  double lam;
+  // Per token. All but `rewards` may be absent.
+  Operand rewards, values, mask, next_values, terminated, truncated;
+  // Per sequence, and optional. `final_values` applies where `bootstrapped` is set or absent.
+  Operand lams, final_values, bootstrapped;
+  Output advantages, returns;  // `advantages` may be absent.
+
+  RLHF_INLINE Discounts discounts(int64_t sequence) const {
+    const double own_lam = lams ? lams.real(sequence) : lam;
+    const double decay = own_lam >= 0 && own_lam <= 1 ? gamma * own_lam : kNaN;
+    return {gamma, decay, next_values ? 0 : gamma};
+  }
+
+  // The carry that enters a sequence's last step.
+  RLHF_INLINE double last_carry(int64_t sequence) const {
+    const bool goes_on = final_values && (!bootstrapped || bootstrapped.flag(sequence));
+    return goes_on ? gamma * final_values.real(sequence) : 0;
+  }
+};
+
+// carry -> offset + scale * carry. A scale of 0 cannot end an episode, as 0 * NaN would leak into
+// the one before. A scale of NaN marks the cut instead: it survives composition at no cost.
+template <Episodes kEpisodes, class V = double>
+struct CarryMap {
+  V scale;
+  V offset;
+
+  static RLHF_INLINE CarryMap identity() { return {splat<V>(1), V{}}; }
+
+  RLHF_INLINE V operator()(V carry) const {
+    const V passed = offset + scale * carry;
+    if constexpr (kEpisodes == Episodes::kMany) {
+      return scale == scale ? passed : offset;
+    } else {
+      return passed;
+    }
+  }
+
+  // The map of these steps followed in time by `later`. Associative, not commutative.
+  RLHF_INLINE CarryMap merge(const CarryMap& later) const {
+    return {scale * later.scale, (*this)(later.offset)};
+  }
+};
+
+template <Episodes kEpisodes, class V = double>
+struct Step;
+
+template <class V>
+struct Step<Episodes::kOnePerRow, V> {
+  V gain;
+  V value;
+  Mask<V> keep;
+
+  static RLHF_INLINE Step of(V reward, V value, Mask<V> keep) {
+    return {reward - value, value, keep};
+  }
+
+  RLHF_INLINE CarryMap<Episodes::kOnePerRow, V> map(const Discounts& d) const {
+    return {keep ? splat<V>(d.decay) : splat<V>(1), keep ? d.decay * gain + d.gamma * value : V{}};
+  }
+  RLHF_INLINE V advantage(V carry) const { return keep ? gain + carry : V{}; }
+  RLHF_INLINE V target(V advantage) const { return keep ? advantage + value : V{}; }
+};
+
+template <class V>
+struct Step<Episodes::kMany, V> {
+  V gain;
+  V value;
+  Mask<V> cut;
+
+  // `next_value` is 0 where the carry brings it.
+  static RLHF_INLINE Step of(V reward, V value, V next_value, Mask<V> terminated, Mask<V> truncated,
+                             const Discounts& d) {
+    const V gain = reward - value;
+    return {terminated ? gain : gain + d.gamma * next_value, value, terminated || truncated};
+  }
+
+  RLHF_INLINE CarryMap<Episodes::kMany, V> map(const Discounts& d) const {
+    return {cut ? splat<V>(kNaN) : splat<V>(d.decay), d.decay * gain + d.value_weight * value};
+  }
+  RLHF_INLINE V advantage(V carry) const { return cut ? gain : gain + carry; }
+  RLHF_INLINE V target(V advantage) const { return advantage + value; }
+};
+
+}  // namespace rlhf

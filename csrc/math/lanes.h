@@ -1,0 +1,55 @@
+// Formulas are templates on V: a float or a double in a CUDA thread, a SIMD vector on a CPU.
+// Operators, comparisons and `?:` mean the same on both, so only constants need help.
+#pragma once
+
+#include <type_traits>
+
+#include "common/portable.h"
+
+namespace rlhf {
+
+// What comparing two V gives.
+template <class V>
+using Mask = decltype(V{} < V{});
+
+template <class V, bool kScalar = std::is_arithmetic_v<V>>
+struct LaneTraits {
+  using Lane = V;
+  using Bits = std::conditional_t<sizeof(V) == 8, int64_t, int32_t>;
+};
+
+template <class V>
+struct LaneTraits<V, false> {
+  using Lane = std::decay_t<decltype(V{}[0])>;
+  using Bits = Mask<V>;
+};
+
+template <class V>
+using Lane = typename LaneTraits<V>::Lane;
+
+template <class V>
+RLHF_INLINE V splat(double x) {
+  return static_cast<Lane<V>>(x) - V{};
+}
+
+template <class V>
+RLHF_INLINE V indicator(Mask<V> condition) {
+  return condition ? splat<V>(1) : V{};
+}
+
+// NaN passes through, which fmin and fmax would not allow.
+template <class V>
+RLHF_INLINE V clamp(V x, double low, double high) {
+  const V raised = splat<V>(low) > x ? splat<V>(low) : x;
+  return splat<V>(high) < raised ? splat<V>(high) : raised;
+}
+
+// Strictly outside [-limit, limit]; false for NaN.
+template <class V>
+RLHF_INLINE Mask<V> exceeds(V x, double limit) {
+  using Bits = typename LaneTraits<V>::Bits;
+  const V size = bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(splat<V>(-0.0)));
+  return size > splat<V>(limit);
+}
+
+}  // namespace rlhf

@@ -1,0 +1,44 @@
+// Estimators of KL(policy || reference) from one sampled token.
+#pragma once
+
+#include "math/exp.h"
+#include "math/loss.h"
+
+namespace rlhf {
+
+// In the order of ESTIMATORS in _checks.py.
+enum class Estimator { kK1, kK2, kK3, kAbs, kCount };
+
+template <class V>
+RLHF_INLINE Term<V> estimate_kl(Estimator estimator, V d) {
+  if (estimator == Estimator::kK1) return {d, splat<V>(1)};
+  if (estimator == Estimator::kK2) return {d * d * splat<V>(0.5), d};
+  if (estimator == Estimator::kK3) {
+    const Exponential<V> e = exponential(-d);
+    return {e.excess, -e.minus_one};
+  }
+  // 0 and NaN are their own signs.
+  const V sign = d > V{} ? splat<V>(1) : d < V{} ? splat<V>(-1) : d;
+  return {d * sign, sign};
+}
+
+struct MaskedKl {
+  static constexpr int kInputs = 2;  // logprobs, ref_logprobs
+  static constexpr int kStats = 0;
+
+  Estimator estimator;
+  Estimator gradient;
+  double limit;        // Of the value; infinity for none.
+  double slope_limit;  // Values beyond it have no gradient.
+
+  template <class V>
+  RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
+    const V d = in[0] - in[1];
+    const V value = estimate_kl(estimator, d).value;
+    const Term<V> guide = estimate_kl(gradient, d);
+    // `slope_limit` is finite only where the two estimators are one, so a pass computes only one.
+    return {clamp(value, -limit, limit), exceeds(guide.value, slope_limit) ? V{} : guide.slope};
+  }
+};
+
+}  // namespace rlhf

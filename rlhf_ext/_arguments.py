@@ -1,0 +1,152 @@
+"""Checks of single arguments. Each error names the argument, what was expected and what came."""
+
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_COUNTS = (torch.int64, torch.int32)
+_FLAGS = (
+    *(torch.bool, *_COUNTS, *_REALS),
+    *(torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32, torch.uint64),
+)
+
+# The dtypes that a kind of tensor may have, and how to say so.
+Kind = tuple[tuple[torch.dtype, ...], str]
+REAL: Kind = (_REALS, "float32, bfloat16, float16 or float64")
+FLAG: Kind = (_FLAGS, "a bool, integer or floating-point dtype")
+_OFFSET: Kind = (_COUNTS, "int32 or int64")
+_SCALAR: Kind = ((*_REALS, *_COUNTS), "int32, int64 or a floating-point dtype")
+
+LARGEST = sys.float_info.max
+
+
+def typed(name: str, value: object, kind: Kind = REAL) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in kind[0]:
+        raise TypeError(f"{name} must have {kind[1]}, got {value.dtype}")
+    return value
+
+
+class Batch:
+    """The first token tensor of a call, which the other tensors must match."""
+
+    __slots__ = ("device", "name", "packed_rows", "shape")
+
+    def __init__(self, name: str, first: Tensor, cu_seqlens: Tensor | None = None) -> None:
+        self.name = name
+        self.shape = typed(name, first).shape
+        self.device = first.device
+        self.packed_rows = None
+        if not self.shape:
+            raise ValueError(f"{name} must have shape [..., T], got a 0-d tensor")
+        if cu_seqlens is None:
+            return
+        shape = self.beside("cu_seqlens", cu_seqlens, _OFFSET).shape
+        if len(shape) != 1 or shape[0] == 0:
+            raise ValueError(f"cu_seqlens must have shape [rows + 1], got {list(shape)}")
+        if len(self.shape) != 1:
+            raise ValueError(
+                f"with cu_seqlens, {name} must be packed to shape [N], got {list(self.shape)}"
+            )
+        self.packed_rows = shape[0] - 1
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[:-1]) if self.packed_rows is None else (self.packed_rows,)
+
+    def beside(self, name: str, value: object, kind: Kind = REAL) -> Tensor:
+        tensor = typed(name, value, kind)
+        if tensor.device != self.device:
+            raise ValueError(
+                f"{name} must be on {self.device}, as {self.name} is, got {tensor.device}"
+            )
+        return tensor
+
+    def per_token(self, name: str, value: object, kind: Kind = REAL) -> None:
+        shape = self.beside(name, value, kind).shape
+        if shape != self.shape:
+            raise ValueError(
+                f"{name} must have the shape of {self.name}, {list(self.shape)}, got {list(shape)}"
+            )
+
+    def per_row(self, name: str, value: object, kind: Kind = REAL) -> None:
+        shape = self.beside(name, value, kind).shape
+        if shape != self.row_shape:
+            raise ValueError(
+                f"{name} must have one entry per row, shape {list(self.row_shape)}, "
+                f"got {list(shape)}"
+            )
+
+    def mask(self, mask: Tensor | None) -> None:
+        if mask is not None:
+            self.per_token("mask", mask, FLAG)
+
+    def axis(self, dim: int) -> int:
+        """`dim`, counted from the front."""
+        if not isinstance(dim, numbers.Integral) or isinstance(dim, bool):
+            raise TypeError(f"dim must be an int, got {type(dim).__name__}")
+        rank = len(self.shape)
+        if not -rank <= dim < rank:
+            raise ValueError(
+                f"dim must be in [{-rank}, {rank - 1}] for {self.name} of shape "
+                f"{list(self.shape)}, got {dim}"
+            )
+        return int(dim) % rank
+
+    def coefficient(self, name: str, value: Tensor | float) -> Tensor | float:
+        """A number, or a 0-d tensor. As in torch, one on the CPU may go with any device."""
+        compiling = torch.compiler.is_compiling()
+        if isinstance(value, Tensor):
+            if typed(name, value, _SCALAR).dim() != 0:
+                raise ValueError(
+                    f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}"
+                )
+            if not value.is_cpu or self.device.type == "cpu":
+                return self.beside(name, value, _SCALAR)
+            if compiling:
+                return value.to(self.device)
+            value = value.item()
+        # Comparing a traced number would tie the graph to its value.
+        return value if compiling else number(name, value, 0, LARGEST)
+
+
+def number(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """`value` as a float in [low, high]. A `high` of LARGEST admits all but infinity."""
+    if not isinstance(value, float) and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    result = float(value)
+    if not low <= result <= high:
+        bounds = f"in [{low}, {high}]" if high < LARGEST else f"at least {low}"
+        finite = "finite and " if high == LARGEST else ""
+        expected = "a number" if low == -math.inf else finite + bounds
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return result
+
+
+def positive(name: str, value: object) -> float:
+    result = number(name, value, -math.inf)
+    if not 0 < result < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, got {value}")
+    return result
+
+
+def option(name: str, value: object, choices: Sequence[str]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return choices.index(value)
+
+
+def result_dtype(*inputs: Tensor | None) -> torch.dtype:
+    """float64 if any input is, but for 0-d ones, and otherwise float32."""
+    for tensor in inputs:
+        if tensor is not None and tensor.dtype == torch.float64 and tensor.dim() > 0:
+            return torch.float64
+    return torch.float32

@@ -1,0 +1,126 @@
+"""Loads the compiled modules, and decides which devices they serve."""
+
+import importlib
+import json
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+
+try:
+    import rlhf_ext._cpu as cpu
+except ImportError as error:
+    raise ImportError(
+        f"rlhf_ext's compiled CPU extension did not load from {Path(__file__).parent}: {error}. "
+        "If that is a source checkout, start Python in another folder or install with "
+        "`pip install -e .`; otherwise reinstall rlhf_ext with torch 2.10 or later."
+    ) from error
+
+if _wanted := os.environ.get("RLHF_EXT_CPU"):
+    if _wanted not in cpu.instruction_sets():
+        raise ImportError(
+            f"RLHF_EXT_CPU is {_wanted!r}, but this processor runs: "
+            + ", ".join(cpu.instruction_sets())
+        )
+    cpu.use_instruction_set(_wanted)
+
+# "nvcc" and "architectures", or else "not_built".
+cuda_build: dict[str, str] = json.loads(Path(cpu.__file__).with_name("_cuda.json").read_text())
+_REBUILD = "reinstall with `pip install --force-reinstall --no-deps --no-cache-dir`"
+
+
+def _load_cuda() -> tuple[ModuleType | None, str | None]:
+    """The CUDA module, or why there is none and what to do about it."""
+    if torch.version.hip:
+        return None, "rlhf_ext has no kernels for ROCm"
+    if "not_built" in cuda_build:
+        cause = f"rlhf_ext was built without CUDA ({cuda_build['not_built']})"
+        return None, f"{cause}; put nvcc on PATH and {_REBUILD}"
+    if not torch.version.cuda:
+        return None, f"torch {torch.__version__} has no CUDA; install a CUDA build of torch"
+    try:
+        return importlib.import_module("rlhf_ext._cuda"), None
+    except ImportError as error:
+        return None, f"rlhf_ext's CUDA extension did not load ({error}); {_REBUILD}"
+
+
+_cuda, no_cuda = _load_cuda()
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why `device` cannot run the compiled kernels, and the cure; None if it can."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return f"rlhf_ext has kernels for CPU and CUDA tensors only, not for {device.type}"
+    if _cuda is None:
+        return no_cuda
+    if failure := _cuda.probe(device.index):
+        return (
+            f"the kernels, built by nvcc {cuda_build['nvcc']} for {cuda_build['architectures']}, "
+            f"do not load on {device} ({failure}); update the driver, or set TORCH_CUDA_ARCH_LIST "
+            f"for this card and {_REBUILD}"
+        )
+    return None
+
+
+_served: dict[torch.device, bool] = {}
+_warned: set[str] = set()
+
+
+def serves(tensor: torch.Tensor) -> bool:
+    """Whether the kernels take tensors of this device. If not, warns once."""
+    if tensor.is_cpu:
+        return True
+    device = tensor.device
+    if torch.compiler.is_compiling():
+        # A trace can neither probe a card nor warn.
+        return device.type == "cuda" and _cuda is not None
+    if device not in _served:
+        cause = obstacle(device)
+        _served[device] = cause is None
+        if cause and cause not in _warned:
+            _warned.add(cause)
+            warnings.warn(
+                f"Using the slower plain-PyTorch ops: {cause}. To use them without this warning, "
+                "call those in rlhf_ext.reference.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    return _served[device]
+
+
+# The overloads by name, which saves resolving one on every call.
+ops = SimpleNamespace()
+_library = torch.library.Library("rlhf_ext", "IMPL")
+_Fake = TypeVar("_Fake", bound=Callable[..., Any])
+
+
+def fake(name: str) -> Callable[[_Fake], _Fake]:
+    """Adds a compiled op to `ops`, with the function that gives its outputs' shapes and dtypes."""
+
+    def register(function: _Fake) -> _Fake:
+        setattr(ops, name, getattr(torch.ops.rlhf_ext, name).default)
+        # No raw op is differentiable. Gradients come from an autograd.Function around them, which
+        # costs half of what register_autograd does, and nothing when no gradient is wanted.
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"rlhf_ext::{name}", function, lib=_library)
+        return function
+
+    return register
+
+
+def coefficient(
+    value: torch.Tensor | float | None, like: torch.Tensor
+) -> tuple[torch.Tensor | None, float | None]:
+    """A number that changes every step, as the ops take it: (tensor, None) or (None, number)."""
+    if isinstance(value, torch.Tensor):
+        return value, None
+    if value is not None and torch.compiler.is_compiling():
+        # An op's float argument is baked into the graph; a factor of a tensor stays an input.
+        return like.new_ones((), dtype=torch.float64) * value, None
+    return None, value

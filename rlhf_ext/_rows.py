@@ -1,0 +1,90 @@
+"""Rows of tokens, padded or packed, and the scan along them, in plain PyTorch."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def widest(like: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The dtype to accumulate in: float64 on the devices that are sure to have it."""
+    return torch.float64 if like.device.type in ("cpu", "cuda") else dtype
+
+
+def vetted(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
+    """A factor that is 1 where `ok` and NaN elsewhere. Raises instead where looking is free."""
+    if ok.is_cpu and not torch.compiler.is_compiling() and not ok.all():
+        raise ValueError(complaint())
+    return torch.where(ok, 1.0, math.nan).float()
+
+
+def following(x: Tensor, by: int, fill: float) -> Tensor:
+    """`x[..., t + by]`, and `fill` past the end."""
+    return F.pad(x, (0, by), value=fill)[..., by:]
+
+
+def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
+    """Solves `y[t] = offset[t] + (0 if cut[t] else scale[t] * y[t + 1])` in log2(T) rounds.
+
+    Each round doubles the stretch that a position has summed. Cutting is a selection, since a
+    scale of 0 would let a NaN through.
+    """
+    reach = 1
+    while reach < offset.shape[-1]:
+        offset = torch.where(cut, offset, offset + scale * following(offset, reach, 0))
+        scale = scale * following(scale, reach, 0)
+        cut = cut | following(cut, reach, True)
+        reach *= 2
+    return offset
+
+
+class Rows:
+    def __init__(self, like: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> None:
+        self.keep = torch.ones_like(like, dtype=torch.bool) if mask is None else mask.bool()
+        self.length = like.shape[-1]
+        self.positions = torch.arange(self.length, device=like.device)
+        # Multiplies every result: NaN if the offsets are bad, on a device.
+        self.validity: Tensor | int = 1
+        self.offsets = None
+        if cu_seqlens is not None:
+            ok = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == self.length)
+            self.validity = vetted(
+                ok & (cu_seqlens[1:] >= cu_seqlens[:-1]).all(),
+                lambda: (
+                    f"cu_seqlens must ascend from 0 to the number of tokens, {self.length}, "
+                    f"got {cu_seqlens}"
+                ),
+            )
+            self.offsets = cu_seqlens.long().clamp(0, self.length)
+            self.row_of = torch.searchsorted(self.offsets[1:].clone(), self.positions, right=True)
+
+    def select(self, x: Tensor) -> Tensor:
+        return torch.where(self.keep, x, 0)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """Each token's entry of `per_row`, broadcastable to the tokens."""
+        if self.offsets is None:
+            return per_row.unsqueeze(-1)
+        return F.pad(per_row, (0, 1))[self.row_of]  # Bad offsets leave tokens past the last row.
+
+    def successors(self) -> tuple[Tensor, Tensor]:
+        """Each token's next unmasked position (or T), and whether it is its row's last unmasked."""
+        later = following(torch.where(self.keep, self.positions, self.length), 1, self.length)
+        later = later.flip(-1).cummin(-1).values.flip(-1)
+        end = self.length if self.offsets is None else self.spread(self.offsets[1:])
+        return later, self.keep & (later >= end)
+
+    def counts(self) -> Tensor:
+        if self.offsets is None:
+            return self.keep.sum(-1)
+        return F.pad(self.keep.cumsum(0), (1, 0))[self.offsets].diff()
+
+    def sums(self, x: Tensor) -> Tensor:
+        if self.offsets is None:
+            return x.sum(-1)
+        # index_add would use atomics, and differences of a cumsum would pass a NaN on.
+        row_ends = self.positions + 1 >= self.spread(self.offsets[1:])
+        suffix_sums = F.pad(reverse_scan(x, torch.ones_like(x), row_ends), (0, 1))
+        return torch.where(self.offsets.diff() > 0, suffix_sums[self.offsets[:-1]], 0)

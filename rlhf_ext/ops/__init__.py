@@ -1,0 +1,1 @@
+"""One module per family of ops. Import the functions from `rlhf_ext` itself."""
