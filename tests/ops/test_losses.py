@@ -1,0 +1,197 @@
+"""What masked_kl, ppo_loss, value_loss and masked_reduce share."""
+
+import math
+
+import pytest
+import torch
+from torch import tensor
+
+from tests import oracle
+from tests.batches import (
+    CASES,
+    NAN,
+    REDUCTIONS,
+    Batch,
+    assert_is,
+    assert_within,
+    case_id,
+    tolerance,
+)
+
+INPUTS = {"masked_reduce": 1, "masked_kl": 2, "ppo_loss": 3, "value_loss": 3}
+every_loss = pytest.mark.parametrize("name", INPUTS)
+every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
+
+
+def call(ops, name, *args, **kwargs):
+    """(loss, stats), also for the losses that have no statistics."""
+    result = getattr(ops, name)(*args, **kwargs)
+    return result if isinstance(result, tuple) else (result, {})
+
+
+def draw_options(name, batch):
+    if name == "masked_kl":
+        return {
+            "estimator": batch.choose("k3", "k1", "k2", "abs"),
+            "gradient": batch.choose(None, None, "k1", "k2", "k3", "abs"),
+            "clamp": batch.choose(None, 0.25),
+        }
+    if name == "ppo_loss":
+        return {
+            "clip": batch.choose(0.2, 0.1),
+            "clip_high": batch.choose(None, 0.28),
+            "dual_clip": batch.choose(None, 1.5),
+        }
+    # Limits that float32 holds exactly: bfloat16 inputs land on them often.
+    return {"clip": batch.choose(0.25, 0.5, None)} if name == "value_loss" else {}
+
+
+def check_against_loop(ops, name, batch, reduction):
+    inputs = [batch.tokens(0.4) for _ in range(INPUTS[name])]
+    options = draw_options(name, batch)
+    columns, extra = list(inputs), {}
+    if name == "ppo_loss" and batch.choose(False, True) and batch.row_shape != batch.shape:
+        per_row = torch.randn(batch.row_shape)
+        inputs[2] = per_row.unsqueeze(-1) if batch.choose(True, False) else per_row
+        columns[2] = batch.per_row(per_row.flatten().tolist())
+        wide = any(x.dtype == torch.float64 for x in inputs)
+        batch.dtype = torch.float64 if wide else torch.float32
+    if name == "ppo_loss" and batch.choose(False, True):
+        extra["weights"] = batch.tokens()
+        columns.append(extra["weights"])
+    normalizer = None
+    if reduction not in ("none", "sum"):
+        normalizer = batch.choose(None, None, 7, 2.5, tensor(7), tensor(2.5).double())
+
+    x = inputs[0].requires_grad_()
+    shared = {"reduction": reduction, "normalizer": normalizer, "cu_seqlens": batch.cu_seqlens}
+    loss, stats = call(ops, name, *inputs, batch.mask, **options, **extra, **shared)
+    upstream = batch.tokens().detach().to(loss.dtype) if reduction == "none" else tensor(1.5)
+    (gradient,) = torch.autograd.grad(loss, x, upstream.to(loss.dtype))
+
+    formula = getattr(oracle, name)
+    rows = [
+        [formula(*token, **options) for token in zip(*row, strict=True)]
+        for row in zip(*map(batch.split, columns), strict=True)
+    ]
+    counts = [len(row) for row in rows]
+    weights = batch.per_row(oracle.row_weights(counts, reduction, normalizer and float(normalizer)))
+    terms = batch.join([[token[0] for token in row] for row in rows]) * weights
+    slopes = batch.join([[token[1] for token in row] for row in rows]) * weights
+
+    wide = any(t.dtype == torch.float64 for t in [*inputs, *extra.values()])
+    assert loss.dtype == (torch.float64 if wide else torch.float32)
+    error = tolerance(loss.dtype)
+    if reduction == "none":
+        # A clipped value error is a difference, and may cancel; its square's error is of that size.
+        floor = error * 1e-2 * batch.keep * (name == "value_loss")
+        assert_within(loss, terms, error * terms.abs() + floor)
+    else:
+        assert_within(loss, terms.sum(), error * terms.abs().sum())
+
+    expected = torch.where(batch.keep, slopes * upstream.double(), 0)
+    storage = torch.finfo(x.dtype)
+    rounding = storage.eps * (expected.abs() + storage.smallest_normal) * batch.keep
+    assert gradient.dtype == x.dtype
+    assert_within(gradient, expected, error * expected.abs() + rounding)
+
+    tokens = [token[2] for row in rows for token in row]
+    for key, value in stats.items():
+        assert (value.shape, value.dtype, value.requires_grad) == ((), loss.dtype, False)
+        if key == "tokens":
+            assert value == len(tokens)
+        else:
+            each = [token[key] / len(tokens) for token in tokens]
+            assert_within(value, math.fsum(each), error * math.fsum(map(abs, each)))
+
+
+@every_loss
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("case", CASES, ids=case_id)
+def test_every_size_against_the_loop(ops, name, case, seed):
+    """Seed 0 goes row by row; the other draws a reduction, and most of those join the rows."""
+    batch = Batch(case, seed and seed + list(INPUTS).index(name))
+    check_against_loop(ops, name, batch, batch.choose("seq_mean_token_mean", *REDUCTIONS))
+
+
+@every_loss
+@every_reduction
+@pytest.mark.parametrize("case", [(37,), (2, 3, 10), (3, 140), [0, 9, 30, 0, 1]], ids=case_id)
+def test_every_option_against_the_loop(ops, name, reduction, case):
+    for seed in range(6):
+        check_against_loop(
+            ops, name, Batch(case, seed + 6 * REDUCTIONS.index(reduction)), reduction
+        )
+
+
+@pytest.mark.parametrize(
+    ("reduction", "expected"),
+    [("sum", 10), ("token_mean", 2.5), ("seq_mean_token_mean", 3), ("seq_mean_token_sum", 5)],
+)
+def test_the_reductions(ops, reduction, expected):
+    x = tensor([[4, NAN, NAN], [1, 2, 3], [NAN, NAN, NAN]])
+    assert_is(ops.masked_reduce(x, ~x.isnan(), reduction=reduction), expected)
+
+
+@every_loss
+@every_reduction
+def test_nothing_unmasked(ops, name, reduction):
+    x = torch.full((2, 5), NAN, requires_grad=True)
+    others = [x.detach()] * (INPUTS[name] - 1)
+    loss, stats = call(ops, name, x, *others, torch.zeros(2, 5), reduction=reduction)
+    loss.sum().backward()
+    assert all((result == 0).all() for result in (loss, x.grad, *stats.values()))
+
+
+@every_loss
+@pytest.mark.parametrize("zero", [0, tensor(0)], ids=["number", "tensor"])
+def test_a_normalizer_of_zero(ops, name, zero):
+    x = tensor([1.0, NAN], requires_grad=True)
+    loss, _ = call(ops, name, x, *[torch.zeros(2)] * (INPUTS[name] - 1), normalizer=zero)
+    loss.backward()
+    assert_is(loss, 0)
+    assert_is(x.grad, [0, 0])
+
+
+def test_gradient_accumulation(ops):
+    halves = tensor([4.0]), tensor([1.0, 1, 1])
+    assert_is(sum(ops.masked_reduce(x, normalizer=4) for x in halves), 1.75)
+
+
+@every_loss
+@pytest.mark.parametrize("reduction", REDUCTIONS[2:])
+def test_micro_batches_add_up(ops, name, reduction):
+    tensors = [*torch.randn(INPUTS[name], 7, 9, dtype=torch.float64), torch.rand(7, 9) < 0.6]
+    tensors[-1][2] = False
+    count = tensors[-1].sum() if reduction == "token_mean" else tensors[-1].any(-1).sum()
+    whole, _ = call(ops, name, *tensors, reduction=reduction)
+    pieces = zip(*(t.split([1, 4, 2]) for t in tensors), strict=True)
+    total = sum(call(ops, name, *p, reduction=reduction, normalizer=count)[0] for p in pieces)
+    assert_within(total, whole, 1e-13)
+
+
+@every_loss
+def test_a_real_nan_in_any_input_stays_visible(ops, name):
+    options = {"masked_kl": {"clamp": 1.0}, "ppo_loss": {"dual_clip": 2.0}}.get(name, {})
+    for which in range(INPUTS[name]):
+        # Far enough apart that every clamp is at work.
+        inputs = [torch.full((3,), value) for value in (30.0, 0.0, -1.0)[: INPUTS[name]]]
+        inputs[which][1] = NAN
+        terms, _ = call(ops, name, *inputs, reduction="none", **options)
+        assert terms.isnan().tolist() == [False, True, False]
+        assert call(ops, name, *inputs, **options)[0].isnan()
+
+
+@every_loss
+def test_an_overflowed_upstream_gradient_spares_masked_tokens(ops, name):
+    x = tensor([0.1, 0.1], requires_grad=True)
+    loss, _ = call(ops, name, x, *[-torch.ones(2) / 20] * (INPUTS[name] - 1), tensor([1, 0]))
+    loss.backward(tensor(math.inf))
+    assert not x.grad[0].isfinite()
+    assert x.grad[1] == 0
+
+
+def test_a_long_sum_of_equal_terms(ops):
+    """Equal terms round the same way each time, which is the worst case for a running sum."""
+    x = torch.full((300_000,), 0.1)
+    assert_within(ops.masked_reduce(x), x[0], 1e-6)

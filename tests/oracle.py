@@ -1,0 +1,103 @@
+"""The ops' definitions as float64 loops over Python lists, sharing nothing with the package.
+
+A batch is a list of rows, and a row a list of its unmasked tokens.
+"""
+
+import math
+from decimal import Decimal
+
+
+def gae(rewards, values, gamma, lam, value_after=0.0):
+    """The advantages of one response."""
+    advantages, advantage, next_value = [], 0.0, value_after
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return advantages[::-1]
+
+
+def rollout_gae(rewards, values, next_values, terminated, truncated, gamma, lam):
+    advantages = [0.0] * len(rewards)
+    for t in reversed(range(len(rewards))):
+        advantages[t] = rewards[t] + (0 if terminated[t] else gamma * next_values[t]) - values[t]
+        if not (terminated[t] or truncated[t] or t == len(rewards) - 1):
+            advantages[t] += gamma * lam * advantages[t + 1]
+    return advantages
+
+
+def whiten(xs, keep_mean=False, correction=1, eps=1e-8):
+    if not xs:
+        return []
+    mean = math.fsum(xs) / len(xs)
+    divisor = len(xs) - correction
+    variance = math.fsum((x - mean) ** 2 for x in xs) / divisor if divisor > 0 else 0
+    return [(x - mean) / math.sqrt(variance + eps) + (mean if keep_mean else 0) for x in xs]
+
+
+def exp_excess(x):
+    """exp(x) - 1 - x, in 28 digits where float64 would cancel."""
+    if abs(x) > 1e-3:
+        return math.expm1(x) - x
+    return float(Decimal(x).exp() - 1 - Decimal(x))
+
+
+def kl(estimator, d):
+    """(value, derivative)."""
+    if estimator == "k3":
+        return exp_excess(-d), -math.expm1(-d)
+    return {"k1": (d, 1), "k2": (d * d / 2, d), "abs": (abs(d), (d > 0) - (d < 0))}[estimator]
+
+
+# Each of the next four gives one token's (term, derivative, statistics).
+
+
+def masked_reduce(x):
+    return x, 1, {}
+
+
+def masked_kl(logprob, ref, estimator="k3", gradient=None, clamp=None):
+    value, slope = kl(estimator, logprob - ref)
+    if clamp is not None and abs(value) > clamp:
+        value, slope = math.copysign(clamp, value), 0
+    return value, kl(gradient, logprob - ref)[1] if gradient else slope, {}
+
+
+def ppo_loss(logprob, old, advantage, weight=1, clip=0.2, clip_high=None, dual_clip=None):
+    log_ratio = min(max(logprob - old, -20), 20)
+    ratio = math.exp(log_ratio)
+    high = clip if clip_high is None else clip_high
+    plain, limited = -advantage * ratio, -advantage * min(max(ratio, 1 - clip), 1 + high)
+    term = max(plain, limited)
+    capped = dual_clip is not None and advantage < 0 and term > -advantage * dual_clip
+    if capped:
+        term = -advantage * dual_clip
+    flat = limited > plain or capped or abs(logprob - old) > 20
+    stats = {
+        "clip_fraction": limited > plain,
+        "dual_clip_fraction": capped,
+        "approx_kl": exp_excess(log_ratio),
+        "mean_log_ratio": log_ratio,
+    }
+    return term * weight, 0 if flat else plain * weight, stats
+
+
+def value_loss(value, old, target, clip=0.2):
+    plain = (value - target) ** 2
+    limited = plain if clip is None else (min(max(value, old - clip), old + clip) - target) ** 2
+    clipped = limited > plain
+    return max(plain, limited) / 2, 0 if clipped else value - target, {"clip_fraction": clipped}
+
+
+def row_weights(counts, reduction, normalizer=None):
+    """What each row's terms are multiplied by, given the rows' numbers of tokens."""
+    if reduction in ("none", "sum"):
+        return [1.0] * len(counts)
+    denominator = sum(counts) if reduction == "token_mean" else sum(n > 0 for n in counts)
+    if normalizer is not None:
+        denominator = normalizer
+    if denominator == 0:
+        return [0.0] * len(counts)
+    return [
+        1 / denominator / (max(n, 1) if reduction == "seq_mean_token_mean" else 1) for n in counts
+    ]
