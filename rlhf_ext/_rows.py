@@ -42,7 +42,8 @@ def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
 
 class Rows:
     def __init__(self, like: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> None:
-        self.keep = torch.ones_like(like, dtype=torch.bool) if mask is None else mask.bool()
+        # Copied, since autograd saves it and cannot save a tensor made in inference mode.
+        self.keep = (torch.ones_like(like) if mask is None else mask).to(torch.bool, copy=True)
         self.length = like.shape[-1]
         self.positions = torch.arange(self.length, device=like.device)
         # Multiplies every result: NaN if the offsets are bad, on a device.
@@ -61,7 +62,7 @@ class Rows:
             self.row_of = torch.searchsorted(self.offsets[1:].clone(), self.positions, right=True)
 
     def select(self, x: Tensor) -> Tensor:
-        return torch.where(self.keep, x, 0)
+        return torch.where(self.keep, x, 0).contiguous()
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Each token's entry of `per_row`, broadcastable to the tokens."""

@@ -105,8 +105,8 @@ def _gae(
         delta = delta * rows.spread(validity)
     advantages = reverse_scan(rows.select(delta), torch.where(rows.keep, decay, 1), last)
     return (
-        rows.select(advantages).to(dtype).contiguous() * rows.validity,
-        rows.select(advantages + values).to(dtype).contiguous() * rows.validity,
+        rows.select(advantages).to(dtype) * rows.validity,
+        rows.select(advantages + values).to(dtype) * rows.validity,
     )
 
 
@@ -185,7 +185,7 @@ def _whiten(
     divisor = count - correction
     variance = torch.where(divisor > 0, total(centred.square()) / divisor, 0)
     whitened = centred * (variance + eps).rsqrt()
-    return rows.select(whitened + mean if keep_mean else whitened).to(dtype).contiguous()
+    return rows.select(whitened + mean if keep_mean else whitened).to(dtype)
 
 
 def kl_rewards(
@@ -224,7 +224,7 @@ def _kl_rewards(
         scores = torch.where(truncated.bool(), 0, scores)
     bonus = torch.where(rows.successors()[1], rows.spread(scores), 0)
     rewards = rows.select(bonus - _coefficient("beta", beta, kl) * kl)
-    return rewards.contiguous() * rows.validity, rows.sums(kl) * rows.validity
+    return rewards * rows.validity, rows.sums(kl) * rows.validity
 
 
 def _coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
@@ -330,7 +330,7 @@ def _loss(x: Tensor, call: _checks.Loss) -> tuple[Tensor, Tensor]:
     means = [rows.select(stat.to(dtype)).sum() / tokens.clamp(min=1) for stat in stats]
     summary = torch.stack([tokens.to(dtype), *means]) * rows.validity
     if reduction == "none":
-        return terms.contiguous() * rows.validity, summary
+        return terms * rows.validity, summary
     if reduction == "seq_mean_token_mean":
         terms = terms / rows.spread(counts).clamp(min=1)
     loss = terms.sum()

@@ -1,0 +1,213 @@
+import copy
+import math
+
+import pytest
+import torch
+
+from rlhf_ext.train import PPOConfig, PPOTrainer
+from tests.batches import assert_is, assert_within
+from tests.train import toys
+from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_samples
+
+
+def trainer_of(model=None, reward=toys.goodness, **settings):
+    return PPOTrainer(model or toys.model(), toys.tokenizer(), reward, PPOConfig(**settings))
+
+
+def critic_by_position(trainer, values):
+    """Makes the critic give values[p] at position p, whatever the tokens."""
+    seen = {}
+
+    def note(_, __, kwargs):
+        seen["positions"] = kwargs["position_ids"]
+
+    def answer(_, __, output):
+        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]].unsqueeze(-1)
+
+    trainer._policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer._policy.value_head.register_forward_hook(answer)
+
+
+def test_padding_that_is_eos_and_the_reasons_for_stopping(monkeypatch):
+    rows = [[A, EOS, EOS, EOS], [A, A, STOP, A], [A, A, A, A], [A, A, A, EOS], [STOP, EOS, A, A]]
+    script_samples(monkeypatch, rows)
+    rollout = trainer_of(max_response_tokens=4, stop_strings=(".",)).rollout(["the"] * 5)
+    assert rollout.mask.int().tolist() == [
+        [1, 1, 0, 0],
+        [1, 1, 1, 0],
+        [1] * 4,
+        [1] * 4,
+        [1, 0, 0, 0],
+    ]
+    assert rollout.stops == ["eos", "stop_token", "length", "eos", "stop_token"]
+    assert [text.replace(" ", "") for text in rollout.responses] == ["a", "aa.", "aaaa", "aaa", "."]
+
+
+def test_every_eos_of_the_generation_config_ends_a_response(monkeypatch):
+    model = toys.model()
+    model.generation_config.eos_token_id = [CAT, DOG]
+    script_samples(monkeypatch, [[CAT], [DOG], [EOS]])
+    assert trainer_of(model).rollout(["the"] * 3).stops == ["eos"] * 3
+
+
+def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
+    script_samples(monkeypatch, [[A, EOS]])
+    trainer = trainer_of(reward=lambda *_: [1.0], lam=1.0)
+    critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
+    rollout = trainer.rollout(["the the"])
+    assert_is(rollout.advantages, [[0.8, 0.7]])
+    assert_is(trainer._policy(rollout._episodes)[1], [[0.2, 0.3]])
+
+
+@pytest.mark.parametrize(
+    ("cut_off", "outcome"), [("bootstrap", 0.4), ("score", 5), ("penalty", -1)]
+)
+def test_the_three_treatments_of_a_cut_off_response(monkeypatch, cut_off, outcome):
+    script_samples(monkeypatch, [[A, A], [A, EOS]])
+    trainer = trainer_of(reward=lambda *_: [5, 2], max_response_tokens=2, lam=1.0, cut_off=cut_off)
+    critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
+    rollout = trainer.rollout(["the the"] * 2)
+    assert_is(rollout.returns, [[outcome, outcome], [2, 2]])
+    assert_is(rollout.scores, [5, 2])
+
+
+def test_the_user_is_told_when_nothing_ends(monkeypatch):
+    script_samples(monkeypatch, [[A, A]])
+    trainer = trainer_of(max_response_tokens=2)
+    with pytest.warns(UserWarning, match="No response in this batch ended"):
+        trainer.update(trainer.rollout(["the"]))
+
+
+def test_left_padding_changes_nothing(monkeypatch):
+    trainer = trainer_of(toys.model(spread=0.5), max_response_tokens=3)
+    torch.nn.init.normal_(trainer._policy.value_head.weight)
+    script_samples(monkeypatch, [[GOOD, BAD, GOOD]])
+    alone = trainer.rollout(["cat"])
+    script_samples(monkeypatch, [[GOOD, BAD, GOOD], [A, EOS, A]])
+    padded = trainer.rollout(["cat", "the bad bad bad dog"])
+    for field in ("logprobs", "values", "scores", "advantages", "kl"):
+        assert_within(getattr(padded, field)[:1], getattr(alone, field), 1e-5)
+
+
+def test_logprobs_are_the_models_own_at_the_temperature(monkeypatch):
+    model = toys.model(spread=0.5).eval()
+    script_samples(monkeypatch, [[GOOD, BAD, EOS]])
+    rollout = trainer_of(model, temperature=0.7).rollout(["cat"])
+    logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0].double() / 0.7
+    assert_within(rollout.logprobs[0], logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]], 1e-5)
+    assert_within(rollout.kl, [0], 1e-5)
+
+
+def test_sampling_ignores_the_generation_config():
+    model = toys.model(spread=0.3)
+    for name, value in {"do_sample": True, "top_k": 1, "top_p": 0.1, "min_new_tokens": 5}.items():
+        setattr(model.generation_config, name, value)
+    trainer = trainer_of(model, temperature=0.7, epochs=1, max_response_tokens=4, target_kl=None)
+    rollout = trainer.rollout(["cat"] * 4000)
+    expected = (model(torch.tensor([[CAT]])).logits[0, 0] / 0.7).softmax(-1).detach()
+    shares = rollout.tokens[:, 0].bincount(minlength=len(expected)) / 4000
+    assert_within(shares, expected, 4 * (expected / 4000).sqrt())
+    model.train()
+    metrics = trainer.update(rollout)
+    assert metrics["approx_kl"] < 1e-10
+    assert metrics["clip_fraction"] == 0
+
+
+def test_the_kl_penalty_is_paid_per_token_against_the_starting_model():
+    model = toys.model()
+    start = copy.deepcopy(model).eval()
+    trainer = trainer_of(
+        model, learning_rate=0.02, beta=0.3, target_kl=None, lam=1.0, cut_off="score"
+    )
+    trainer.update(trainer.rollout(PROMPTS * 4))
+    rollout = trainer.rollout(["cat"] * 8)
+    tokens = torch.cat([torch.full((8, 1), CAT), rollout.tokens], -1)
+    ref = start(tokens[:, :-1]).logits.log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
+    kl = ((rollout.logprobs - ref) * rollout.mask).sum(-1)
+    assert kl.abs().min() > 1e-3
+    assert_within(rollout.kl, kl, 1e-4)
+    assert_within(rollout.returns[:, 0], rollout.scores - 0.3 * kl, 1e-4)
+
+
+def test_whitened_rewards_keep_their_mean(monkeypatch):
+    script_samples(monkeypatch, [[EOS], [EOS]])
+    rollout = trainer_of(reward=lambda *_: [0, 10], whiten_rewards=True).rollout(["a", "a"])
+    assert_is(rollout.returns, [[4], [6]])
+
+
+def test_it_learns(device):
+    settings = {"steps": 30, "learning_rate": 0.01, "beta": 0.05, "max_response_tokens": 6}
+    trainer = trainer_of(toys.model().to(device), cut_off="score", target_kl=3.0, **settings)
+    history = list(trainer.train(PROMPTS))
+    assert [metrics["step"] for metrics in history] == list(range(1, 31))
+    assert abs(history[0]["score"]) < 1
+    assert history[-1]["score"] > 4
+    assert history[-1]["learning_rate"] == pytest.approx(0.01 / 30)
+    # Beta falls while the KL is under its target, and rises once it is over.
+    assert history[1]["beta"] == pytest.approx(0.05 * 0.98)
+    assert history[-1]["beta"] == pytest.approx(history[-2]["beta"] * 1.02)
+    assert trainer.rollout(PROMPTS).values[:, 0].mean() > 1
+    with pytest.raises(RuntimeError, match="all 30 steps are taken"):
+        trainer.update(trainer.rollout(PROMPTS))
+
+
+def test_a_seed_repeats_a_run_also_when_it_is_paused():
+    model = toys.model()
+    first, again, other = (
+        trainer_of(copy.deepcopy(model), steps=3, batch_size=6, seed=s) for s in (1, 1, 2)
+    )
+    history = list(first.train(PROMPTS))
+    assert [next(again.train(PROMPTS)), *again.train(PROMPTS)] == history
+    assert list(other.train(PROMPTS)) != history
+
+
+def test_a_long_prompt_keeps_its_end():
+    with pytest.warns(UserWarning, match="cut to their last 28"):
+        rollout = trainer_of().rollout(["the " * 100 + "dog"])
+    assert rollout._episodes.prompt_tokens.shape == (1, 28)
+    assert rollout._episodes.prompt_tokens[0, -1] == DOG
+
+
+@pytest.mark.parametrize(
+    ("scores", "error", "message"),
+    [
+        ([1.0], ValueError, r"one score per response, shape \[2\], got \[1\]"),
+        ([1.0, math.nan], ValueError, "must be finite, got nan for"),
+        (None, TypeError, "must return numbers, got None"),
+        (["1", "2"], TypeError, "must return numbers"),
+    ],
+)
+def test_a_bad_reward(scores, error, message):
+    with pytest.raises(error, match=message):
+        trainer_of(reward=lambda *_: scores).rollout(["a", "the"])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [("the cat", "sequence of strings"), ([], "must not be empty"), (["a", ""], "prompt 1 has no")],
+)
+def test_bad_prompts_fail_before_the_first_step(prompts, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        trainer_of().train(prompts)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"steps": 0},
+        {"batch_size": 2.5},
+        {"seed": -1},
+        {"temperature": 0},
+        {"lam": 2},
+        {"cut_off": "drop"},
+        {"penalty": math.inf},
+        {"kl_horizon": 4},
+        {"stop_strings": "."},
+        {"stop_strings": ("the end",)},
+        {"max_response_tokens": 48},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(setting))} must"):
+        trainer_of(**setting)
