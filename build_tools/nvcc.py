@@ -76,6 +76,8 @@ def choose_architectures(arch_list: str, known: set[int]) -> tuple[str, ...]:
     wanted = [entry for name in names for entry in _NAMED.get(name.lower(), name).split()]
     if not wanted:
         return tuple(entry for entry in DEFAULT_ARCHITECTURES if _number(entry) in usable)
+    # A list meant for torch itself may start with cards too old for these kernels.
+    wanted = [e for e in wanted if (_number(e) or _OLDEST_CARD) >= _OLDEST_CARD] or wanted
     for entry in wanted:
         if _number(entry) not in usable:
             choices = ", ".join(str(number / 10) for number in sorted(usable))

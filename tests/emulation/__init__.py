@@ -63,9 +63,9 @@ def ops():
     return SimpleNamespace(registry=registry, **overloads)
 
 
-def configure(multiprocessors=MULTIPROCESSORS, seed=0):
-    """Sets the card's size, seeds the schedule and forgets earlier launches."""
-    library().emulation_configure(multiprocessors, seed)
+def configure(multiprocessors=MULTIPROCESSORS, skip_kernels=False):
+    """Sets the card's size, reseeds the schedule and forgets earlier launches."""
+    library().emulation_configure(multiprocessors, skip_kernels)
 
 
 def launches():

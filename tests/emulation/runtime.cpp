@@ -68,6 +68,7 @@ char block_start, block_end, barrier_points[2];  // Only their addresses matter.
 std::mutex mutex;
 std::minstd_rand generator;
 int multiprocessors = 4;
+bool skip_kernels = false;
 char fault[512];
 std::string launches;
 
@@ -172,6 +173,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes, voi
   kernel_state = state;
   launches += std::to_string(gridDim.x) + " " + std::to_string(gridDim.y) + " " +
               std::to_string(blockDim.x) + "\n";
+  if (skip_kernels) return cudaSuccess;
   if (__asan_poison_memory_region) {
     __asan_poison_memory_region(rlhf_shared, kMostSharedBytes);
     __asan_unpoison_memory_region(rlhf_shared, config.dynamicSmemBytes);
@@ -266,9 +268,10 @@ void __ubsan_handle_type_mismatch_v1(const emulation::Site* where, void*) {
 
 #pragma GCC visibility push(default)
 
-void emulation_configure(int multiprocessors, unsigned seed) {
+void emulation_configure(int multiprocessors, bool skip_kernels) {
   emulation::multiprocessors = multiprocessors;
-  emulation::generator.seed(seed + 1);
+  emulation::skip_kernels = skip_kernels;
+  emulation::generator.seed();
   emulation::launches.clear();
 }
 

@@ -17,9 +17,10 @@ from tests.batches import (
     case_id,
     tolerance,
 )
+from tests.calls import every_loss
 
 INPUTS = {"masked_reduce": 1, "masked_kl": 2, "ppo_loss": 3, "value_loss": 3}
-every_loss = pytest.mark.parametrize("name", INPUTS)
+
 every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 
 

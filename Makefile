@@ -1,0 +1,61 @@
+PYTHON ?= python3
+# The torch that the project is developed with. For the latest: make test TORCH=torch
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Where `make demo` and `make gpu-check` write.
+RUN ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+RESULTS ?= runs/gpu-check
+
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format bench gpu-check test-installs clean
+
+demo: $(VENV)/.installed
+	$(BIN)/rlhf-ext train --out $(RUN)
+
+test: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q benchmarks --benchmark-disable -k "not large"
+
+lint: $(VENV)/.lint-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) && echo "clang-format: no changes"
+
+format: $(VENV)/.lint-tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/.test-tools
+	$(BIN)/python -m pytest -q benchmarks $(ARGS)
+
+# With the Python and torch that are already installed: no venv, no network.
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu_check.sh $(RESULTS)
+
+test-installs:
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' tests/installs/run.sh
+
+clean:
+	rm -rf build dist *.egg-info rlhf_ext/*.so rlhf_ext/_cuda.json $(VENV)/.installed
+
+$(VENV)/.build-tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q '$(TORCH)' 'setuptools>=70.1' 'pybind11>=2.13' 'ninja>=1.11'
+	touch $@
+
+# Without isolation, which would download a second torch just for its headers.
+INSTALL := $(BIN)/pip install -q --no-build-isolation -e
+
+$(VENV)/.installed: $(VENV)/.build-tools pyproject.toml setup.py $(wildcard build_tools/*.py) $(filter csrc/%,$(NATIVE))
+	@echo "Compiling the kernels: a few minutes the first time."
+	$(INSTALL) '.[train]'
+	$(BIN)/rlhf-ext info
+	touch $@
+
+$(VENV)/.%-tools: $(VENV)/.installed
+	$(INSTALL) '.[$*]'
+	touch $@

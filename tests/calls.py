@@ -1,0 +1,69 @@
+"""One ordinary call of every op, for the tests of what all ops must do."""
+
+import pytest
+import torch
+
+LOSSES = ["masked_kl", "masked_reduce", "ppo_loss", "value_loss"]
+SCANS = ["discounted_returns", "gae", "lambda_returns"]
+PACKABLE = [*SCANS, "kl_rewards", *LOSSES]
+OPS = [*PACKABLE, "rollout_gae", "whiten"]
+
+every_op = pytest.mark.parametrize("name", OPS)
+every_loss = pytest.mark.parametrize("name", LOSSES)
+
+
+def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=None):
+    """Keyword arguments, in the order of the signature, with every optional tensor given."""
+    rows = shape[:-1] if cu_seqlens is None else (len(cu_seqlens) - 1,)
+
+    def real(size=shape):
+        return (torch.randn(size) * 0.3).to(device, dtype)
+
+    def flag(size=shape, rate=0.7):
+        return (torch.rand(size) < rate).to(device)
+
+    if name == "rollout_gae":
+        reals = {key: real() for key in ("rewards", "values", "next_values")}
+        return {**reals, "terminated": flag(rate=0.1), "truncated": flag(rate=0.1), "dim": 0}
+    if name in ("gae", "lambda_returns"):
+        own = {"rewards": real(), "values": real(), "mask": flag()}
+        own |= {"truncated": flag(rows), "bootstrap_values": real(rows)}
+    elif name == "kl_rewards":
+        own = {"scores": real(rows), "logprobs": real(), "ref_logprobs": real(), "mask": flag()}
+        own |= {"beta": 0.1, "truncated": flag(rows, 0.3)}
+    else:
+        keys = {
+            "discounted_returns": ["rewards"],
+            "whiten": ["x"],
+            "masked_reduce": ["x"],
+            "masked_kl": ["logprobs", "ref_logprobs"],
+            "ppo_loss": ["logprobs", "old_logprobs", "advantages", "weights"],
+            "value_loss": ["values", "old_values", "returns"],
+        }[name]
+        own = {**{key: real() for key in keys}, "mask": flag()}
+    if name in LOSSES:
+        own["reduction"] = "seq_mean_token_mean"
+    return own if cu_seqlens is None else {**own, "cu_seqlens": cu_seqlens.to(device)}
+
+
+def tensors(value):
+    """All tensors in nested tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return [t for item in value for t in tensors(item)] if isinstance(value, tuple) else []
+
+
+def results(function, name, given):
+    """Everything the call gives, and for a loss its gradient last."""
+    if name not in LOSSES:
+        return tensors(function(**given))
+    key = next(iter(given))
+    x = given[key].detach().requires_grad_()
+    found = tensors(function(**{**given, key: x}))
+    return [*(t.detach() for t in found), *torch.autograd.grad(found[0].sum(), x)]
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

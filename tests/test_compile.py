@@ -1,0 +1,107 @@
+"""torch.library.opcheck, and torch.compile."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import rlhf_ext
+from rlhf_ext import _backend
+from tests.batches import REDUCTIONS, relaid
+from tests.calls import LOSSES, OPS, PACKABLE, arguments, assert_same_bits, every_op, results
+from tests.recording import recorded_calls
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def forms(name, device):
+    yield arguments(name, device=device)
+    mixed = arguments(name, (2, 3, 5), torch.bfloat16, device)
+    last = [k for k, v in mixed.items() if torch.is_tensor(v) and v.is_floating_point()][-1]
+    mixed[last] = mixed[last].double()
+    yield {k: relaid(v, "transposed") if torch.is_tensor(v) else v for k, v in mixed.items()}
+    if name in PACKABLE:
+        yield arguments(name, (9,), device=device, cu_seqlens=torch.tensor([0, 4, 9]))
+    if name in LOSSES:
+        yield from ({**arguments(name, device=device), "reduction": r} for r in REDUCTIONS[:3:2])
+
+
+@every_op
+def test_opcheck(name, device):
+    seen = set()
+    for given in forms(name, device):
+        for op, args in recorded_calls(lambda g=given: results(getattr(rlhf_ext, name), name, g)):
+            seen.add(op.name())
+            torch.library.opcheck(op, args)
+    assert seen == {f"rlhf_ext::{name}{end}" for end in ["", "_backward"][: 1 + (name in LOSSES)]}
+
+
+def test_opcheck_with_moments_and_gradients_wanted(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    torch.library.opcheck(_backend.ops.moments, (x, x > 0))
+    moments = _backend.ops.moments(x, None).unsqueeze(0)
+    torch.library.opcheck(_backend.ops.whiten, (x, None, moments, None, False, 1.0, 1e-8))
+
+
+@every_op
+def test_one_graph_serves_every_shape(name, device):
+    function = getattr(rlhf_ext, name)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    frames = []
+    for shape in [(3, 9), (5, 17), (8, 300)]:
+        given = arguments(name, shape, device=device)
+        assert_same_bits(results(compiled, name, given), results(function, name, given))
+        frames.append(counter.frame_count)
+    assert frames[0] == frames[-1]
+
+
+@every_op
+@pytest.mark.parametrize("module", [rlhf_ext, rlhf_ext.reference], ids=["compiled", "reference"])
+def test_other_forms_compile(module, name):
+    function = getattr(module, name)
+    for given in list(forms(name, "cpu"))[1:4]:
+        torch.compiler.reset()
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(results(compiled, name, given), results(function, name, given))
+
+
+def ppo_step(logprobs, values, ref_logprobs, scores, mask, beta, normalizer):
+    rewards, kl = rlhf_ext.kl_rewards(scores, logprobs, ref_logprobs, mask, beta=beta)
+    advantages, returns = rlhf_ext.gae(rewards, values, mask)
+    advantages = rlhf_ext.whiten(advantages, mask)
+    # The same tensor twice, as in a first epoch.
+    loss, stats = rlhf_ext.ppo_loss(logprobs, logprobs, advantages, mask, normalizer=normalizer)
+    loss += rlhf_ext.value_loss(values, values.detach(), returns, mask, normalizer=normalizer)[0]
+    loss += beta * rlhf_ext.masked_kl(logprobs, ref_logprobs, mask, normalizer=normalizer)
+    return loss, kl, stats["tokens"]
+
+
+@pytest.mark.parametrize("kind", ["float", "int", "tensor"])
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_beta_and_normalizer_do_not_recompile(device, kind, dynamic):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(ppo_step, fullgraph=True, dynamic=dynamic, backend=counter)
+    logprobs, values, ref_logprobs = torch.randn(3, 4, 7, device=device).unbind()
+    leaves = logprobs.clone().requires_grad_(), values.clone().requires_grad_()
+    tensors = *leaves, ref_logprobs, torch.randn(4, device=device), ref_logprobs < 1
+    frames = []
+    for step in range(20):
+        beta, normalizer = 0.1 + step / 7, 20 + step if kind == "int" else 20.5 + step
+        if kind == "tensor":
+            beta, normalizer = torch.tensor(beta), torch.tensor(step + 20, device=device)
+        outcomes = []
+        for function in (compiled, ppo_step):
+            loss, *rest = function(*tensors, beta, normalizer)
+            outcomes.append([loss, *rest, *torch.autograd.grad(loss, leaves)])
+        torch.testing.assert_close(*outcomes)
+        frames.append(counter.frame_count)
+    # Unless told, torch.compile learns that a number varies only when it first changes.
+    assert frames[0 if dynamic else 1] == frames[-1]
+
+
+def test_every_private_op_is_checked_here():
+    backwards = [f"{name}_backward" for name in LOSSES]
+    assert set(vars(_backend.ops)) - {*OPS, *backwards} == {"moments"}
