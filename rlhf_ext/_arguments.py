@@ -19,7 +19,7 @@ _FLAGS = (
 Kind = tuple[tuple[torch.dtype, ...], str]
 REAL: Kind = (_REALS, "float32, bfloat16, float16 or float64")
 FLAG: Kind = (_FLAGS, "a bool, integer or floating-point dtype")
-_OFFSET: Kind = (_COUNTS, "int32 or int64")
+INDEX: Kind = (_COUNTS, "int32 or int64")
 _SCALAR: Kind = ((*_REALS, *_COUNTS), "int32, int64 or a floating-point dtype")
 
 LARGEST = sys.float_info.max
@@ -47,7 +47,7 @@ class Batch:
             raise ValueError(f"{name} must have shape [..., T], got a 0-d tensor")
         if cu_seqlens is None:
             return
-        shape = self.beside("cu_seqlens", cu_seqlens, _OFFSET).shape
+        shape = self.beside("cu_seqlens", cu_seqlens, INDEX).shape
         if len(shape) != 1 or shape[0] == 0:
             raise ValueError(f"cu_seqlens must have shape [rows + 1], got {list(shape)}")
         if len(self.shape) != 1:
@@ -75,11 +75,11 @@ class Batch:
                 f"{name} must have the shape of {self.name}, {list(self.shape)}, got {list(shape)}"
             )
 
-    def per_row(self, name: str, value: object, kind: Kind = REAL) -> None:
+    def per_row(self, name: str, value: object, kind: Kind = REAL, row: str = "row") -> None:
         shape = self.beside(name, value, kind).shape
         if shape != self.row_shape:
             raise ValueError(
-                f"{name} must have one entry per row, shape {list(self.row_shape)}, "
+                f"{name} must have one entry per {row}, shape {list(self.row_shape)}, "
                 f"got {list(shape)}"
             )
 

@@ -96,7 +96,7 @@ def serves(tensor: torch.Tensor) -> bool:
 
 # The overloads by name, which saves resolving one on every call.
 ops = SimpleNamespace()
-_library = torch.library.Library("rlhf_ext", "IMPL")
+_library = torch.library.Library("rlhf_ext", "FRAGMENT")
 _Fake = TypeVar("_Fake", bound=Callable[..., Any])
 
 
@@ -112,6 +112,16 @@ def fake(name: str) -> Callable[[_Fake], _Fake]:
         return function
 
     return register
+
+
+def define(schema: str, function: Callable[..., Any]) -> None:
+    """Makes an op of Python code that torch.compile must not look into. It needs a `fake` too."""
+    _library.impl(_library.define(schema), function, "CompositeExplicitAutograd")
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    """Whether a shape may depend on this tensor's values without a synchronisation."""
+    return tensor.is_cpu
 
 
 def coefficient(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf_ext._arguments import FLAG, LARGEST, Batch, number, option
+from rlhf_ext._arguments import FLAG, INDEX, LARGEST, Batch, number, option, positive
 
 # The kernels know these by position.
 ESTIMATORS = ("k1", "k2", "k3", "abs")
@@ -155,6 +155,12 @@ def _reducing(name: str, first: Tensor, given: Reducing) -> tuple[Batch, _Reduci
     mask, cu_seqlens, reduction, normalizer = given
     batch = Batch(name, first, cu_seqlens)
     batch.mask(mask)
+    return batch, (mask, cu_seqlens, *_reduction(batch, reduction, normalizer))
+
+
+def _reduction(
+    batch: Batch, reduction: str, normalizer: Tensor | float | None
+) -> tuple[int, Tensor | float | None]:
     index = option("reduction", reduction, REDUCTIONS)
     if normalizer is not None:
         if reduction in ("none", "sum"):
@@ -162,7 +168,15 @@ def _reducing(name: str, first: Tensor, given: Reducing) -> tuple[Batch, _Reduci
                 f"normalizer needs a reduction with a denominator, got reduction={reduction!r}"
             )
         normalizer = batch.coefficient("normalizer", normalizer)
-    return batch, (mask, cu_seqlens, index, normalizer)
+    return index, normalizer
+
+
+def _not_swapped(name: str, policy: Tensor, reference: Tensor) -> None:
+    if reference.requires_grad and not policy.requires_grad:
+        raise ValueError(
+            f"ref_{name} requires grad and {name} does not: were they swapped? The policy comes "
+            f"first, and only it gets a gradient. If not, detach ref_{name}."
+        )
 
 
 def masked_kl(
@@ -175,11 +189,7 @@ def masked_kl(
 ) -> Loss:
     batch, checked = _reducing("logprobs", logprobs, reducing)
     batch.per_token("ref_logprobs", ref_logprobs)
-    if ref_logprobs.requires_grad and not logprobs.requires_grad:
-        raise ValueError(
-            "ref_logprobs requires grad and logprobs does not: were they swapped? The policy's "
-            "log-probs come first, and only they get a gradient. If not, detach ref_logprobs."
-        )
+    _not_swapped("logprobs", logprobs, ref_logprobs)
     options = (
         option("estimator", estimator, ESTIMATORS),
         None if gradient is None else option("gradient", gradient, ESTIMATORS),
@@ -231,3 +241,63 @@ def value_loss(
 
 def masked_reduce(x: Tensor, reducing: Reducing) -> Loss:
     return Loss("masked_reduce", (), (), *_reducing("x", x, reducing)[1])
+
+
+def _positions(name: str, first: Tensor, mask: Tensor | None) -> Batch:
+    """For logits or hidden states, whose "rows" are the positions."""
+    batch = Batch(name, first)
+    if batch.shape[-1] == 0:
+        raise ValueError(f"{name} must not have an empty last axis, got {list(batch.shape)}")
+    if mask is not None:
+        batch.per_row("mask", mask, FLAG, "position")
+    return batch
+
+
+def token_logprobs(
+    logits: Tensor, tokens: Tensor, mask: Tensor | None, temperature: float
+) -> float:
+    """Returns the temperature."""
+    _positions("logits", logits, mask).per_row("tokens", tokens, INDEX, "position")
+    return positive("temperature", temperature)
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    temperature: float,
+) -> tuple[float, torch.dtype]:
+    """Returns the temperature, and the dtype of the product."""
+    batch = _positions("hidden", hidden, mask)
+    batch.per_row("tokens", tokens, INDEX, "position")
+    shape, width = batch.beside("weight", weight).shape, batch.shape[-1]
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != width:
+        raise ValueError(
+            f"weight must have shape [vocabulary, {width}] to go with hidden, got {list(shape)}"
+        )
+    if bias is not None and batch.beside("bias", bias).shape != shape[:1]:
+        raise ValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
+    kind, dtype = batch.device.type, hidden.dtype
+    # As in F.linear, autocast leaves float64 alone.
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+    return positive("temperature", temperature), dtype
+
+
+def exact_kl(
+    logits: Tensor,
+    ref_logits: Tensor,
+    mask: Tensor | None,
+    temperature: float,
+    reduction: str,
+    normalizer: Tensor | float | None,
+) -> tuple[float, Loss]:
+    """Returns the temperature, and the call that reduces the positions' KL, at least 1-d."""
+    batch = _positions("logits", logits, mask)
+    batch.per_token("ref_logits", ref_logits)
+    _not_swapped("logits", logits, ref_logits)
+    mask = None if mask is None else torch.atleast_1d(mask)
+    reducing = Loss("masked_reduce", (), (), mask, None, *_reduction(batch, reduction, normalizer))
+    return positive("temperature", temperature), reducing

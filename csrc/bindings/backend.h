@@ -28,12 +28,14 @@ void implement_advantages(Library& library);
 void implement_whiten(Library& library);
 void implement_kl_rewards(Library& library);
 void implement_losses(Library& library);
+void implement_vocabulary(Library& library);
 
 inline void implement_ops(Library& library) {
   implement_advantages(library);
   implement_whiten(library);
   implement_kl_rewards(library);
   implement_losses(library);
+  implement_vocabulary(library);
 }
 
 }  // namespace rlhf::bindings

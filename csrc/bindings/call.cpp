@@ -64,20 +64,32 @@ int64_t product(Shape shape, size_t begin, size_t end) {
   return result;
 }
 
-// The distance between rows, if each is contiguous and they are evenly spaced.
-std::optional<int64_t> row_stride(const Tensor& tensor) {
+// Rows come in evenly spaced runs, and the runs are evenly spaced: as in `x[:, :-1]` of rank 3.
+struct Spacing {
+  int64_t run = 1;
+  int64_t row_stride = 0;
+  std::optional<int64_t> run_stride;  // If there are several.
+};
+
+// Nothing if the rows are not contiguous, or lie in a more tangled way.
+std::optional<Spacing> spacing_of(const Tensor& tensor) {
   const Shape sizes = tensor.sizes();
   const Shape strides = tensor.strides();
   if (sizes.back() > 1 && strides.back() != 1) return std::nullopt;
-  std::optional<int64_t> stride;
-  int64_t rows = 1;
+  Spacing spacing;
+  int64_t runs = 1;
   for (size_t i = sizes.size() - 1; i-- > 0;) {
-    if (sizes[i] == 1) continue;
-    if (!stride) stride = strides[i];
-    if (strides[i] != *stride * rows) return std::nullopt;
-    rows *= sizes[i];
+    if (sizes[i] <= 1) continue;
+    if (spacing.run == 1) spacing.row_stride = strides[i];
+    if (runs == 1 && strides[i] == spacing.row_stride * spacing.run) {
+      spacing.run *= sizes[i];
+      continue;
+    }
+    if (runs == 1) spacing.run_stride = strides[i];
+    if (strides[i] != *spacing.run_stride * runs) return std::nullopt;
+    runs *= sizes[i];
   }
-  return stride;
+  return spacing;
 }
 
 }  // namespace
@@ -153,8 +165,9 @@ Operand Call::per_token(const char* name, const MaybeTensor& tensor, Kind kind) 
   if (!is_per_token(*tensor)) reject(name, "must have the shape of the other token tensors");
   if (gaps_allowed_ && !tensor->is_contiguous()) {
     Operand view = operand(name, *tensor, kind);
-    if (const std::optional<int64_t> stride = row_stride(*tensor); stride && view) {
-      view.gap = *stride - rows_.length;
+    const std::optional<Spacing> spacing = spacing_of(*tensor);
+    if (view && spacing && !spacing->run_stride) {
+      view.gap = spacing->row_stride - rows_.length;
       return view;
     }
   }
@@ -163,6 +176,15 @@ Operand Call::per_token(const char* name, const MaybeTensor& tensor, Kind kind) 
 
 Operand Call::per_row(const char* name, const MaybeTensor& tensor, Kind kind) {
   return tensor ? contiguous(name, *tensor, kind, rows_.count * rows_.columns) : Operand{};
+}
+
+Logits Call::logits(const char* name, const Tensor& tensor) {
+  if (!is_per_token(tensor)) reject(name, "must have the shape of the logits");
+  const Operand view = operand(name, tensor, Kind::kReal);
+  if (const std::optional<Spacing> spacing = spacing_of(tensor); view && spacing) {
+    return {view, spacing->run, spacing->row_stride, spacing->run_stride.value_or(0)};
+  }
+  return {contiguous(name, tensor, Kind::kReal, tokens_), 1, 0, rows_.length};
 }
 
 Coefficient Call::coefficient(const char* name, const MaybeTensor& tensor, double number) {

@@ -44,6 +44,7 @@ class Call final : public Context {
   Operand per_token(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand per_row(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand contiguous(const char* name, const Tensor& tensor, Kind kind, int64_t size);
+  Logits logits(const char* name, const Tensor& tensor);
   Coefficient coefficient(const char* name, const MaybeTensor& tensor, double number);
 
   // These come after all inputs are read.

@@ -48,6 +48,17 @@ void define_ops(Library& library) {
   define_loss(library, "value_loss",
               "Tensor values, Tensor old_values, Tensor returns, float clip");
   define_loss(library, "masked_reduce", "Tensor x");
+
+  // Forward's last output is `saved`, which backward takes with a gradient for each other output.
+  const std::string tokens = " logits, Tensor tokens, Tensor? mask, float temperature";
+  const std::string gradients = ", Tensor saved, Tensor? of_logprobs, Tensor? of_entropy)";
+  library.def(("token_logprobs(Tensor" + tokens + ") -> (Tensor, Tensor, Tensor)").c_str());
+  library.def(("token_logprobs_backward(Tensor" + tokens + gradients + " -> Tensor").c_str());
+  // Overwrites the logits with their gradient; for those that linear_logprobs made itself.
+  library.def(("token_logprobs_backward_(Tensor(a!)" + tokens + gradients + " -> ()").c_str());
+  const std::string pair = "(Tensor logits, Tensor ref_logits, Tensor? mask, float temperature";
+  library.def(("exact_kl" + pair + ") -> (Tensor, Tensor)").c_str());
+  library.def(("exact_kl_backward" + pair + ", Tensor saved, Tensor? of_kl) -> Tensor").c_str());
 }
 
 }  // namespace rlhf::bindings

@@ -3,11 +3,13 @@
 
 #include <variant>
 
+#include "math/exact_kl.h"
 #include "math/gae.h"
 #include "math/kl_rewards.h"
 #include "math/masked_kl.h"
 #include "math/masked_reduce.h"
 #include "math/ppo_loss.h"
+#include "math/token_logprobs.h"
 #include "math/value_loss.h"
 #include "math/whiten.h"
 
@@ -62,6 +64,9 @@ struct Kernels {
   void (*kl_rewards)(const KlRewardsArgs&, Context&);
   void (*loss)(const Formula&, const LossArgs&, Context&);
   void (*loss_backward)(const Formula&, const LossArgs&, Context&);
+  // token_logprobs, or exact_kl if there are two sets of logits.
+  void (*vocabulary)(const VocabularyArgs&, Context&);
+  void (*vocabulary_backward)(const VocabularyArgs&, Context&);
   // Fills the outputs with NaN if the offsets are out of order. Null where the host can look.
   void (*reject_bad_offsets)(const Rows&, const Outputs&, Context&);
 };

@@ -12,5 +12,7 @@ void moments(const WhitenArgs&, Moments*, Context&);
 void kl_rewards(const KlRewardsArgs&, Context&);
 void loss(const Formula&, const LossArgs&, Context&);
 void loss_backward(const Formula&, const LossArgs&, Context&);
+void vocabulary(const VocabularyArgs&, Context&);
+void vocabulary_backward(const VocabularyArgs&, Context&);
 
 }  // namespace rlhf::RLHF_ISA

@@ -131,6 +131,15 @@ RLHF_INLINE double sum_lanes(V x) {
   }
 }
 
+template <class V, int kBy = kLanes<V> / 2>
+RLHF_INLINE Lane<V> max_lanes(V x) {
+  if constexpr (kBy == 0) {
+    return x[0];
+  } else {
+    return max_lanes<V, kBy / 2>(at_least(x, shift_down<kBy>(x, x)));
+  }
+}
+
 // Calls body(V{}, i) over [0, count): V is Doubles while a vector fits, then double.
 template <class Body>
 RLHF_INLINE void for_each_double(int count, Body body) {

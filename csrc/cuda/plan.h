@@ -13,6 +13,7 @@ constexpr int kMostThreads = 256;
 constexpr int kTile = kMostThreads * kPack;
 constexpr int kSmallBlock = 128;  // For groups of up to a warp, and for columns.
 constexpr int kStepsAhead = 8;    // Loads a column's thread has in flight per input.
+constexpr int kChunksAhead = 4;   // Of logits, a thread has in flight over all inputs.
 
 // Splitting time costs a second launch, worth about this many tiles of walking.
 constexpr int64_t kSplitAboveTiles = 4;
@@ -81,6 +82,11 @@ inline Plan plan_columns(const Rows& rows, int multiprocessors) {
   const int64_t wanted = kBlocksToFill * multiprocessors / blocks;
   const int parts = rows.length > kSplitAboveSteps ? bounded(wanted, 1, balanced) : 1;
   return {1, kSmallBlock, blocks, parts};
+}
+
+// A warp for each of `count` rows.
+inline Plan plan_warps(int64_t count) {
+  return {kWarp, kSmallBlock, ceil_div(count, kSmallBlock / kWarp), 1};
 }
 
 // One block of full size for each of `count` rows.

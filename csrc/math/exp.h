@@ -1,10 +1,11 @@
-// The exponential, with the two differences from it that cancel near 0.
+// The exponential, for scalars and vectors alike.
 #pragma once
 
 #include "math/lanes.h"
 
 namespace rlhf {
 
+// With the two differences from it that cancel near 0.
 template <class V>
 struct Exponential {
   V value;      // e^x
@@ -23,33 +24,69 @@ RLHF_INLINE V taylor_tail(V r) {
   }
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2. Where n is 0, the series' own tail is the difference that
-// subtracting would lose. Overflows to infinity; stops at the smallest normal numbers, not at 0.
+template <class V>
+constexpr bool kIsDouble = sizeof(Lane<V>) == 8;
+
+// e^x = 2^n e^r, with |r| <= ln(2) / 2.
+template <class V>
+struct Reduced {
+  V n;
+  V r;
+  V power;  // 2^(n - kLower); 0 if that is just below the normal numbers.
+};
+
+template <int kLower, class V>
+RLHF_INLINE Reduced<V> reduce_exponent(V x) {
+  // ln 2 in two pieces, the first short enough for its product with n to be exact.
+  constexpr double kLn2High = kIsDouble<V> ? 0x1.62e42feep-1 : 0x1.62e4p-1;
+  constexpr double kLn2Low = kIsDouble<V> ? 0x1.a39ef35793c76p-33 : 0x1.7f7d1cf79abcap-20;
+  // Adding this rounds to an integer, and leaves the power's biased exponent in the low bits.
+  constexpr double kRound = (kIsDouble<V> ? 0x1.8p52 + 1023 : 0x1.8p23 + 127) - kLower;
+  constexpr int kMantissaBits = kIsDouble<V> ? 52 : 23;
+
+  const V rounded = x * splat<V>(M_LOG2E) + splat<V>(kRound);
+  const V n = rounded - splat<V>(kRound);
+  return {n, x - n * splat<V>(kLn2High) - n * splat<V>(kLn2Low),
+          bit_cast<V>(bit_cast<typename LaneTraits<V>::Bits>(rounded) << kMantissaBits)};
+}
+
+// Where n is 0, the series' own tail is the difference that subtracting would lose. Overflows to
+// infinity; stops at the smallest normal numbers, not at 0.
 template <class V>
 RLHF_INLINE Exponential<V> exponential(V x) {
-  constexpr bool kDouble = sizeof(Lane<V>) == 8;
-  constexpr int kMantissaBits = kDouble ? 52 : 23;
-  // ln 2 in two pieces, the first short enough for its product with n to be exact.
-  constexpr double kLn2High = kDouble ? 0x1.62e42feep-1 : 0x1.62e4p-1;
-  constexpr double kLn2Low = kDouble ? 0x1.a39ef35793c76p-33 : 0x1.7f7d1cf79abcap-20;
-  // Adding this rounds to an integer and leaves the biased exponent of 2^(n-1) in the low bits.
-  // 2^n itself would overflow before e^x does.
-  constexpr double kRound = kDouble ? 0x1.8p52 + 1022 : 0x1.8p23 + 126;
+  const V limited = kIsDouble<V> ? clamp(x, -707, 710) : clamp(x, -86, 89);
+  // Half the power, as 2^n itself would overflow before e^x does.
+  const auto [n, r, half_power] = reduce_exponent<1>(limited);
+  const V tail = r * r * taylor_tail<2, (kIsDouble<V> ? 14 : 7), 2>(r);
 
-  const V limited = kDouble ? clamp(x, -707, 710) : clamp(x, -86, 89);
-  const V rounded = limited * splat<V>(M_LOG2E) + splat<V>(kRound);
-  const V n = rounded - splat<V>(kRound);
-  const V r = limited - n * splat<V>(kLn2High) - n * splat<V>(kLn2Low);
-  const V tail = r * r * taylor_tail<2, kDouble ? 14 : 7, 2>(r);
-  const V half_scale =
-      bit_cast<V>(bit_cast<typename LaneTraits<V>::Bits>(rounded) << kMantissaBits);
-
-  const V value = half_scale * (splat<V>(2) + splat<V>(2) * (r + tail));
+  const V value = half_power * (splat<V>(2) + splat<V>(2) * (r + tail));
   const V minus_one = value - splat<V>(1);
   const Mask<V> small = n == V{};
   // Once e^x has overflowed, x must not take it back to NaN.
   const V linear = limited < x ? limited : x;
   return {value, small ? r + tail : minus_one, small ? tail : minus_one - linear};
+}
+
+// Raises x to a finite number whose exp_floored is exactly 0, so that x e^x is 0 at -infinity.
+template <class V>
+RLHF_INLINE V floored(V x) {
+  return at_least(x, splat<V>(kIsDouble<V> ? -709.1 : -88));
+}
+
+// e^x for a floored x of at most 0: the inner loop of a softmax. It is exactly 1 at 0.
+template <class V>
+RLHF_INLINE V exp_floored(V x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (!kIsDouble<V>) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * static_cast<float>(M_LOG2E)));
+    return power;
+  } else
+#endif
+  {
+    const Reduced<V> reduced = reduce_exponent<0>(x);
+    return reduced.power * taylor_tail<0, (kIsDouble<V> ? 13 : 6), 1>(reduced.r);
+  }
 }
 
 }  // namespace rlhf

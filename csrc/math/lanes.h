@@ -37,10 +37,15 @@ RLHF_INLINE V indicator(Mask<V> condition) {
   return condition ? splat<V>(1) : V{};
 }
 
-// NaN passes through, which fmin and fmax would not allow.
+// A NaN in x passes through these two, which fmin and fmax would not allow.
+template <class V>
+RLHF_INLINE V at_least(V x, V low) {
+  return low > x ? low : x;
+}
+
 template <class V>
 RLHF_INLINE V clamp(V x, double low, double high) {
-  const V raised = splat<V>(low) > x ? splat<V>(low) : x;
+  const V raised = at_least(x, splat<V>(low));
   return splat<V>(high) < raised ? splat<V>(high) : raised;
 }
 

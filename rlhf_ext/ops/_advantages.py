@@ -4,6 +4,7 @@ from torch import Tensor
 
 from rlhf_ext import _backend, _checks, reference
 from rlhf_ext._arguments import result_dtype
+from rlhf_ext.reference._advantages import checked_gae
 
 
 def gae(
@@ -44,7 +45,7 @@ def gae(
     options = _checks.gae(
         rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens
     )
-    run = _backend.ops.gae if _backend.serves(rewards) else reference._gae
+    run = _backend.ops.gae if _backend.serves(rewards) else checked_gae
     return run(rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
 
 
@@ -66,7 +67,7 @@ def lambda_returns(
     arguments = (rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
     if _backend.serves(rewards):
         return _backend.ops.lambda_returns(*arguments)
-    return reference._gae(*arguments)[1]
+    return checked_gae(*arguments)[1]
 
 
 def discounted_returns(

@@ -1,12 +1,37 @@
-"""Runs any of the losses, with its hand-written backward."""
+"""Runs any of the losses with its hand-written backward, and what other backwards share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_ext import _backend, reference
+from rlhf_ext import _backend
 from rlhf_ext._checks import Loss
+from rlhf_ext.reference._losses import checked_loss
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """Saves `tensors` for a backward that gets None for the outputs that were not used."""
+    if not torch.compiler.is_compiling():
+        # Rollouts are often made in inference mode, whose tensors cannot be saved.
+        tensors = tuple(t.clone() if t is not None and t.is_inference() else t for t in tensors)
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def twin_gradients(
+    outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], inputs: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """For create_graph=True: gradients from the plain twin, which autograd can take further."""
+    used = [(y, g) for y, g in zip(outputs, upstream, strict=True) if g is not None]
+    if not used:
+        return [None] * len(inputs)
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    found = iter(
+        torch.autograd.grad([y for y, _ in used], wanted, [g for _, g in used], create_graph=True)
+    )
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]
 
 
 def run_loss(x: Tensor, call: Loss) -> tuple[Tensor, Tensor]:
@@ -34,14 +59,9 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Loss, normalizer: _Normalizer) -> tuple[Tensor, Tensor]:
         loss, stats, scales = _forward(x, call, normalizer)
-        saved = [call.mask, call.cu_seqlens, *call.inputs]
-        if not torch.compiler.is_compiling():
-            # Rollouts are often made in inference mode, whose tensors cannot be saved.
-            saved = [t.clone() if t is not None and t.is_inference() else t for t in saved]
-        ctx.save_for_backward(x, scales, *saved)
+        save(ctx, x, scales, call.mask, call.cu_seqlens, *call.inputs)
         ctx.constants = call.name, call.options, call.reduction
         ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
         return loss, stats
 
     @staticmethod
@@ -52,12 +72,7 @@ class _Differentiable(torch.autograd.Function):
         name, options, reduction = ctx.constants
         call = Loss(name, tuple(inputs), options, mask, cu_seqlens, reduction, None)
         if torch.is_grad_enabled():
-            return _differentiable_gradient(x, call, scales, upstream), None, None
+            denominator = torch.where(scales[0] == 0, 0, 1 / scales[0])
+            loss, _ = checked_loss(x, call._replace(normalizer=denominator))
+            return twin_gradients([loss], [upstream], [x])[0], None, None
         return _run(name + "_backward", x, call, scales, upstream), None, None
-
-
-def _differentiable_gradient(x: Tensor, call: Loss, scales: Tensor, upstream: Tensor) -> Tensor:
-    """For create_graph=True: the twin's gradient, which autograd can differentiate again."""
-    denominator = torch.where(scales[0] == 0, 0, 1 / scales[0])
-    loss, _ = reference._loss(x, call._replace(normalizer=denominator))
-    return torch.autograd.grad(loss, x, upstream, create_graph=True)[0]

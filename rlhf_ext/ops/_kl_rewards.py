@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks, reference
+from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
+from rlhf_ext.reference._kl_rewards import checked_kl_rewards
 
 
 def kl_rewards(
@@ -39,7 +40,7 @@ def kl_rewards(
     arguments = (scores, logprobs, ref_logprobs, mask, cu_seqlens, truncated, index)
     if _backend.serves(logprobs):
         return _backend.ops.kl_rewards(*arguments, *_backend.coefficient(beta, logprobs))
-    return reference._kl_rewards(*arguments, beta)
+    return checked_kl_rewards(*arguments, beta)
 
 
 @_backend.fake("kl_rewards")

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks, reference
+from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext._checks import PPO_STATS, REDUCTIONS, VALUE_STATS
 from rlhf_ext.ops._autograd import run_loss
+from rlhf_ext.reference._losses import checked_loss, named
 
 
 def masked_reduce(
@@ -33,7 +34,7 @@ def masked_reduce(
         cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]`, per-row ones `[S]`.
     """
     call = _checks.masked_reduce(x, (mask, cu_seqlens, reduction, normalizer))
-    return (run_loss if _backend.serves(x) else reference._loss)(x, call)[0]
+    return (run_loss if _backend.serves(x) else checked_loss)(x, call)[0]
 
 
 def masked_kl(
@@ -62,7 +63,7 @@ def masked_kl(
     """
     reducing = (mask, cu_seqlens, reduction, normalizer)
     call = _checks.masked_kl(logprobs, ref_logprobs, estimator, gradient, clamp, reducing)
-    return (run_loss if _backend.serves(logprobs) else reference._loss)(logprobs, call)[0]
+    return (run_loss if _backend.serves(logprobs) else checked_loss)(logprobs, call)[0]
 
 
 def ppo_loss(
@@ -105,8 +106,8 @@ def ppo_loss(
     call = _checks.ppo_loss(
         logprobs, old_logprobs, advantages, weights, clip, clip_high, dual_clip, reducing
     )
-    loss, stats = (run_loss if _backend.serves(logprobs) else reference._loss)(logprobs, call)
-    return loss, reference._named(PPO_STATS, stats)
+    loss, stats = (run_loss if _backend.serves(logprobs) else checked_loss)(logprobs, call)
+    return loss, named(PPO_STATS, stats)
 
 
 def value_loss(
@@ -138,8 +139,8 @@ def value_loss(
     """
     reducing = (mask, cu_seqlens, reduction, normalizer)
     call = _checks.value_loss(values, old_values, returns, clip, reducing)
-    loss, stats = (run_loss if _backend.serves(values) else reference._loss)(values, call)
-    return loss, reference._named(VALUE_STATS, stats)
+    loss, stats = (run_loss if _backend.serves(values) else checked_loss)(values, call)
+    return loss, named(VALUE_STATS, stats)
 
 
 def _register_fakes(name: str, stats: int) -> None:

@@ -4,8 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks, reference
+from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
+from rlhf_ext.reference._whiten import checked_whiten
 
 
 def whiten(
@@ -33,7 +34,7 @@ def whiten(
     """
     options = _checks.whiten(x, mask, dim, keep_mean, correction, eps, process_group)
     if not _backend.serves(x):
-        return reference._whiten(x, mask, process_group, *options)
+        return checked_whiten(x, mask, process_group, *options)
     moments = None
     if process_group is not None:
         # A sum of one row per rank is a gather that every back end has, and it rounds nothing.

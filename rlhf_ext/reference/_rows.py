@@ -20,6 +20,14 @@ def vetted(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
     return torch.where(ok, 1.0, math.nan).float()
 
 
+def coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
+    """`value` as a 0-d tensor of the dtype of `like`."""
+    if not isinstance(value, Tensor):
+        return like.new_ones(()) * value
+    validity = vetted(value >= 0, lambda: f"{name} must be at least 0, got {value.item()}")
+    return value.detach().to(like.dtype) * validity
+
+
 def following(x: Tensor, by: int, fill: float) -> Tensor:
     """`x[..., t + by]`, and `fill` past the end."""
     return F.pad(x, (0, by), value=fill)[..., by:]

@@ -1,0 +1,125 @@
+"""Log-probs and entropy from hidden states, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext import _backend, _checks
+from rlhf_ext._arguments import result_dtype
+from rlhf_ext.ops import _chunks
+from rlhf_ext.ops._autograd import save, twin_gradients
+from rlhf_ext.ops._vocabulary import fake_results
+from rlhf_ext.reference._vocabulary import checked_linear_logprobs
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+) -> Tensor:
+    """`token_logprobs(hidden @ weight.T + bias, ...)`, a chunk of positions at a time.
+
+    `hidden`, `weight` and `bias` all get gradients. The product runs in the dtype of `hidden`, or
+    in autocast's, and the weight's gradient adds up over the chunks in at least float32.
+
+    Args:
+        hidden: `[..., H]`, the input of the model's output layer.
+        weight: `[V, H]`, as `nn.Linear` keeps it.
+        bias: `[V]`.
+        tokens, mask, temperature: as in `token_logprobs`.
+    """
+    return _linear_logprobs(hidden, weight, tokens, mask, bias, temperature, False)[0]
+
+
+def linear_logprobs_and_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`linear_logprobs`, and from the same pass each position's entropy. Both have gradients."""
+    return _linear_logprobs(hidden, weight, tokens, mask, bias, temperature, True)
+
+
+def _linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    temperature: float,
+    entropy: bool,
+) -> tuple[Tensor, Tensor]:
+    rest = (tokens, mask, *_checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature))
+    if not _backend.serves(hidden):
+        return checked_linear_logprobs(hidden, weight, bias, *rest, entropy)
+    trained = hidden.requires_grad or weight.requires_grad
+    if torch.is_grad_enabled() and (trained or (bias is not None and bias.requires_grad)):
+        return _Differentiable.apply(hidden, weight, bias, rest)
+    return _backend.ops.linear_logprobs(hidden, weight, bias, *rest)[:2]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]
+    ) -> tuple[Tensor, Tensor]:
+        tokens, mask, *ctx.options = rest
+        logits = None
+        if torch.compiler.is_compiling():
+            # How many rows of logits there are to keep depends on the mask's values.
+            logprobs, entropy, saved = _backend.ops.linear_logprobs(hidden, weight, bias, *rest)
+        else:
+            logprobs, entropy, saved, logits = _chunks.forward(hidden, weight, bias, *rest)
+        save(ctx, hidden, weight, bias, tokens, mask, saved, logits)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        *inputs, saved, logits = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            results = checked_linear_logprobs(*inputs, *ctx.options, True)  # type: ignore[call-arg]
+            return *twin_gradients(results, upstream, inputs[:3]), None
+        wanted = ctx.needs_input_grad[:3]
+        gradients = _backend.ops.linear_logprobs_backward(
+            *inputs, *ctx.options, saved, logits, *upstream, *wanted
+        )
+        return *(g if flag else None for g, flag in zip(gradients, wanted, strict=True)), None
+
+
+# To torch.compile these are two ops, as the loop's length is not known when it traces.
+_INPUTS = (
+    "Tensor hidden, Tensor weight, Tensor? bias, Tensor tokens, Tensor? mask, float temperature, "
+    "ScalarType product"
+)
+_backend.define(
+    f"linear_logprobs({_INPUTS}) -> (Tensor, Tensor, Tensor)",
+    lambda *inputs: _chunks.forward(*inputs)[:3],
+)
+_backend.define(
+    f"linear_logprobs_backward({_INPUTS}, Tensor saved, Tensor? logits, Tensor? of_logprobs, "
+    "Tensor? of_entropy, bool for_hidden, bool for_weight, bool for_bias) "
+    "-> (Tensor, Tensor, Tensor)",
+    _chunks.backward,
+)
+
+
+@_backend.fake("linear_logprobs")
+def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: object) -> tuple[Tensor, ...]:
+    return fake_results(hidden, result_dtype(hidden, weight, bias), 2)
+
+
+@_backend.fake("linear_logprobs_backward")
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    pairs = zip(arguments[:3], arguments[-3:], strict=True)
+    return tuple(
+        x.new_empty(x.shape) if wanted else arguments[0].new_empty(0) for x, wanted in pairs
+    )
