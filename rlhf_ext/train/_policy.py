@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf_ext import linear_logprobs, token_logprobs
+
 # transformers has renamed it. A model takes its cache back under the name it gave it.
 _CACHE_NAMES = ("cache", "past_key_values")
 
@@ -36,19 +38,29 @@ class Sample:
 class Policy(nn.Module):
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
-        self.model = model
+        self.model = model.eval()
         self.temperature = temperature
         width = model.get_output_embeddings().weight.shape[1]
         self.value_head = nn.Linear(width, 1, device=model.device)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
+        self.head_is_linear = _head_is_linear(model)
 
     def forward(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
         """The log-prob of each response token, and the value before it."""
         tokens = torch.cat([episodes.prompt_tokens, episodes.tokens[:, :-1]], -1)
         seen = torch.cat([episodes.prompt_mask, episodes.mask[:, :-1]], -1)
-        logits, values, _ = self._run(tokens, seen, episodes.tokens.shape[1], use_cache=False)
-        return self._logprobs(logits, episodes.tokens), values
+        last, fused = episodes.tokens.shape[1], self.head_is_linear
+        hidden, logits, _ = self._run(tokens, seen, last, skip_head=fused, use_cache=False)
+        targets, temperature = (episodes.tokens, episodes.mask), self.temperature
+        if fused:
+            head = self.model.get_output_embeddings()
+            logprobs = linear_logprobs(
+                hidden, head.weight, *targets, bias=head.bias, temperature=temperature
+            )
+        else:
+            logprobs = token_logprobs(logits, *targets, temperature=temperature)
+        return logprobs, self._values(hidden)
 
     @torch.no_grad()
     def sample(
@@ -68,19 +80,20 @@ class Policy(nn.Module):
         ending_ids = torch.cat([eos_ids, stop_ids])
         going = torch.ones_like(prompt_mask[:, :1])
         seen = prompt_mask
-        logits, value, cache = self._run(prompt_tokens, seen, 1, use_cache=True)
+        hidden, logits, cache = self._run(prompt_tokens, seen, 1, use_cache=True)
         if not cache:
             raise ValueError(f"{type(self.model).__name__} has no key-value cache to sample with")
         steps = []
         for _ in range(limit):
             probabilities = (logits[:, 0].float() / self.temperature).softmax(-1)
             token = torch.multinomial(probabilities, 1, generator=generator)
-            steps.append((token, going, self._logprobs(logits, token), value))
+            logprob = token_logprobs(logits, token, going, temperature=self.temperature)
+            steps.append((token, going, logprob, self._values(hidden)))
             seen = torch.cat([seen, going], -1)
             going = going & ~torch.isin(token, ending_ids)
             if not going.any():
                 break
-            logits, value, cache = self._run(token, seen, 1, use_cache=True, **cache)
+            hidden, logits, cache = self._run(token, seen, 1, use_cache=True, **cache)
 
         tokens, mask, logprobs, values = (torch.cat(part, -1) for part in zip(*steps, strict=True))
         truncated = going[:, 0]
@@ -90,25 +103,51 @@ class Policy(nn.Module):
             for cut, eos in zip(truncated.tolist(), at_eos.tolist(), strict=True)
         ]
         episodes = Episodes(prompt_tokens, prompt_mask, tokens, mask, stops)
-        return Sample(episodes, logprobs, values, truncated, value[:, 0])
+        return Sample(episodes, logprobs, values, truncated, self._values(hidden)[:, 0])
+
+    def _values(self, hidden: Tensor) -> Tensor:
+        return self.value_head(hidden.float()).squeeze(-1)
 
     def _run(
-        self, tokens: Tensor, seen: Tensor, last: int, **caching: object
-    ) -> tuple[Tensor, Tensor, dict[str, object]]:
-        """Logits and values at the `last` positions, and the cache. `seen` covers the cache too."""
-        positions = (seen.cumsum(-1) - 1).clamp(min=0)  # Left padding must not shift them.
-        output = self.model(
-            input_ids=tokens,
-            attention_mask=seen.long(),
-            position_ids=positions[:, -tokens.shape[1] :],
-            logits_to_keep=last,
-            output_hidden_states=True,
-            **caching,
-        )
-        values = self.value_head(output.hidden_states[-1][:, -last:].float()).squeeze(-1)
-        cache = {name: held for name, held in output.items() if name in _CACHE_NAMES}
-        return output.logits[:, -last:], values, cache
+        self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
+    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The head's input and the logits at the `last` positions, and the cache.
 
-    def _logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        logprobs = (logits.float() / self.temperature).log_softmax(-1)
-        return logprobs.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+        `seen` covers the cached positions too.
+        """
+        inputs = []
+
+        def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            inputs.append(args[0][:, -last:])
+            return inputs[0][:, :0] if skip_head else inputs[0]
+
+        positions = (seen.cumsum(-1) - 1).clamp(min=0)  # Left padding must not shift them.
+        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self.model(
+                input_ids=tokens,
+                attention_mask=seen.long(),
+                position_ids=positions[:, -tokens.shape[1] :],
+                **caching,
+            )
+        cache = {name: held for name, held in output.items() if name in _CACHE_NAMES}
+        return inputs[0], output.logits, cache
+
+
+@torch.no_grad()
+def _head_is_linear(model: Any) -> bool:
+    """Whether the logits are the output layer's product and nothing more: no cap, scale or adapter.
+
+    Seen from a run, since every family of models names such things differently in its config.
+    """
+    head, calls = model.get_output_embeddings(), []
+    with head.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
+        logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device)).logits
+    if len(calls) != 1:
+        raise ValueError(f"{type(model).__name__} must call its output layer once a forward pass")
+    hidden, output = calls[0]
+    # A cap changes no bit of a small logit, but makes a new tensor; an in-place scale the reverse.
+    return (
+        type(head) is nn.Linear
+        and logits is output
+        and torch.equal(logits, nn.functional.linear(hidden, head.weight, head.bias))
+    )

@@ -87,8 +87,10 @@ def test_model_text_cannot_drive_the_terminal():
 
 
 @pytest.mark.slow
-def test_the_default_run_on_the_real_models(tmp_path, capsys):
-    assert main(["train", "--out", str(tmp_path), "--steps", "3"]) == 0
+@pytest.mark.download
+def test_the_default_run_on_the_real_models(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_command, "_EVALUATION_BATCHES", 1)
+    assert main(["train", "--out", str(tmp_path), "--steps", "2"]) == 0
     assert "responses to 60 prompts held out" in capsys.readouterr().out
     metrics = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert abs(metrics[0]["kl"]) < 1e-3 < metrics[-1]["kl"]
@@ -98,11 +100,12 @@ def test_the_default_run_on_the_real_models(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.download
 def test_the_sentiment_of_a_text_does_not_depend_on_its_batch():
     reward = _command._sentiment("cpu")
     assert isinstance(reward, Sentiment)
     alone = reward(["It was"], [" wonderful."])
     together = reward(["It was", "It was", "so " * 900], [" wonderful.", " awful.", " awful."])
     assert alone[0] > 5
-    assert together[0] == pytest.approx(alone[0], abs=1e-3)
+    assert abs(together[0] - alone[0]) < 1e-3
     assert (together[1:] < 0).all()

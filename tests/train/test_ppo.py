@@ -98,6 +98,34 @@ def test_logprobs_are_the_models_own_at_the_temperature(monkeypatch):
     assert_within(rollout.kl, [0], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "linear"),
+    [
+        ("llama", {}, True),
+        ("phi", {}, True),  # Its head has a bias.
+        ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8}, False),
+        ("granite", {"logits_scaling": 3.0}, False),
+        ("cohere", {"logit_scale": 0.25}, False),
+    ],
+)
+def test_whatever_the_head_does_the_logprobs_are_the_models_own(
+    monkeypatch, family, options, linear
+):
+    model = toys.of_family(family, **options).eval()
+    script_samples(monkeypatch, [[GOOD, BAD, EOS], [A, EOS, A]])
+    trainer = trainer_of(model, temperature=0.7)
+    assert trainer._policy.head_is_linear == linear
+    rollout = trainer.rollout(["cat", "the bad dog"])
+    recomputed = trainer._policy(rollout._episodes)[0][0]
+    logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
+    expected = logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]]
+    assert_within(rollout.logprobs[0], expected.detach(), 1e-5)
+    assert_within(recomputed, expected.detach(), 1e-5)
+    weights = list(model.parameters())
+    found, wanted = (torch.autograd.grad(x.sum(), weights) for x in (recomputed, expected))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+
+
 def test_sampling_ignores_the_generation_config():
     model = toys.model(spread=0.3)
     for name, value in {"do_sample": True, "top_k": 1, "top_p": 0.1, "min_new_tokens": 5}.items():

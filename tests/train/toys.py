@@ -2,7 +2,13 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
@@ -29,6 +35,24 @@ def model(spread=0.02):
         initializer_range=spread,
     )
     return GPT2LMHeadModel(config)
+
+
+def of_family(family, **options):
+    config = AutoConfig.for_model(
+        family,
+        vocab_size=len(WORDS),
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        initializer_range=0.4,
+        bos_token_id=EOS,
+        eos_token_id=EOS,
+        pad_token_id=None,
+        **options,
+    )
+    return AutoModelForCausalLM.from_config(config)
 
 
 def goodness(prompts, responses):
