@@ -9,7 +9,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench gpu-check test-installs clean
+.PHONY: demo test lint format bench bench-memory bench-trainer gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -31,6 +31,12 @@ format: $(VENV)/.lint-tools
 
 bench: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -q benchmarks $(ARGS)
+
+bench-memory: $(VENV)/.test-tools
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-trainer: $(VENV)/.test-tools
+	$(BIN)/python -m benchmarks.trainer $(ARGS)
 
 # With the Python and torch that are already installed: no venv, no network.
 gpu-check:

@@ -61,6 +61,20 @@ def ppo_loss(logprobs, old_logprobs, advantages, mask):
     return mean(torch.maximum(plain, limited), mask), stats
 
 
+def token_logprobs_and_entropy(logits, tokens):
+    log_p = logits.log_softmax(-1)
+    return log_p.gather(-1, tokens.unsqueeze(-1)).squeeze(-1), -(log_p.exp() * log_p).sum(-1)
+
+
+def linear_logprobs_and_entropy(hidden, weight, tokens):
+    return token_logprobs_and_entropy(hidden @ weight.T, tokens)
+
+
+def exact_kl(logits, ref_logits):
+    log_p = logits.log_softmax(-1)
+    return (log_p.exp() * (log_p - ref_logits.log_softmax(-1))).sum(-1).mean()
+
+
 def value_loss(values, old_values, returns, mask):
     plain = (values - returns).square()
     limited = (values.clamp(old_values - 0.2, old_values + 0.2) - returns).square()

@@ -1,14 +1,9 @@
-import torch
-
-from rlhf_ext import _backend
+from benchmarks.measuring import machine
 
 
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info.pop("node", None)
-    machine_info["torch"] = torch.__version__
-    machine_info["threads"] = torch.get_num_threads()
-    machine_info["instruction_set"] = _backend.cpu.instruction_set()
-    machine_info["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    machine_info.update(machine())
 
 
 def pytest_benchmark_update_json(output_json):

@@ -1,4 +1,4 @@
-"""Each op beside eager PyTorch: whole calls of the public function, float32, with a bool mask."""
+"""The per-token ops beside eager PyTorch: whole public calls, in float32 with a bool mask."""
 
 import functools
 
@@ -7,8 +7,8 @@ import torch
 
 import rlhf_ext
 from benchmarks import baselines
+from benchmarks.measuring import DEVICES
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 LOSSES = ("masked_kl", "ppo_loss", "value_loss")  # Timed forward and backward.
 WORKLOADS = [
     *(("gae", shape) for shape in [(512, 24), (64, 1024), (8, 32_768), (1024, 4096)]),

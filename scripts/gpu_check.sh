@@ -20,7 +20,7 @@ stage() { # name, log, seconds, command...
 }
 
 rm -f "$out"/{build,tests,memcheck,racecheck,synccheck,benchmarks}.log
-TORCH_CUDA_ARCH_LIST=$arch stage build build.log 150 "$python" setup.py build_ext --inplace ||
+TORCH_CUDA_ARCH_LIST=$arch stage build build.log 140 "$python" setup.py build_ext --inplace ||
   { tail -n 30 "$out/build.log"; exit 1; }
 {
   echo "commit $(git describe --always --dirty 2>/dev/null || echo unknown)"
@@ -28,7 +28,7 @@ TORCH_CUDA_ARCH_LIST=$arch stage build build.log 150 "$python" setup.py build_ex
   "$python" -c 'from rlhf_ext._cli import main; main(["info"])'
 } | tee -a "$out/summary.txt"
 
-pytest=("$python" -m pytest -q -m gpu -p no:cacheprovider --tb=short)
+pytest=("$python" -m pytest -q -m "gpu and not download" -p no:cacheprovider --tb=short)
 export OMP_NUM_THREADS=2
 
 stage tests tests.log 250 "${pytest[@]}" --ignore tests/test_gpu.py &
@@ -41,8 +41,9 @@ done
 wait
 
 # These two have the card to themselves, as they depend on timing.
-stage streams tests.log 90 "${pytest[@]}" tests/test_gpu.py
-stage benchmarks benchmarks.log 70 "$python" -m pytest -q benchmarks -k cuda \
+stage streams tests.log 80 "${pytest[@]}" tests/test_gpu.py
+stage benchmarks benchmarks.log 60 "$python" -m pytest -q benchmarks -k cuda \
   --benchmark-json "$out/benchmarks.json"
+stage memory benchmarks.log 20 "$python" -m benchmarks.memory --json "$out/memory.json"
 
 ! grep -q FAILED "$out/summary.txt"

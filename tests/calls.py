@@ -6,14 +6,18 @@ import torch
 LOSSES = ["masked_kl", "masked_reduce", "ppo_loss", "value_loss"]
 SCANS = ["discounted_returns", "gae", "lambda_returns"]
 PACKABLE = [*SCANS, "kl_rewards", *LOSSES]
-OPS = [*PACKABLE, "rollout_gae", "whiten"]
+FROM_LOGITS = ["token_logprobs", "token_logprobs_and_entropy"]
+FROM_HIDDEN = ["linear_logprobs", "linear_logprobs_and_entropy"]
+VOCABULARY = [*FROM_LOGITS, *FROM_HIDDEN, "exact_kl"]
+PER_TOKEN = [*PACKABLE, "rollout_gae", "whiten"]
+OPS = [*PER_TOKEN, *VOCABULARY]
 
 every_op = pytest.mark.parametrize("name", OPS)
 every_loss = pytest.mark.parametrize("name", LOSSES)
 
 
-def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=None):
-    """Keyword arguments, in the order of the signature, with every optional tensor given."""
+def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=None, vocabulary=5):
+    """Keyword arguments, the first one first, with every optional tensor given."""
     rows = shape[:-1] if cu_seqlens is None else (len(cu_seqlens) - 1,)
 
     def real(size=shape):
@@ -22,6 +26,16 @@ def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=
     def flag(size=shape, rate=0.7):
         return (torch.rand(size) < rate).to(device)
 
+    if name == "exact_kl":
+        pair = {key: real((*shape, vocabulary)) for key in ("logits", "ref_logits")}
+        return {**pair, "mask": flag(), "temperature": 0.7, "reduction": "seq_mean_token_mean"}
+    if name in VOCABULARY:
+        own = {"logits": real((*shape, vocabulary))}
+        if name in FROM_HIDDEN:
+            own = {"hidden": real((*shape, 4)), "weight": real((vocabulary, 4))}
+            own["bias"] = real((vocabulary,))
+        tokens = torch.randint(vocabulary, shape).to(device)
+        return {**own, "tokens": tokens, "mask": flag(), "temperature": 0.7}
     if name == "rollout_gae":
         reals = {key: real() for key in ("rewards", "values", "next_values")}
         return {**reals, "terminated": flag(rate=0.1), "truncated": flag(rate=0.1), "dim": 0}
@@ -55,14 +69,19 @@ def tensors(value):
     return [t for item in value for t in tensors(item)] if isinstance(value, tuple) else []
 
 
+def trained(name):
+    """How many of the first arguments get gradients."""
+    return 3 if name in FROM_HIDDEN else int(name in LOSSES or name in VOCABULARY)
+
+
 def results(function, name, given):
-    """Everything the call gives, and for a loss its gradient last."""
-    if name not in LOSSES:
-        return tensors(function(**given))
-    key = next(iter(given))
-    x = given[key].detach().requires_grad_()
-    found = tensors(function(**{**given, key: x}))
-    return [*(t.detach() for t in found), *torch.autograd.grad(found[0].sum(), x)]
+    """Everything the call gives, then the gradients, with that of the first argument last."""
+    leaves = {key: given[key].detach().requires_grad_() for key in list(given)[: trained(name)]}
+    found = tensors(function(**{**given, **leaves}))
+    if not leaves:
+        return found
+    total = sum(t.sum() for t in found if t.requires_grad)
+    return [*(t.detach() for t in found), *torch.autograd.grad(total, list(leaves.values()))[::-1]]
 
 
 def assert_same_bits(actual, expected):

@@ -66,6 +66,7 @@ def _activate(name, monkeypatch):
     elif name in ("emulated", "sanitized-cpu"):
         monkeypatch.setattr(_backend, "ops", emulation.ops())
         emulation.library().emulation_use_cpu_kernels(name == "sanitized-cpu")
+        monkeypatch.setattr(_backend, "on_host", lambda _: name == "sanitized-cpu")
         emulation.configure()
     elif name == "cuda":
         assert _backend.obstacle(torch.device("cuda", 0)) is None

@@ -89,6 +89,33 @@ def value_loss(value, old, target, clip=0.2):
     return max(plain, limited) / 2, 0 if clipped else value - target, {"clip_fraction": clipped}
 
 
+def log_softmax(logits, temperature):
+    """Of a list. The largest entry is kept out of the sum, so that 1 - p stays accurate."""
+    top = logits.index(max(logits))
+    centred = [(x - logits[top]) / temperature for x in logits]
+    log_sum = math.log1p(math.fsum(math.exp(z) for i, z in enumerate(centred) if i != top))
+    return [z - log_sum for z in centred]
+
+
+def token_logprobs(logits, token, temperature):
+    """(log-prob, entropy, each one's derivatives by the logits)."""
+    log_p = log_softmax(logits, temperature)
+    entropy = -math.fsum(math.exp(x) * x for x in log_p if x > -math.inf)
+    of_logprob = [-math.exp(x) / temperature for x in log_p]
+    of_logprob[token] = -math.expm1(log_p[token]) / temperature
+    of_entropy = [-math.exp(x) * (x + entropy) / temperature if x > -math.inf else 0 for x in log_p]
+    return log_p[token], entropy, of_logprob, of_entropy
+
+
+def exact_kl(logits, ref_logits, temperature):
+    """(KL, the same sum of absolute terms, derivatives by the logits, the probabilities)."""
+    pairs = zip(log_softmax(logits, temperature), log_softmax(ref_logits, temperature), strict=True)
+    terms = [(math.exp(x), x - y) if math.exp(x) > 0 else (0, 0) for x, y in pairs]
+    kl = math.fsum(p * d for p, d in terms)
+    slopes = [p * (d - kl) / temperature for p, d in terms]
+    return kl, math.fsum(p * abs(d) for p, d in terms), slopes, [p for p, _ in terms]
+
+
 def row_weights(counts, reduction, normalizer=None):
     """What each row's terms are multiplied by, given the rows' numbers of tokens."""
     if reduction in ("none", "sum"):

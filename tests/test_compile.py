@@ -6,8 +6,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlhf_ext
 from rlhf_ext import _backend
+from rlhf_ext.ops import _chunks
 from tests.batches import REDUCTIONS, relaid
-from tests.calls import LOSSES, OPS, PACKABLE, arguments, assert_same_bits, every_op, results
+from tests.calls import (
+    LOSSES,
+    PACKABLE,
+    arguments,
+    assert_same_bits,
+    every_op,
+    results,
+)
 from tests.recording import recorded_calls
 
 
@@ -28,20 +36,40 @@ def forms(name, device):
         yield from ({**arguments(name, device=device), "reduction": r} for r in REDUCTIONS[:3:2])
 
 
-@every_op
-def test_opcheck(name, device):
-    seen = set()
-    for given in forms(name, device):
-        for op, args in recorded_calls(lambda g=given: results(getattr(rlhf_ext, name), name, g)):
-            seen.add(op.name())
-            torch.library.opcheck(op, args)
-    assert seen == {f"rlhf_ext::{name}{end}" for end in ["", "_backward"][: 1 + (name in LOSSES)]}
+@pytest.mark.parametrize("private", vars(_backend.ops))
+def test_opcheck(private, device, monkeypatch):
+    """Each private op, with the arguments that the public functions give it."""
+    monkeypatch.setattr(_chunks, "CHUNK_BYTES", 100)
+    op = getattr(_backend.ops, private)
+    name = private.split("_backward")[0]
+    if private == "moments":
+        calls = [(op, (torch.randn(3, 4, device=device), None))]
+    elif private == "linear_logprobs":
+        calls = [
+            call
+            for given in forms(name, device)
+            for call in recorded_calls(lambda g=given: rlhf_ext.linear_logprobs(**g))
+        ]
+    else:
+        name = "linear_logprobs" if private.endswith("_") else name
+        function = getattr(rlhf_ext, name)
+        # The recorder does not see inside an op, so the one made of Python is called as such.
+        if private.endswith("_"):
+            monkeypatch.setattr(_backend.ops, "linear_logprobs_backward", _chunks.backward)
+        calls = [
+            call
+            for given in forms(name, device)
+            for call in recorded_calls(lambda g=given: results(function, name, g))
+        ]
+    own = [args for called, args in calls if called is op]
+    assert own
+    for args in own[:5]:
+        torch.library.opcheck(op, args)
 
 
 def test_opcheck_with_moments_and_gradients_wanted(device):
     x = torch.randn(3, 4, device=device, requires_grad=True)
-    torch.library.opcheck(_backend.ops.moments, (x, x > 0))
-    moments = _backend.ops.moments(x, None).unsqueeze(0)
+    moments = _backend.ops.moments(x, x > 0).unsqueeze(0)
     torch.library.opcheck(_backend.ops.whiten, (x, None, moments, None, False, 1.0, 1e-8))
 
 
@@ -51,7 +79,7 @@ def test_one_graph_serves_every_shape(name, device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
     frames = []
-    for shape in [(3, 9), (5, 17), (8, 300)]:
+    for shape in [(3, 9), (6, 17), (8, 300)]:
         given = arguments(name, shape, device=device)
         assert_same_bits(results(compiled, name, given), results(function, name, given))
         frames.append(counter.frame_count)
@@ -100,8 +128,3 @@ def test_beta_and_normalizer_do_not_recompile(device, kind, dynamic):
         frames.append(counter.frame_count)
     # Unless told, torch.compile learns that a number varies only when it first changes.
     assert frames[0 if dynamic else 1] == frames[-1]
-
-
-def test_every_private_op_is_checked_here():
-    backwards = [f"{name}_backward" for name in LOSSES]
-    assert set(vars(_backend.ops)) - {*OPS, *backwards} == {"moments"}

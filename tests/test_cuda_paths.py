@@ -8,7 +8,7 @@ import torch
 
 from rlhf_ext import reference
 from tests import emulation
-from tests.calls import arguments, every_op, results
+from tests.calls import PER_TOKEN, VOCABULARY, arguments, results
 
 FINISH = (1, 1, 256)
 
@@ -52,13 +52,20 @@ PATHS = [
     ("ppo_loss", (4200, 3), {"reduction": "token_mean"}, [(1, 13, 256), FINISH, (1, 13, 256)]),
     ("masked_kl", (2, 4099), {}, [(2, 5, 256), FINISH, (2, 5, 256)]),
     ("value_loss", (3, 129), {"reduction": "none"}, [(1, 1, 128), (1, 1, 128)]),
+    # Here the shape is (positions, vocabulary). Forward, its second launch if split, and backward.
+    ("token_logprobs", (5, 128), {}, [(2, 1, 128)] * 2),
+    ("token_logprobs", (3, 4096), {}, [(3, 1, 256)] * 2),
+    ("token_logprobs", (8, 4099), {}, [(8, 2, 256), (2, 1, 128), (8, 2, 256)]),
+    ("token_logprobs", (9, 4099), {}, [(9, 1, 256)] * 2),
+    ("exact_kl", (2, 4099), {"reduction": "none"}, [(2, 5, 256), (1, 1, 128), (2, 5, 256)]),
 ]
 
 
 def assert_matches_reference(ops, name, given):
     found = results(getattr(ops, name), name, given)
     expected = results(getattr(reference, name), name, given)
-    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
+    rtol, atol = (1e-10, 1e-12) if found[0].dtype == torch.float64 else (1e-5, 1e-9)
+    torch.testing.assert_close(found, expected, rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +75,25 @@ def test_launches(emulated, name, case, options, launches):
     offsets = torch.tensor([0, *case]).cumsum(0) if isinstance(case, list) else None
     shape = case if offsets is None else (sum(case),)
     given = arguments(name, shape, torch.float64, cu_seqlens=offsets)
+    if name in VOCABULARY:
+        given = arguments(name, shape[:1], vocabulary=shape[1])
     assert_matches_reference(emulated, name, {**given, **options})
     assert emulation.launches() == launches
 
 
-@every_op
+@pytest.mark.parametrize("name", PER_TOKEN)
 def test_more_parts_than_a_block_has_threads(emulated, name):
     """On a card the size of an H100, a scan's parts reach their cap and a sum's pass it."""
     emulation.configure(multiprocessors=132)
     given = arguments(name, (1, 270_000), torch.float64)
     assert_matches_reference(emulated, name, given | ({"dim": 1} if "dim" in given else {}))
     assert emulation.launches()[0][1] == (264 if name == "whiten" or "reduction" in given else 256)
+
+
+@pytest.mark.parametrize(("positions", "blocks"), [(1, 149), (4, 528), (100, 500), (600, 600)])
+def test_few_rows_of_logits_still_fill_a_large_card(emulated, positions, blocks):
+    emulation.configure(multiprocessors=132, skip_kernels=True)
+    logits = torch.zeros(1, 151_936, dtype=torch.bfloat16).expand(positions, -1)
+    emulated.token_logprobs(logits, torch.zeros(positions, dtype=torch.long))
+    across, down, _ = emulation.launches()[0]
+    assert across * down == blocks

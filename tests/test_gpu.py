@@ -6,7 +6,16 @@ import torch.distributed as dist
 
 import rlhf_ext
 from rlhf_ext import reference
-from tests.calls import PACKABLE, arguments, assert_same_bits, every_op, results, tensors
+from tests.calls import (
+    PACKABLE,
+    PER_TOKEN,
+    VOCABULARY,
+    arguments,
+    assert_same_bits,
+    every_op,
+    results,
+    tensors,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +23,8 @@ SHAPES = pytest.mark.parametrize("shape", [(3, 9), (2, 9000), (300, 70)], ids=st
 
 
 def forms(name, shape):
+    if name in VOCABULARY:
+        return [arguments(name, (1, shape[0]), device="cuda", vocabulary=shape[1])]
     given = [arguments(name, shape, device="cuda")]
     if name in PACKABLE:
         offsets = torch.arange(shape[0] + 1) * shape[1]
@@ -37,10 +48,14 @@ def refill(given, source):
 @SHAPES
 def test_a_captured_graph_replays_on_new_input(name, shape):
     for given, new in zip(forms(name, shape), forms(name, shape), strict=True):
-        expected = run(name, new)
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.stream(
+            stream
+        ):  # cuBLAS sets itself up per stream, which cannot be captured.
+            expected = run(name, new)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
             found = run(name, given)
         refill(given, new)
         graph.replay()
@@ -84,7 +99,7 @@ def test_the_tensors_own_device(name):
     torch.testing.assert_close(found, results(getattr(reference, name), name, given))
 
 
-@every_op
+@pytest.mark.parametrize("name", PER_TOKEN)
 def test_the_thresholds_of_this_card(name):
     blocks = 2 * torch.cuda.get_device_properties(0).multi_processor_count
     rows = [(blocks, 4099), (blocks + 1, 4099), (4 * blocks + 1, 300), (1, 1_200_000)]

@@ -19,7 +19,9 @@ HERE = Path(__file__).parent
 MULTIPROCESSORS = 4
 # "address" or "thread", in the processes that `sanitized` starts.
 SANITIZER = os.environ.get("RLHF_EXT_TEST_SANITIZER")
-_OP_NAMES = list(vars(_backend.ops))
+# The linear ops are Python code, which finds the emulated kernels through `_backend.ops`.
+_IN_PYTHON = {name: op for name, op in vars(_backend.ops).items() if name.startswith("linear")}
+_OP_NAMES = [name for name in vars(_backend.ops) if name not in _IN_PYTHON]
 
 
 def build(sanitizer):
@@ -60,7 +62,7 @@ def ops():
     for name in _OP_NAMES:
         registry.impl(name, torch.library.fallthrough_kernel, "Autograd")
     overloads = {name: getattr(torch.ops.rlhf_ext_emulated, name).default for name in _OP_NAMES}
-    return SimpleNamespace(registry=registry, **overloads)
+    return SimpleNamespace(registry=registry, **overloads, **_IN_PYTHON)
 
 
 def configure(multiprocessors=MULTIPROCESSORS, skip_kernels=False):

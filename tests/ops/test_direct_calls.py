@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf_ext import _backend
-from tests.calls import arguments, every_op, results
+from tests.calls import FROM_HIDDEN, OPS, arguments, results
 from tests.recording import recorded_calls
 
 
@@ -21,7 +21,7 @@ def spoiled(value):
     return [-100, 100] if type(value) is int else []
 
 
-@every_op
+@pytest.mark.parametrize("name", [name for name in OPS if name not in FROM_HIDDEN])
 def test_a_spoiled_argument_is_refused(kernels, name):
     given = arguments(name)
     calls = recorded_calls(lambda: results(getattr(kernels, name), name, given))

@@ -7,14 +7,18 @@ from torch import tensor
 import rlhf_ext
 from tests.batches import LAYOUTS, NAN, REALS, REDUCTIONS, assert_is, relaid
 from tests.calls import (
+    FROM_HIDDEN,
     LOSSES,
+    OPS,
     PACKABLE,
+    VOCABULARY,
     arguments,
     assert_same_bits,
     every_loss,
     every_op,
     results,
     tensors,
+    trained,
 )
 
 
@@ -23,7 +27,7 @@ from tests.calls import (
 def test_empty_batches_and_rows(ops, name, shape):
     given = arguments(name, shape)
     found = results(getattr(ops, name), name, given)
-    assert found[-1].shape == (shape[:-1] if name == "kl_rewards" else shape)
+    assert found[-1].shape == tensors(given)[0].shape
     assert all((result == 0).all() for result in found)
 
 
@@ -43,7 +47,7 @@ def test_result_dtypes_and_untouched_inputs(ops, name, dtype):
     before = [t.clone() for t in tensors(given)]
     found = results(getattr(ops, name), name, given)
     assert_same_bits(tensors(given), before)
-    if name in LOSSES:
+    for _ in range(trained(name)):
         assert found.pop().dtype == dtype
     assert {t.dtype for t in found} == {torch.float64 if dtype == torch.float64 else torch.float32}
 
@@ -52,7 +56,7 @@ def test_result_dtypes_and_untouched_inputs(ops, name, dtype):
 def test_any_one_input_in_float64_widens_the_result(ops, name):
     given = arguments(name)
     for key, value in given.items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and key != "tokens":
             found = tensors(getattr(ops, name)(**{**given, key: value.double()}))
             assert found[0].dtype == (torch.float64 if value.is_floating_point() else torch.float32)
 
@@ -75,6 +79,8 @@ def test_views_give_what_their_copies_give(ops, name, layout):
     def view(x):
         if layout.startswith("expanded"):
             return x.narrow(-1 if "tokens" in layout else 0, 0, 1).expand(x.shape)
+        if layout == "inner slice" and x.dim() == 1:
+            return x
         if layout == "inner slice":
             return torch.cat([x, x], 1)[:, : x.shape[1]]
         return relaid(x, layout)
@@ -83,18 +89,21 @@ def test_views_give_what_their_copies_give(ops, name, layout):
     views = {k: view(v) if isinstance(v, torch.Tensor) else v for k, v in given.items()}
     copies = {k: v.contiguous() if isinstance(v, torch.Tensor) else v for k, v in views.items()}
     function = getattr(ops, name)
-    assert_same_bits(results(function, name, views), results(function, name, copies))
+    found, expected = results(function, name, views), results(function, name, copies)
+    # A matrix product may take another route for another layout.
+    (torch.testing.assert_close if name in FROM_HIDDEN else assert_same_bits)(found, expected)
 
 
 @every_op
-def test_only_a_losss_first_argument_gets_a_gradient(ops, name):
+def test_gradients_flow_only_where_documented(ops, name):
     given = arguments(name)
     reals = [t.requires_grad_() for t in tensors(given) if t.is_floating_point()]
     found = tensors(getattr(ops, name)(**given))
-    assert not any(t.requires_grad for t in (found[1:] if name in LOSSES else found))
-    if name in LOSSES:
-        found[0].backward()
-        assert [t.grad is not None for t in reals] == [True] + [False] * (len(reals) - 1)
+    differentiable = len(found) if name in VOCABULARY else trained(name)
+    assert [t.requires_grad for t in found] == [i < differentiable for i in range(len(found))]
+    if differentiable:
+        found[0].sum().backward()
+        assert [t.grad is not None for t in reals] == [i < trained(name) for i in range(len(reals))]
 
 
 @every_loss
@@ -117,27 +126,34 @@ def test_autocast_and_inference_mode_change_nothing(ops, name):
     given = arguments(name)
     function = getattr(ops, name)
     expected = results(function, name, given)
-    with torch.autocast(ops.device.type, torch.bfloat16):
+    with torch.autocast(ops.device.type, torch.bfloat16, enabled=name not in FROM_HIDDEN):
         assert_same_bits(results(function, name, given), expected)
     with torch.inference_mode():
         found = tensors(function(**given))
     assert_same_bits(found, expected[: len(found)])
 
 
-@every_loss
+@pytest.mark.parametrize("name", [*LOSSES, *VOCABULARY])
 def test_a_rollout_made_in_inference_mode_can_be_trained_on(ops, name):
     given = arguments(name)
     expected = results(getattr(ops, name), name, given)
     with torch.inference_mode():
-        frozen = {k: v.clone() for k, v in list(given.items())[1:] if isinstance(v, torch.Tensor)}
+        frozen = {
+            k: v.clone()
+            for k, v in list(given.items())[trained(name) :]
+            if isinstance(v, torch.Tensor)
+        }
     assert_same_bits(results(getattr(ops, name), name, {**given, **frozen}), expected)
 
 
-@every_op
+@pytest.mark.parametrize("name", [name for name in OPS if name not in FROM_HIDDEN])
 @pytest.mark.parametrize("shape", [(700, 70), (2, 25_000)], ids=str)
 def test_the_same_bits_at_any_thread_count(kernels, name, shape):
     """In the emulation, each repeat also has another order of blocks and warps."""
-    given = arguments(name, shape, torch.float64)
+    if name in VOCABULARY:
+        given = arguments(name, (1, shape[0]), vocabulary=shape[1])
+    else:
+        given = arguments(name, shape, torch.float64)
     runs = []
     for threads in (1, 2, 5) if kernels.name.startswith("cpu") else (None, None):
         if threads:

@@ -1,0 +1,119 @@
+"""linear_logprobs, against the same product done whole and the ops that test_vocabulary checks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rlhf_ext
+from rlhf_ext.ops import _chunks
+from tests.batches import NAN, Batch, assert_within, tolerance
+from tests.calls import arguments, assert_same_bits, results
+
+VOCABULARY, WIDTH = 37, 4
+
+
+@pytest.fixture
+def rows_per_chunk(monkeypatch):
+    return lambda rows: monkeypatch.setattr(_chunks, "CHUNK_BYTES", rows * VOCABULARY * 4)
+
+
+def exact_sums(*shape):
+    """Small multiples of 1/2, whose products and sums even bfloat16 holds exactly."""
+    return torch.randint(-4, 5, shape) / 2
+
+
+# Kept for backward; recomputed in one chunk; several chunks and a ragged last one.
+@pytest.mark.parametrize("rows", [100, 40, 4])
+@pytest.mark.parametrize("seed", range(8))
+def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
+    rows_per_chunk(rows)
+    batch = Batch((3, 9), seed)
+    hidden = torch.where(batch.keep.unsqueeze(-1), exact_sums(3, 9, WIDTH), NAN)
+    hidden = batch.real(hidden)
+    if batch.choose(True, False):
+        hidden = torch.cat([hidden, hidden], 1)[:, :9]
+    inputs = [hidden, batch.real(exact_sums(VOCABULARY, WIDTH))]
+    inputs += [batch.real(exact_sums(VOCABULARY))] * batch.choose(1, 0)
+    tokens = torch.randint(VOCABULARY, batch.shape).masked_fill(~batch.keep, -100)
+    upstream = [batch.tokens().double() for _ in range(2)]
+
+    def outcome(function, leaves):
+        found = function(*(x.requires_grad_() for x in leaves))
+        factors = [g.to(y.dtype) for g, y in zip(upstream, found, strict=True)]
+        return [*found, *torch.autograd.grad(found, leaves, factors)]
+
+    def fused(hidden, weight, bias=None):
+        return ops.linear_logprobs_and_entropy(
+            hidden, weight, tokens, batch.mask, bias=bias, temperature=0.7
+        )
+
+    def unfused(hidden, weight, bias=None):
+        logits = F.linear(torch.where(batch.keep.unsqueeze(-1), hidden, 0), weight, bias)
+        return rlhf_ext.reference.token_logprobs_and_entropy(
+            logits, tokens, batch.keep, temperature=0.7
+        )
+
+    found = outcome(fused, inputs)
+    expected = outcome(unfused, [x.detach().double() for x in inputs])
+    wide = any(x.dtype == torch.float64 for x in inputs)
+    error = tolerance(torch.promote_types(hidden.dtype, torch.float32))
+    for result, wanted in zip(found[:2], expected, strict=False):
+        assert result.dtype == (torch.float64 if wide else torch.float32)
+        assert_within(result, wanted.detach(), error * (wanted.detach().abs() + 0.1) * batch.keep)
+    for gradient, wanted, x in zip(found[2:], expected[2:], inputs, strict=True):
+        assert gradient.dtype == x.dtype
+        rounding = 2 * max(torch.finfo(t.dtype).eps for t in (x, hidden))
+        assert_within(gradient, wanted, (error + rounding) * wanted.abs().max())
+    assert (found[2][~batch.keep] == 0).all()
+
+
+@pytest.mark.parametrize("wanted", ["hidden", "weight", "bias"])
+def test_each_gradient_alone_and_twice(ops, wanted):
+    given = arguments("linear_logprobs")
+    expected = results(ops.linear_logprobs, "linear_logprobs", given)
+    leaf = given[wanted].requires_grad_()
+    total = ops.linear_logprobs(**given).sum()
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(total, leaf, retain_graph=True)
+        assert_same_bits(gradient, expected[-1 - list(given).index(wanted)])
+
+
+@pytest.mark.parametrize("rows", [100, 4])
+def test_autocast_chooses_the_products_dtype(ops, rows_per_chunk, rows):
+    rows_per_chunk(rows)
+    name = "linear_logprobs_and_entropy"
+    given = arguments(name, vocabulary=VOCABULARY)
+    narrow = {key: given[key].bfloat16() for key in ("hidden", "weight", "bias")}
+    expected = results(getattr(ops, name), name, {**given, **narrow})
+    with torch.autocast(ops.device.type, torch.bfloat16):
+        found = results(getattr(ops, name), name, given)
+    assert_same_bits(found[:2], expected[:2])
+    assert {gradient.dtype for gradient in found[2:]} == {torch.float32}
+    assert_same_bits([gradient.bfloat16() for gradient in found[2:]], expected[2:])
+
+
+def test_the_weights_gradient_adds_up_in_float32(kernels, monkeypatch):
+    """600 chunks each add 1/2; a bfloat16 total would stop growing at 128."""
+    monkeypatch.setattr(_chunks, "CHUNK_BYTES", 1)
+    weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
+    bias = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
+    hidden, tokens = torch.ones(600, 1, dtype=torch.bfloat16), torch.zeros(600, dtype=torch.long)
+    kernels.linear_logprobs(hidden, weight, tokens, bias=bias).sum().backward()
+    assert weight.grad.flatten().tolist() == bias.grad.tolist() == [300, -300]
+
+
+@pytest.mark.parametrize(("rows", "products"), [(4, [4, 4, 2] * 2), (12, [10] * 2), (20, [10])])
+def test_on_cpu_only_unmasked_logits_are_made_and_no_more_than_a_chunk(
+    rows_per_chunk, monkeypatch, rows, products
+):
+    rows_per_chunk(rows)
+    made, logits = [], _chunks._Chunks.logits
+    monkeypatch.setattr(
+        _chunks._Chunks,
+        "logits",
+        lambda self, hidden: made.append(len(hidden)) or logits(self, hidden),
+    )
+    given = arguments("linear_logprobs", (3, 10), vocabulary=VOCABULARY)
+    given["mask"] = torch.arange(30).view(3, 10) % 3 == 0
+    results(rlhf_ext.linear_logprobs, "linear_logprobs", given)
+    assert made == products

@@ -1,0 +1,289 @@
+"""token_logprobs, token_logprobs_and_entropy and exact_kl."""
+
+import ctypes
+import math
+import mmap
+
+import pytest
+import torch
+from torch import tensor
+
+from tests import oracle
+from tests.batches import (
+    NAN,
+    REALS,
+    REDUCTIONS,
+    Batch,
+    assert_is,
+    assert_within,
+    case_id,
+    tolerance,
+)
+from tests.calls import VOCABULARY, arguments, tensors, trained
+
+INF = math.inf
+
+# (..., vocabulary) and why.
+SHAPES = [
+    (1, 1, 1),
+    (2, 70, 3),  # CUDA: two lanes a row, and every column loose.
+    (2, 4, 16),  # CUDA: the shortest rows with a chunk, in float32 and then in 16 bits.
+    (2, 4, 17),
+    (2, 4, 31),
+    (2, 4, 33),
+    (2, 3, 128),  # CUDA: the longest row within a warp.
+    (2, 3, 129),
+    (1, 3, 256),  # CPU: exactly one tile.
+    (3, 3, 257),  # Rows start at every offset from a 16-byte boundary.
+    (1, 2, 4096),  # CUDA: the longest row that is not split.
+    (2, 4, 4099),  # CUDA: the most rows that are split.
+    (3, 3, 8301),  # CUDA: a second batch of chunks, partly filled.
+    (1, 2, 16383),  # CPU: the longest row that is one task.
+    (1, 2, 16385),
+]
+
+
+def draw_logits(batch, vocabulary, around=None):
+    """Peaked, some at -inf, and NaN at masked positions; also as the slice `[:, :-1]`."""
+    shape = (*batch.shape, vocabulary)
+    if around is None:
+        x = torch.randn(shape, dtype=torch.float64) * 4 + batch.choose(-100, 0, 30)
+        x[..., 1:][torch.rand(shape)[..., 1:] < batch.choose(0.05, 0)] = -INF
+    else:
+        x = around.detach().double() + torch.randn(shape) * batch.choose(0.01, 1e-4, 3)
+    x = batch.real(torch.where(batch.keep.unsqueeze(-1), x, NAN))
+    return torch.cat([x, x[:, :1]], 1)[:, :-1] if batch.choose(around is None, False) else x
+
+
+def kept_rows(batch, x):
+    return x.detach()[batch.keep].tolist()
+
+
+def spread(batch, rows, like):
+    """Per-position lists, back in their places among zeros."""
+    whole = torch.zeros(like.shape, dtype=torch.float64)
+    whole[batch.keep] = tensor(rows, dtype=torch.float64).view(whole[batch.keep].shape)
+    return whole
+
+
+def assert_gradient(gradient, expected, size, dtype):
+    """Relative to each entry's own `size`, down to what its dtype can hold."""
+    storage = torch.finfo(gradient.dtype)
+    smallest = max(storage.smallest_normal * storage.eps, 100 * torch.finfo(dtype).smallest_normal)
+    rounding = storage.eps * expected.abs() + smallest * (size > 0)
+    # An exponent of -80 has itself been rounded, by half of 1e-5.
+    assert_within(gradient, expected, 2 * tolerance(dtype) * size + rounding)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("shape", SHAPES, ids=case_id)
+def test_logprobs_against_the_loop(ops, shape, seed):
+    batch = Batch(shape[:-1], seed)
+    logits = draw_logits(batch, shape[-1]).requires_grad_()
+    temperature = batch.choose(1.0, 0.7, 2.0)
+    # As sampled at a high temperature: often the largest, sometimes far down, never at -inf.
+    noise = torch.randn(shape) * 4 * torch.randint(3, (*batch.shape, 1)) ** 3
+    tokens = (logits.detach().nan_to_num(0, neginf=-INF) + noise).argmax(-1)
+    tokens = tokens.masked_fill(~batch.keep, -100).to(batch.choose(torch.int64, torch.int32))
+
+    found = ops.token_logprobs_and_entropy(logits, tokens, batch.mask, temperature=temperature)
+    upstream = [batch.tokens().to(found[0].dtype) for _ in found]
+    of_logprob, of_entropy = (
+        torch.autograd.grad(y, logits, g, retain_graph=True)[0]
+        for y, g in zip(found, upstream, strict=True)
+    )
+
+    rows = zip(kept_rows(batch, logits), kept_rows(batch, tokens), strict=True)
+    exact = [oracle.token_logprobs(row, token, temperature) for row, token in rows]
+    logprobs, entropy = (spread(batch, [e[i] for e in exact], tokens) for i in (0, 1))
+    slopes = [spread(batch, [e[i] for e in exact], logits) for i in (2, 3)]
+    factors = [torch.where(batch.keep, g.double(), 0).unsqueeze(-1) for g in upstream]
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    error = tolerance(dtype)
+    assert found[0].dtype == found[1].dtype == dtype
+    assert (found[0] <= 0).all()
+    # The reference, like torch, holds 1 + 1e-20 as 1.
+    floor = 1e-15 * batch.keep * (ops.name == "reference")
+    assert_within(found[0], logprobs, error * logprobs.abs() + floor)
+    assert_within(found[1], entropy, error * (entropy + 0.1) * batch.keep)
+    size = (factors[0] * slopes[0]).abs() + floor.unsqueeze(-1) * 1e6 * (slopes[0] > 0)
+    assert_gradient(of_logprob, factors[0] * slopes[0], size, dtype)
+    # log p + entropy may cancel, so the size is that of its terms.
+    p = (logits.detach().double() / temperature).softmax(-1).nan_to_num(0)
+    size = factors[1].abs() * (slopes[1].abs() + p * (1 + entropy.unsqueeze(-1)) / temperature)
+    assert_gradient(of_entropy, factors[1] * slopes[1], size, dtype)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("shape", SHAPES, ids=case_id)
+def test_exact_kl_against_the_loop(ops, shape, seed):
+    batch = Batch(shape[:-1], seed)
+    logits = draw_logits(batch, shape[-1]).requires_grad_()
+    check_kl(ops, batch, logits, draw_logits(batch, shape[-1], around=logits))
+
+
+def check_kl(ops, batch, logits, ref):
+    temperature, reduction = batch.choose(1.0, 0.7), batch.choose(*REDUCTIONS)
+    kl = ops.exact_kl(logits, ref, batch.mask, temperature=temperature, reduction=reduction)
+    (gradient,) = torch.autograd.grad(kl.sum(), logits)
+
+    rows = zip(kept_rows(batch, logits), kept_rows(batch, ref), strict=True)
+    exact = [oracle.exact_kl(*pair, temperature) for pair in rows]
+    weights = batch.per_row(oracle.row_weights([len(row) for row in batch.rows], reduction))
+    terms, sizes = (spread(batch, [e[i] for e in exact], weights) * weights for i in (0, 1))
+    slopes, p = (spread(batch, [e[i] for e in exact], logits) * weights[..., None] for i in (2, 3))
+    assert kl.dtype == (
+        torch.float64 if torch.float64 in (logits.dtype, ref.dtype) else torch.float32
+    )
+    # The loop itself subtracts log-probabilities, each rounded in float64.
+    bound = tolerance(kl.dtype) * sizes + 1e-14 * weights
+    assert (kl >= 0).all()
+    assert_within(kl, *((terms, bound) if reduction == "none" else (terms.sum(), bound.sum())))
+    # The mean log-ratio is subtracted, and that of the logits is part of it.
+    apart = (logits.detach().double() - ref.double()).nan_to_num(0, 0, 0).abs().clamp(max=30)
+    size = slopes.abs() + p * (
+        apart.amax(-1, keepdim=True) / temperature + 1e-14 / tolerance(kl.dtype)
+    )
+    assert_gradient(gradient, slopes, size, kl.dtype)
+
+
+@pytest.mark.parametrize("ref_dtype", REALS, ids=str)
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+def test_exact_kl_at_every_skew_between_two_dtypes(ops, dtype, ref_dtype):
+    """Rows of 73 in a buffer of rows of 74 pass through every offset from their gradient's."""
+    batch = Batch((1, 9), 0)
+    batch.keep[:], batch.mask, batch.rows = True, None, [list(range(9))]
+    logits = (3 * torch.randn(1, 9, 74)).to(dtype)[..., :73].requires_grad_()
+    check_kl(ops, batch, logits, (logits.detach() + torch.randn(1, 9, 73)).to(ref_dtype))
+
+
+@pytest.mark.parametrize("ruled_out", [-INF, torch.finfo(torch.float32).min, -1e9, -1e4])
+@pytest.mark.parametrize("in_the_reference_too", [False, True])
+@pytest.mark.parametrize("vocabulary", [700, 20_000])
+def test_a_policy_that_rules_out_most_tokens(ops, ruled_out, in_the_reference_too, vocabulary):
+    """Whole tiles, threads and parts then see nothing but the stand-in for -inf."""
+    ref = torch.randn(1, 1, vocabulary)
+    allowed = [vocabulary // 2, vocabulary // 2 + 300, vocabulary - 50]
+    ref[..., allowed] += math.log(vocabulary) + 2
+    logits = torch.full_like(ref, ruled_out)
+    logits[..., allowed] = ref[..., allowed] + 0.1 * torch.randn(3)
+    if in_the_reference_too:
+        ref = torch.where(logits == ruled_out, logits, ref)
+    expected = oracle.exact_kl(logits[0, 0].tolist(), ref[0, 0].tolist(), 1)
+    assert_within(ops.exact_kl(logits, ref), expected[0], 1e-5 * expected[1])
+    expected = oracle.token_logprobs(logits[0, 0].tolist(), allowed[0], 0.5)[:2]
+    found = ops.token_logprobs_and_entropy(logits[0, 0], tensor(allowed[0]), temperature=0.5)
+    assert_within(torch.stack(found), expected, 1e-6)
+
+
+def test_minus_infinity(ops):
+    logits = tensor([0, math.log(3), -INF], requires_grad=True)
+    logprob, entropy = ops.token_logprobs_and_entropy(logits, tensor(1))
+    assert_is(logprob, -0.287682)
+    assert_is(entropy, 0.562335)
+    (logprob + entropy).backward()
+    assert_is(logits.grad, [-0.25 + 0.205990, 0.25 - 0.205990, 0])
+
+
+def test_a_token_at_minus_infinity(ops):
+    logits = tensor([0, math.log(3), -INF], requires_grad=True)
+    logprob = ops.token_logprobs(logits, tensor(2))
+    logprob.backward()
+    assert_is(logprob, -INF)
+    assert_is(logits.grad, [-0.25, -0.75, 0])
+
+
+def test_temperature(ops):
+    assert_is(ops.token_logprobs(tensor([0, math.log(2)]), tensor(1), temperature=0.5), -0.223144)
+
+
+def test_bfloat16_logits_give_float32_logprobs(ops):
+    logprob = ops.token_logprobs(torch.zeros(50_257, dtype=torch.bfloat16), tensor(7))
+    assert logprob.dtype == torch.float32
+    assert_is(logprob, -10.824905)
+
+
+def test_the_gradient_of_kl(ops):
+    logits = tensor([0.8, 0.2]).log().requires_grad_()
+    kl = ops.exact_kl(logits, tensor([0.5, 0.5]).log())
+    kl.backward()
+    assert_is(kl, 0.192745)
+    assert_is(logits.grad, [0.221807, -0.221807])
+
+
+def test_the_kl_to_itself_is_zero_and_to_the_impossible_infinite(ops):
+    logits = 5 * torch.randn(3, 5000)
+    assert ops.exact_kl(logits, logits, temperature=0.7) == 0
+    assert ops.exact_kl(tensor([0.0, 0]), tensor([0, -INF])) == INF
+
+
+def test_a_near_certain_token_keeps_its_small_logprob_and_gradient(ops):
+    logits = torch.zeros(3000).index_fill(0, tensor(1500), 28).requires_grad_()
+    logprob = ops.token_logprobs(logits, tensor(1500))
+    logprob.backward()
+    rest = 2999 * math.exp(-28)
+    assert_within(torch.stack([-logprob, logits.grad[1500]]), [rest, rest], 1e-5 * rest)
+
+
+@pytest.mark.parametrize("vocabulary", [3, 300, 20_000])
+@pytest.mark.parametrize("bad", [NAN, INF])
+def test_a_bad_logit_shows_at_its_own_position_only(ops, vocabulary, bad):
+    good = torch.randn(5, vocabulary)
+    logits = good.clone()
+    logits[0, 0] = logits[1, vocabulary // 2] = logits[2, -1] = bad
+    logits[3] = -INF
+    found = [
+        *ops.token_logprobs_and_entropy(logits, torch.zeros(5, dtype=torch.long)),
+        ops.exact_kl(logits, good, reduction="none"),
+        ops.exact_kl(good, logits, reduction="none"),
+    ]
+    assert [x.isnan().tolist() for x in found] == [[True] * 4 + [False]] * 4
+
+
+@pytest.mark.parametrize("name", VOCABULARY[:-1])
+@pytest.mark.parametrize("bad", [-100, -1, 5, 2**40])
+def test_a_bad_token_raises_on_cpu_and_gives_nan_on_cuda(ops, name, bad):
+    given = {**arguments(name, (3,)), "mask": None}
+    given["tokens"][1] = bad
+    if ops.raises:
+        advice = "; pass mask=tokens != -100" if bad == -100 else ""
+        with pytest.raises(ValueError, match=rf"tokens must be in \[0, 5\) .* got {bad}{advice}$"):
+            getattr(ops, name)(**given)
+    else:
+        for result in tensors(getattr(ops, name)(**given)):
+            assert result.isnan().tolist() == [False, True, False]
+
+
+def test_masked_rows_are_not_read_nor_a_slice_copied(kernels):
+    """The rows that must not be touched lie in pages that would end the process."""
+    if kernels.device.type != "cpu":
+        pytest.skip("protects pages of the host")
+    vocabulary = 5 * mmap.PAGESIZE // 4
+    memory = mmap.mmap(-1, 2 * 3 * vocabulary * 4)
+    whole = torch.frombuffer(memory, dtype=torch.float32).view(2, 3, vocabulary)
+    for row in (whole[0, 1], whole[0, 2], whole[1, 2]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(row.data_ptr()), vocabulary * 4, 0) == 0
+    logits, mask = whole[:, :-1].requires_grad_(), tensor([[1, 0], [1, 1]])
+    logprobs = kernels.token_logprobs(logits, mask, mask)
+    (logprobs.sum() + kernels.exact_kl(logits, logits.detach(), mask)).backward()
+    assert_within(logprobs, -math.log(vocabulary) * mask, 1e-6)
+    assert_within(logits.grad[..., 0], -mask / vocabulary, 1e-9)
+
+
+@pytest.mark.parametrize("name", VOCABULARY)
+def test_first_and_second_derivatives(ops, name):
+    given = arguments(name, (2, 2), torch.float64, vocabulary=3)
+    given["mask"] = tensor([[1, 0], [1, 1]])
+    leaves = {key: (5 * given[key]).requires_grad_() for key in list(given)[: trained(name)]}
+
+    def function(*values):
+        return getattr(ops, name)(**{**given, **dict(zip(leaves, values, strict=True))})
+
+    inputs = tuple(leaves.values())
+    assert torch.autograd.gradcheck(function, inputs)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    plain, graphed = (
+        torch.autograd.grad(sum(map(torch.sum, tensors(function(*inputs)))), inputs, create_graph=g)
+        for g in (False, True)
+    )
+    torch.testing.assert_close(graphed, plain, rtol=1e-10, atol=1e-14)
