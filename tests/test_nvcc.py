@@ -1,6 +1,8 @@
 """nvcc compiles every kernel for every default architecture, in registers alone."""
 
+import itertools
 import os
+import re
 import subprocess
 
 import pytest
@@ -9,7 +11,15 @@ from build_tools.graph import ROOT, Graph
 from build_tools.nvcc import NoCudaError, choose_architectures, find_nvcc
 from build_tools.targets import CUDA_SOURCES
 
-STRICT = "-Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
+STRICT = "--keep -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
+
+# Mangled names of float32 and 16-bit kernels, and which of their accesses must be wide.
+WIDE = {
+    r"scan_rows_kernelIf.*Lb0": ("ld", "st"),
+    r"(whiten_rows|kl_rewards|\dloss|loss_backward)_kernelIf": ("ld", "st"),
+    r"vocabulary_kernel.*Float(16|32)": ("ld",),
+    r"vocabulary_backward_kernel.*Float(16|32)": ("ld", "st"),
+}
 
 SPILLER = """
 __global__ void __launch_bounds__(1024, 1) spill(volatile double* data) {
@@ -22,33 +32,36 @@ __global__ void __launch_bounds__(1024, 1) spill(volatile double* data) {
 """
 
 
-@pytest.fixture
-def compile_strictly(monkeypatch):
-    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    monkeypatch.setenv("NVCCFLAGS", STRICT)
-    try:
-        nvcc = find_nvcc()
-    except NoCudaError as reason:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(reason))
-
-    def run(sources, directory):
+def compile_strictly(sources, directory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+        patch.setenv("NVCCFLAGS", STRICT)
+        try:
+            nvcc = find_nvcc()
+        except NoCudaError as reason:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(reason))
         graph = Graph(directory)
         graph.compile_cuda(nvcc, sources)
-        graph.run()
-
-    return run
+    graph.run()
 
 
 @pytest.mark.slow
-def test_no_kernel_spills(compile_strictly):
+def test_no_kernel_spills_and_rows_move_in_128_bits():
     directory = ROOT / "build" / "strict"
     compile_strictly(CUDA_SOURCES, directory)
-    assert len(list(directory.glob("cuda/*.o"))) >= len(CUDA_SOURCES) > 0
+
+    ptx = "".join((directory / f"{s.stem}.compute_90.ptx").read_text() for s in CUDA_SOURCES)
+    kernels = {body.split("(")[0]: body for body in ptx.split(".entry ")[1:]}
+    for pattern, accesses in WIDE.items():
+        matching = [name for name in kernels if re.search(pattern, name)]
+        assert matching, pattern
+        for name, access in itertools.product(matching, accesses):
+            assert re.search(rf"\b{access}\.global\S*\.v4\.[bfu]32", kernels[name]), (name, access)
 
 
-def test_a_planted_spill_fails(compile_strictly, tmp_path, capfd):
+def test_a_planted_spill_fails(tmp_path, capfd):
     (tmp_path / "spill.cu").write_text(SPILLER)
     with pytest.raises(subprocess.CalledProcessError):
         compile_strictly([tmp_path / "spill.cu"], tmp_path)

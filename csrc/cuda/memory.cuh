@@ -157,12 +157,29 @@ class Fetched {
   bool packed_ = false;
 };
 
+// In PTX, as nvcc may otherwise share one element's store with the scalar branch of `store`, and
+// then split up the rest.
+template <class Element>
+__device__ __forceinline__ void store_whole(Element* to, const Vector<Element, kPack>& values) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Element) == 4) {
+    const auto& x = values.at;
+    asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "memory");
+  } else
+#endif
+  {
+    *reinterpret_cast<Vector<Element, kPack>*>(to) = values;
+  }
+}
+
 // Outputs are fresh allocations, so a whole pack of one is always aligned.
 template <class Element>
 __device__ __forceinline__ void store(Element* to, const Pack& pack,
                                       const Vector<Element, kPack>& values) {
   if (pack.whole()) {
-    *reinterpret_cast<Vector<Element, kPack>*>(to + pack.first) = values;
+    store_whole(to + pack.first, values);
   } else {
     RLHF_UNROLL
     for (int i = 0; i < kPack; ++i) {
