@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import statistics
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -128,5 +129,7 @@ def _report(before: list[_Response], after: list[_Response], source: str) -> Non
 
 
 def _printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would take for a command."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())
+    """On one line, with nothing that the terminal cannot show or would take for a command."""
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)

@@ -57,9 +57,13 @@ class PPOConfig:
                     f"kl_horizon must be at least batch_size, {self.batch_size}, "
                     f"got {self.kl_horizon}"
                 )
+        if not isinstance(self.whiten_rewards, bool):
+            raise TypeError(f"whiten_rewards must be a bool, got {self.whiten_rewards!r}")
         option("cut_off", self.cut_off, CUT_OFF_TREATMENTS)
         strings = self.stop_strings
-        if isinstance(strings, str) or not all(isinstance(s, str) and s for s in strings):
+        if not isinstance(strings, tuple | list) or not all(
+            isinstance(s, str) and s for s in strings
+        ):
             raise TypeError(f"stop_strings must be a tuple of non-empty strings, got {strings!r}")
 
 

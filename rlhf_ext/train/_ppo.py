@@ -52,6 +52,12 @@ class PPOTrainer:
     ) -> None:
         if not callable(reward):
             raise TypeError(f"reward must be callable, got {type(reward).__name__}")
+        if not isinstance(config, PPOConfig | None):
+            raise TypeError(f"config must be a PPOConfig, got {type(config).__name__}")
+        if not hasattr(model, "generation_config"):
+            raise TypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise ValueError("model must have a weight to train, but all are frozen")
         self.config = config = config or PPOConfig()
         self._reward = reward
         self._text = Text(model, tokenizer, config)
@@ -141,10 +147,16 @@ class PPOTrainer:
                 stacklevel=2,
             )
 
-        # 5. A few gradient steps on the whole batch.
+        # 5. Steer beta towards the target KL.
+        beta, kl = self._controller.beta, rollout.kl.mean().item()
+        if config.target_kl is not None:
+            self._controller.update(kl, min(size, int(config.kl_horizon)))
+
+        # 6. A few gradient steps on the whole batch.
         learning_rate = config.learning_rate * (1 - self._step / config.steps)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         advantages = whiten(rollout.advantages, mask, correction=0)
+        self._forget_old_weights()
         for _ in range(config.epochs):
             logprobs, values = self._policy.eval()(rollout._episodes)
             actor, stats = ppo_loss(logprobs, rollout.logprobs, advantages, mask, clip=config.clip)
@@ -156,12 +168,7 @@ class PPOTrainer:
                 raise FloatingPointError(f"the loss is {loss.item()} at step {self._step + 1}")
             loss.backward()
             self._optimizer.step()
-            self._optimizer.zero_grad()
-
-        # 6. Steer beta towards the target KL.
-        beta, kl = self._controller.beta, rollout.kl.mean().item()
-        if config.target_kl is not None:
-            self._controller.update(kl, size)
+            self._forget_old_weights()
 
         self._step += 1
         return {
@@ -180,3 +187,8 @@ class PPOTrainer:
             "clip_fraction": stats["clip_fraction"].item(),
             "approx_kl": stats["approx_kl"].item(),
         }
+
+    def _forget_old_weights(self) -> None:
+        """Drops their gradients, and the copies that an enclosing autocast would go on using."""
+        self._optimizer.zero_grad()
+        torch.clear_autocast_cache()

@@ -1,7 +1,7 @@
 """Between the user's strings and the model's tokens."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,8 +43,11 @@ class Text:
 
     def tokenize(self, prompts: Sequence[str]) -> list[list[int]]:
         """Raises for any prompt that cannot start a response."""
-        if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
-            raise TypeError("prompts must be a sequence of strings")
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__getitem__"):
+            raise TypeError(f"prompts must be a sequence of strings, got {type(prompts).__name__}")
+        for prompt in prompts:
+            if not isinstance(prompt, str):
+                raise TypeError(f"prompts must be strings, got a {type(prompt).__name__}")
         if len(prompts) == 0:
             raise ValueError("prompts must not be empty")
         rows: list[list[int]] = self._tokenizer(list(prompts), verbose=False)["input_ids"]

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -82,8 +83,10 @@ def test_bad_input_leaves_the_folder_usable(train, capsys, flags, message):
     assert train() == 0
 
 
-def test_model_text_cannot_drive_the_terminal():
-    assert _command._printable(" é\x1b[2J\nx ") == r"é\x1b[2J\nx"
+@pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "é"), ("ascii", r"\xe9")])
+def test_model_text_cannot_upset_the_terminal(monkeypatch, encoding, shown):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    assert _command._printable(" é\x1b[2J\nx ") == shown + r"\x1b[2J\nx"
 
 
 @pytest.mark.slow

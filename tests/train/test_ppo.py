@@ -130,7 +130,7 @@ def test_sampling_ignores_the_generation_config():
     model = toys.model(spread=0.3)
     for name, value in {"do_sample": True, "top_k": 1, "top_p": 0.1, "min_new_tokens": 5}.items():
         setattr(model.generation_config, name, value)
-    trainer = trainer_of(model, temperature=0.7, epochs=1, max_response_tokens=4, target_kl=None)
+    trainer = trainer_of(model, temperature=0.7, epochs=1, max_response_tokens=4)
     rollout = trainer.rollout(["cat"] * 4000)
     expected = (model(torch.tensor([[CAT]])).logits[0, 0] / 0.7).softmax(-1).detach()
     shares = rollout.tokens[:, 0].bincount(minlength=len(expected)) / 4000
@@ -189,6 +189,31 @@ def test_a_seed_repeats_a_run_also_when_it_is_paused():
     assert list(other.train(PROMPTS)) != history
 
 
+def test_gradients_left_on_the_model_have_no_effect():
+    clean = toys.model()
+    stale = copy.deepcopy(clean)
+    for weight in stale.parameters():
+        weight.grad = torch.ones_like(weight)
+    first, second = (list(trainer_of(model, steps=2).train(PROMPTS)) for model in (clean, stale))
+    assert first == second
+
+
+def test_an_enclosing_autocast_sees_the_new_weights():
+    model, histories = toys.model(0.3), []
+    for cache in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache):
+            trainer = trainer_of(copy.deepcopy(model), steps=3, learning_rate=0.01)
+            histories.append(list(trainer.train(PROMPTS)))
+    assert histories[0] == histories[1]
+
+
+def test_a_model_that_cannot_be_trained():
+    with pytest.raises(TypeError, match="model must be a loaded causal LM, got str"):
+        trainer_of("gpt2")
+    with pytest.raises(ValueError, match="all are frozen"):
+        trainer_of(toys.model().requires_grad_(False))
+
+
 def test_a_long_prompt_keeps_its_end():
     with pytest.warns(UserWarning, match="cut to their last 28"):
         rollout = trainer_of().rollout(["the " * 100 + "dog"])
@@ -212,7 +237,13 @@ def test_a_bad_reward(scores, error, message):
 
 @pytest.mark.parametrize(
     ("prompts", "message"),
-    [("the cat", "sequence of strings"), ([], "must not be empty"), (["a", ""], "prompt 1 has no")],
+    [
+        ("the cat", "sequence of strings"),
+        ({"a"}, "got set"),
+        (["a", 1], "strings, got a"),
+        ([], "must not be empty"),
+        (["a", ""], "prompt 1 has no"),
+    ],
 )
 def test_bad_prompts_fail_before_the_first_step(prompts, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -231,6 +262,8 @@ def test_bad_prompts_fail_before_the_first_step(prompts, message):
         {"penalty": math.inf},
         {"kl_horizon": 4},
         {"stop_strings": "."},
+        {"stop_strings": None},
+        {"whiten_rewards": "no"},
         {"stop_strings": ("the end",)},
         {"max_response_tokens": 48},
     ],
