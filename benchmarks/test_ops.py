@@ -29,7 +29,8 @@ def workload_id(workload):
 def inputs(op, shape, device):
     torch.manual_seed(0)
     with torch.device(device):
-        a, b, c = (0.3 * torch.randn(shape) for _ in range(3))
+        # On a grid, so that no token is within rounding of a clip's edge, where the gradient jumps.
+        a, b, c = ((300 * torch.randn(shape)).round() / 1024 for _ in range(3))
         # Padded on the right, to between half and all of the row.
         mask = torch.arange(shape[1]) < torch.randint(shape[1] // 2, shape[1] + 1, (shape[0], 1))
         terminated, truncated = torch.rand(2, *shape) < 0.01

@@ -14,7 +14,8 @@ arch=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capabil
 stage() { # name, log, seconds, command...
   local began=$SECONDS result=passed
   echo "== $1: ${*:4}" >>"$out/$2"
-  timeout -k 5 "$3" "${@:4}" >>"$out/$2" 2>&1 || result="FAILED with status $?"
+  # SIGINT, so that pytest still prints the failures it has seen.
+  timeout -s INT -k 8 "$3" "${@:4}" >>"$out/$2" 2>&1 || result="FAILED with status $?"
   echo "$1: $result in $((SECONDS - began)) s ($2)" | tee -a "$out/summary.txt"
   [[ $result == passed ]]
 }
@@ -31,19 +32,20 @@ TORCH_CUDA_ARCH_LIST=$arch stage build build.log 140 "$python" setup.py build_ex
 pytest=("$python" -m pytest -q -m "gpu and not download" -p no:cacheprovider --tb=short)
 export OMP_NUM_THREADS=2
 
-stage tests tests.log 250 "${pytest[@]}" --ignore tests/test_gpu.py &
+stage tests tests.log 240 "${pytest[@]}" --ignore tests/test_gpu.py &
 for tool in memcheck racecheck synccheck; do
   # Without torch's cache each tensor is an allocation of its own, so an overrun is out of bounds.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" "$tool.log" 250 \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" "$tool.log" 240 \
     compute-sanitizer --tool "$tool" --error-exitcode 9 --kernel-name kns=rlhf \
-    "${pytest[@]}" tests/ops -k "against_the_loop and not option or empty or bad_offsets" &
+    "${pytest[@]}" tests/ops \
+    -k "against_the_loop and not option or unfused or every_skew or empty or bad_offsets" &
 done
 wait
 
 # These two have the card to themselves, as they depend on timing.
 stage streams tests.log 80 "${pytest[@]}" tests/test_gpu.py
 stage benchmarks benchmarks.log 60 "$python" -m pytest -q benchmarks -k cuda \
-  --benchmark-json "$out/benchmarks.json"
+  --benchmark-max-time=0.2 --benchmark-min-rounds=3 --benchmark-json "$out/benchmarks.json"
 stage memory benchmarks.log 20 "$python" -m benchmarks.memory --json "$out/memory.json"
 
 ! grep -q FAILED "$out/summary.txt"
