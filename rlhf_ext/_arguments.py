@@ -110,7 +110,8 @@ class Batch:
             if not value.is_cpu or self.device.type == "cpu":
                 return self.beside(name, value, _SCALAR)
             if compiling:
-                return value.to(self.device)
+                # As a factor it is a kernel's argument; `to` would be a blocking copy.
+                return torch.ones((), device=self.device) * value.detach()
             value = value.item()
         # Comparing a traced number would tie the graph to its value.
         return value if compiling else number(name, value, 0, LARGEST)

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 try:
     import rlhf_ext._cpu as cpu
@@ -73,7 +74,10 @@ _warned: set[str] = set()
 
 
 def serves(tensor: torch.Tensor) -> bool:
-    """Whether the kernels take tensors of this device. If not, warns once."""
+    """Whether the kernels take this call. If the device is why not, warns once."""
+    # Under torch.func or forward-mode AD the kernels would silently drop the derivative.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
     if tensor.is_cpu:
         return True
     device = tensor.device

@@ -243,6 +243,11 @@ def masked_reduce(x: Tensor, reducing: Reducing) -> Loss:
     return Loss("masked_reduce", (), (), *_reducing("x", x, reducing)[1])
 
 
+def _temperature(value: float) -> float:
+    # Its reciprocal must be a normal float32.
+    return number("temperature", positive("temperature", value), 1e-30, 1e30)
+
+
 def _positions(name: str, first: Tensor, mask: Tensor | None) -> Batch:
     """For logits or hidden states, whose "rows" are the positions."""
     batch = Batch(name, first)
@@ -258,7 +263,7 @@ def token_logprobs(
 ) -> float:
     """Returns the temperature."""
     _positions("logits", logits, mask).per_row("tokens", tokens, INDEX, "position")
-    return positive("temperature", temperature)
+    return _temperature(temperature)
 
 
 def linear_logprobs(
@@ -283,7 +288,7 @@ def linear_logprobs(
     # As in F.linear, autocast leaves float64 alone.
     if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
-    return positive("temperature", temperature), dtype
+    return _temperature(temperature), dtype
 
 
 def exact_kl(
@@ -300,4 +305,4 @@ def exact_kl(
     _not_swapped("logits", logits, ref_logits)
     mask = None if mask is None else torch.atleast_1d(mask)
     reducing = Loss("masked_reduce", (), (), mask, None, *_reduction(batch, reduction, normalizer))
-    return positive("temperature", temperature), reducing
+    return _temperature(temperature), reducing

@@ -51,6 +51,7 @@ BAD = [
     ("ppo_loss", {"advantages": torch.ones(1, 9)}, ValueError, r"\[3\] or \[3, 1\], got \[1, 9\]"),
     ("ppo_loss", {"weights": torch.ones(3, 1)}, ValueError, "weights must have the shape"),
     ("token_logprobs", {"temperature": 0}, ValueError, "temperature must be finite and above 0"),
+    ("token_logprobs", {"temperature": 1e-40}, ValueError, r"temperature must be in \[1e-30"),
     ("token_logprobs", {"tokens": torch.ones(3, 9)}, TypeError, "tokens must have int32 or int64"),
     ("token_logprobs", {"logits": torch.ones(3, 10, 5)}, ValueError, r"position, shape \[3, 10\]"),
     ("token_logprobs", {"logits": torch.ones(3, 9, 0)}, ValueError, "empty last axis"),

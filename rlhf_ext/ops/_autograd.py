@@ -1,6 +1,7 @@
 """Runs any of the losses with its hand-written backward, and what other backwards share."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,17 +22,21 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
 
 
 def twin_gradients(
-    outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], inputs: Sequence[Tensor | None]
+    twin: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    upstream: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """For create_graph=True: gradients from the plain twin, which autograd can take further."""
-    used = [(y, g) for y, g in zip(outputs, upstream, strict=True) if g is not None]
+    # On aliases, or autograd would go on past one input to another (tied embeddings), and run
+    # their hooks, and then do both again with what this returns.
+    aliases = [None if x is None else x.view_as(x) for x in inputs]
+    used = [(y, g) for y, g in zip(twin(*aliases), upstream, strict=True) if g is not None]
     if not used:
         return [None] * len(inputs)
-    wanted = [x for x in inputs if x is not None and x.requires_grad]
-    found = iter(
-        torch.autograd.grad([y for y, _ in used], wanted, [g for _, g in used], create_graph=True)
-    )
-    return [next(found) if x is not None and x.requires_grad else None for x in inputs]
+    outputs, factors = zip(*used, strict=True)
+    wanted = [x for x in aliases if x is not None and x.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, factors, create_graph=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in aliases]
 
 
 def run_loss(x: Tensor, call: Loss) -> tuple[Tensor, Tensor]:
@@ -73,6 +78,6 @@ class _Differentiable(torch.autograd.Function):
         call = Loss(name, tuple(inputs), options, mask, cu_seqlens, reduction, None)
         if torch.is_grad_enabled():
             denominator = torch.where(scales[0] == 0, 0, 1 / scales[0])
-            loss, _ = checked_loss(x, call._replace(normalizer=denominator))
-            return twin_gradients([loss], [upstream], [x])[0], None, None
+            twin = functools.partial(checked_loss, call=call._replace(normalizer=denominator))
+            return twin_gradients(twin, [x], [upstream, None])[0], None, None
         return _run(name + "_backward", x, call, scales, upstream), None, None

@@ -86,8 +86,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         *inputs, saved, logits = ctx.saved_tensors
         if torch.is_grad_enabled():
-            results = checked_linear_logprobs(*inputs, *ctx.options, True)  # type: ignore[call-arg]
-            return *twin_gradients(results, upstream, inputs[:3]), None
+            twin: Any = checked_linear_logprobs
+            rest = (*inputs[3:], *ctx.options, True)
+            return *twin_gradients(lambda *xs: twin(*xs, *rest), inputs[:3], upstream), None
         wanted = ctx.needs_input_grad[:3]
         gradients = _backend.ops.linear_logprobs_backward(
             *inputs, *ctx.options, saved, logits, *upstream, *wanted

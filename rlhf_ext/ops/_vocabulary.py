@@ -94,12 +94,17 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, None]:
         logits, other, mask, saved = ctx.saved_tensors
-        arguments = (logits, other, mask, ctx.temperature)
+        rest = (other, mask, ctx.temperature)
         if not torch.is_grad_enabled():
-            return getattr(_backend.ops, ctx.name + "_backward")(*arguments, saved, *upstream), None
-        if ctx.name == "exact_kl":
-            return twin_gradients([kl_per_position(*arguments)], upstream, [logits])[0], None
-        return twin_gradients(checked_token_logprobs(*arguments, True), upstream, [logits])[0], None
+            op = getattr(_backend.ops, ctx.name + "_backward")
+            return op(logits, *rest, saved, *upstream), None
+
+        def twin(x: Tensor) -> tuple[Tensor, ...]:
+            if ctx.name == "exact_kl":
+                return (kl_per_position(x, *rest),)
+            return checked_token_logprobs(x, *rest, True)
+
+        return twin_gradients(twin, [logits], upstream)[0], None
 
 
 def fake_results(like: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]:

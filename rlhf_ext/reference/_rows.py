@@ -22,10 +22,9 @@ def vetted(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
 
 def coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     """`value` as a 0-d tensor of the dtype of `like`."""
-    if not isinstance(value, Tensor):
-        return like.new_ones(()) * value
-    validity = vetted(value >= 0, lambda: f"{name} must be at least 0, got {value.item()}")
-    return value.detach().to(like.dtype) * validity
+    given = value.detach() if isinstance(value, Tensor) else like.new_ones(()) * value
+    validity = vetted(given >= 0, lambda: f"{name} must be at least 0, got {given.item()}")
+    return given.to(like.dtype) * validity
 
 
 def following(x: Tensor, by: int, fill: float) -> Tensor:

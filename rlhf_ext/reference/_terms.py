@@ -34,7 +34,10 @@ def estimate_kl(estimator: int, d: Tensor) -> Tensor:
         return d
     if name == "k2":
         return d * d / 2
-    return _exp_excess(-d) if name == "k3" else d.abs()
+    if name == "k3":
+        return _exp_excess(-d)
+    # The gradient of abs would hide a NaN as 0.
+    return d * torch.where(d.isnan(), d, d.sign()).detach()
 
 
 class _WithGradientOf(torch.autograd.Function):

@@ -42,6 +42,11 @@ def test_an_overflowing_gradient_leaves_the_value_alone(ops):
     assert_is(kl, -100)
 
 
+@pytest.mark.parametrize("estimator", ["k2", "k3", "abs"])
+def test_a_nan_reaches_the_gradient(ops, estimator):
+    assert_is(with_gradient(ops.masked_kl, [NAN, 0], [0.0, 0], estimator=estimator)[1], [NAN, 0])
+
+
 def test_the_clamp_keeps_the_gradient_at_its_edge(ops):
     options = {"estimator": "k1", "clamp": 2, "reduction": "none"}
     kl, gradient, _ = with_gradient(ops.masked_kl, [-3.0, -2, 2, 3], [0.0] * 4, **options)

@@ -135,7 +135,7 @@ def test_autocast_and_inference_mode_change_nothing(ops, name):
 
 @pytest.mark.parametrize("name", [*LOSSES, *VOCABULARY])
 def test_a_rollout_made_in_inference_mode_can_be_trained_on(ops, name):
-    given = arguments(name)
+    given = arguments(name, device=ops.device)
     expected = results(getattr(ops, name), name, given)
     with torch.inference_mode():
         frozen = {
