@@ -47,8 +47,9 @@ TORCH_LIBRARIES = [
     "-ltorch_cpu",
 ]
 _MODULE_FLAGS = [
-    *TORCH_FLAGS,
+    # First: torch bundles a pybind11, which in some releases refuses the stable ABI.
     f"-isystem{pybind11.get_include()}",
+    *TORCH_FLAGS,
     f"-isystem{sysconfig.get_path('include')}",
 ]
 

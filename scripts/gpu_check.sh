@@ -22,7 +22,7 @@ stage() { # name, log, seconds, command...
 
 rm -f "$out"/{build,tests,memcheck,racecheck,synccheck,benchmarks}.log
 TORCH_CUDA_ARCH_LIST=$arch stage build build.log 140 "$python" setup.py build_ext --inplace ||
-  { tail -n 30 "$out/build.log"; exit 1; }
+  { grep -m 10 -i error "$out/build.log"; exit 1; }
 {
   echo "commit $(git describe --always --dirty 2>/dev/null || echo unknown)"
   nvidia-smi --query-gpu=name,driver_version --format=csv,noheader

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the committed tree by every route, and runs one wheel under several releases of torch.
+# Installs the committed tree by every route, then runs one wheel under several releases of torch
+# and builds against each.
 # It downloads CUDA builds of torch, several GB each, and needs nvcc.
 set -euo pipefail
 
@@ -21,7 +22,7 @@ try() { # venv, cuda or no-cuda, arguments of pip install...
   "$1/bin/rlhf-ext" --version
 }
 
-new_venv base "${TORCH:-torch}" build ninja pybind11 "setuptools>=70.1"
+new_venv base "${TORCH:-torch}" numpy build ninja pybind11 "setuptools>=70.1"
 base/bin/python -m build --no-isolation --outdir dist source >build.log
 
 try base cuda dist/*.whl
@@ -35,9 +36,10 @@ CUDA_HOME=$work/none try base no-cuda dist/*.tar.gz
 mkdir suite
 cp -r source/tests source/build_tools source/pyproject.toml suite
 for version in ${TORCH_VERSIONS:-2.10.0 2.11.0 2.14.1}; do
-  new_venv "torch-$version" "torch==$version" numpy pytest ninja pybind11
+  new_venv "torch-$version" "torch==$version" numpy pytest ninja pybind11 "setuptools>=70.1"
   try "torch-$version" cuda dist/*.whl
   (cd suite && "../torch-$version/bin/python" -m pytest -q -k "not emulated" \
-    tests/ops tests/test_bad_arguments.py tests/test_compile.py)
+    tests/ops tests/test_bad_arguments.py tests/test_autograd.py tests/test_compile.py)
+  try "torch-$version" cuda --no-build-isolation ./source
   rm -rf "torch-$version"
 done
