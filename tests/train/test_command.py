@@ -108,7 +108,10 @@ def test_the_sentiment_of_a_text_does_not_depend_on_its_batch():
     reward = _command._sentiment("cpu")
     assert isinstance(reward, Sentiment)
     alone = reward(["It was"], [" wonderful."])
-    together = reward(["It was", "It was", "so " * 900], [" wonderful.", " awful.", " awful."])
+    together = reward(["It was", "It was"], [" wonderful.", " truly and utterly awful."])
     assert alone[0] > 5
     assert abs(together[0] - alone[0]) < 1e-3
-    assert (together[1:] < 0).all()
+    assert together[1] < -5
+    # Past the classifier's length, it is the prompt that gets cut.
+    good, bad = reward(["the day " * 400 + "was"] * 2, [" wonderful.", " awful."])
+    assert good > bad + 1
