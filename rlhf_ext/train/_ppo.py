@@ -62,7 +62,7 @@ class PPOTrainer:
         self._reward = reward
         self._text = Text(model, tokenizer, config)
         self._policy = Policy(model, config.temperature)
-        self._reference = copy.deepcopy(self._policy).eval().requires_grad_(False)
+        self._reference = copy.deepcopy(self._policy).requires_grad_(False)
         self._optimizer = torch.optim.Adam(self._policy.parameters(), eps=1e-5, fused=True)
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
         self._generator = torch.Generator(model.device).manual_seed(config.seed)
