@@ -15,7 +15,7 @@ from build_tools.nvcc import Nvcc
 # Portable comes first: of inline functions that several objects hold, the linker keeps the first.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = [
         *INSTRUCTION_SETS["avx2"],
         *(f"-mavx512{feature}" for feature in ("f", "dq", "bw", "vl")),

@@ -69,11 +69,18 @@ class Batch:
         return tensor
 
     def per_token(self, name: str, value: object, kind: Kind = REAL) -> None:
+        # In one piece, as a small op takes less time than a few nested calls do.
+        if (
+            isinstance(value, Tensor)
+            and value.dtype in kind[0]
+            and value.device == self.device
+            and value.shape == self.shape
+        ):
+            return
         shape = self.beside(name, value, kind).shape
-        if shape != self.shape:
-            raise ValueError(
-                f"{name} must have the shape of {self.name}, {list(self.shape)}, got {list(shape)}"
-            )
+        raise ValueError(
+            f"{name} must have the shape of {self.name}, {list(self.shape)}, got {list(shape)}"
+        )
 
     def per_row(self, name: str, value: object, kind: Kind = REAL, row: str = "row") -> None:
         shape = self.beside(name, value, kind).shape
@@ -89,7 +96,7 @@ class Batch:
 
     def axis(self, dim: int) -> int:
         """`dim`, counted from the front."""
-        if not isinstance(dim, numbers.Integral) or isinstance(dim, bool):
+        if isinstance(dim, bool) or not isinstance(dim, (int, numbers.Integral)):
             raise TypeError(f"dim must be an int, got {type(dim).__name__}")
         rank = len(self.shape)
         if not -rank <= dim < rank:
@@ -119,8 +126,10 @@ class Batch:
 
 def number(name: str, value: object, low: float, high: float = math.inf) -> float:
     """`value` as a float in [low, high]. A `high` of LARGEST admits all but infinity."""
+    if type(value) is float and low <= value <= high:
+        return value
     if not isinstance(value, float) and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real)
+        isinstance(value, bool) or not isinstance(value, (int, numbers.Real))
     ):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     result = float(value)

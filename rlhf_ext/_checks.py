@@ -13,6 +13,7 @@ ESTIMATORS = ("k1", "k2", "k3", "abs")
 REDUCTIONS = ("none", "sum", "token_mean", "seq_mean_token_mean", "seq_mean_token_sum")
 PPO_STATS = ("tokens", "clip_fraction", "dual_clip_fraction", "approx_kl", "mean_log_ratio")
 VALUE_STATS = ("tokens", "clip_fraction")
+STATS = {"ppo_loss": PPO_STATS, "value_loss": VALUE_STATS}
 
 
 def gae(
@@ -303,6 +304,6 @@ def exact_kl(
     batch = _positions("logits", logits, mask)
     batch.per_token("ref_logits", ref_logits)
     _not_swapped("logits", logits, ref_logits)
-    mask = None if mask is None else torch.atleast_1d(mask)
+    mask = mask if mask is None or mask.dim() else mask[None]
     reducing = Loss("masked_reduce", (), (), mask, None, *_reduction(batch, reduction, normalizer))
     return _temperature(temperature), reducing

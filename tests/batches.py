@@ -20,17 +20,17 @@ SHAPES = [
     (7, 7),  # Four, as rows straddle packs. CPU: all in the scalar tail on AVX-512.
     (3, 31),  # CPU: the last length that whiten measures without vectors.
     (3, 32),
-    (3, 63),  # CPU: the last length not surveyed for holes.
+    (3, 63),  # CPU: a mask is surveyed 64 flags at a time.
     (3, 64),
     (5, 128),  # CUDA: the longest row within a warp.
     (3, 129),  # The shortest with a barrier.
-    (2, 256),  # CPU: exactly one tile.
-    (2, 257),
+    (2, 512),  # CPU: exactly one tile.
+    (2, 513),
     (2, 1024),  # CUDA: exactly one tile.
     (2, 1025),
     (1, 4096),  # CUDA: the longest row that is not split, and the most that one block sums.
     (1, 4097),
-    (8, 4099),  # CUDA: the most rows that are split.
+    (6, 4099),  # CUDA: rows that are split in two, and too many to be split.
     (9, 4099),
     (4200, 3),  # CUDA: blocks stride over rows. CPU: several tasks of many rows.
     (1, 16383),  # CPU: the longest row that is one task.

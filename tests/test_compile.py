@@ -41,14 +41,15 @@ def test_opcheck(private, device, monkeypatch):
     """Each private op, with the arguments that the public functions give it."""
     monkeypatch.setattr(_chunks, "CHUNK_BYTES", 100)
     op = getattr(_backend.ops, private)
-    name = private.split("_backward")[0]
+    name = private.split("_backward")[0].removesuffix("_training")
+    name = "ppo_loss" if name == "loss" else name
     if private == "moments":
         calls = [(op, (torch.randn(3, 4, device=device), None))]
-    elif private == "linear_logprobs":
+    elif private in ("linear_logprobs", *LOSSES) and private != "exact_kl":
         calls = [
             call
             for given in forms(name, device)
-            for call in recorded_calls(lambda g=given: rlhf_ext.linear_logprobs(**g))
+            for call in recorded_calls(lambda g=given: getattr(rlhf_ext, name)(**g))
         ]
     else:
         name = "linear_logprobs" if private.endswith("_") else name

@@ -44,6 +44,9 @@ class Call final : public Context {
   Operand per_token(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand per_row(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand contiguous(const char* name, const Tensor& tensor, Kind kind, int64_t size);
+  Dtype real_dtype(const char* name, const Tensor& tensor) {
+    return operand(name, tensor, Kind::kReal).dtype;
+  }
   Logits logits(const char* name, const Tensor& tensor);
   Coefficient coefficient(const char* name, const MaybeTensor& tensor, double number);
 
@@ -51,6 +54,9 @@ class Call final : public Context {
   Dtype compute() const { return compute_; }
   Tensor output(Output& view, Shape shape, Dtype dtype);
   Tensor per_token_output(Output& view) { return output(view, shape_, compute_); }
+  Tensor vector(Output& view, int64_t size, Dtype dtype) {
+    return output(view, Shape(&size, 1), dtype);
+  }
   Tensor per_row_output(Output& view);
 
   // Whether values in tensors can be checked without synchronising.

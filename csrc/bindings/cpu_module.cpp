@@ -1,10 +1,15 @@
 // rlhf_ext._cpu: defines the ops, and chooses their CPU kernels' instruction set.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <atomic>
 
 #include "bindings/backend.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace rlhf {
 
@@ -32,7 +37,9 @@ std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets{{"portable", &portable::kKernels}};
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  unsigned eax, ebx, ecx, edx;  // Older clangs' builtin does not know F16C.
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return sets;
   sets.push_back({"avx2", &avx2::kKernels});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
@@ -62,7 +69,18 @@ void use(const std::string& name) {
 
 const Kernels& backend::kernels() { return *current.load()->kernels; }
 void* backend::stream(int) { return nullptr; }
-void backend::allocated(void*, int64_t) {}
+
+// A fresh output of some megabytes takes longer to fault in, 4 KB at a time, than to compute. NumPy
+// asks for huge pages from the same size on. It is only advice, and refusing it is harmless.
+void backend::allocated([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < int64_t{2 * kHugePage}) return;
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 STABLE_TORCH_LIBRARY(rlhf_ext, library) { define_ops(library); }
 STABLE_TORCH_LIBRARY_IMPL(rlhf_ext, CPU, library) { implement_ops(library); }

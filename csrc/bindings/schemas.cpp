@@ -6,16 +6,15 @@
 namespace rlhf::bindings {
 namespace {
 
-// Forward gives (loss, stats, scales); backward takes `scales` and gives the first input's
-// gradient.
-void define_loss(Library& library, const std::string& name, const std::string& own) {
-  const std::string shared = own + ", Tensor? mask, Tensor? cu_seqlens, int reduction";
-  const std::string forward =
-      name + "(" + shared + ", Tensor? normalizer, float? number) -> (Tensor, Tensor, Tensor)";
-  const std::string backward =
-      name + "_backward(" + shared + ", Tensor scales, Tensor upstream) -> Tensor";
-  library.def(forward.c_str());
-  library.def(backward.c_str());
+// The plain op gives the loss and any statistics. NAME_training adds what loss_backward takes: the
+// scales, and the slopes unless they are all 1.
+void define_loss(Library& library, const std::string& name, const std::string& own,
+                 const char* plain, const char* training) {
+  const std::string arguments =
+      "(" + own +
+      ", Tensor? mask, Tensor? cu_seqlens, int reduction, Tensor? normalizer, float? number) -> ";
+  library.def((name + arguments + plain).c_str());
+  library.def((name + "_training" + arguments + training).c_str());
 }
 
 }  // namespace
@@ -40,14 +39,23 @@ void define_ops(Library& library) {
       "kl_rewards(Tensor scores, Tensor logprobs, Tensor ref_logprobs, Tensor? mask, "
       "Tensor? cu_seqlens, Tensor? truncated, int estimator, Tensor? beta, float? number) "
       "-> (Tensor, Tensor)");
+
+  const char* two = "(Tensor, Tensor)";
+  const char* three = "(Tensor, Tensor, Tensor)";
+  const char* four = "(Tensor, Tensor, Tensor, Tensor)";
   define_loss(library, "masked_kl",
-              "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp");
+              "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp",
+              "Tensor", three);
   define_loss(library, "ppo_loss",
               "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, "
-              "float clip, float clip_high, float dual_clip");
-  define_loss(library, "value_loss",
-              "Tensor values, Tensor old_values, Tensor returns, float clip");
-  define_loss(library, "masked_reduce", "Tensor x");
+              "float clip, float clip_high, float dual_clip",
+              two, four);
+  define_loss(library, "value_loss", "Tensor values, Tensor old_values, Tensor returns, float clip",
+              two, four);
+  define_loss(library, "masked_reduce", "Tensor x", "Tensor", two);
+  library.def(
+      "loss_backward(Tensor first, Tensor? mask, Tensor? cu_seqlens, int reduction, "
+      "Tensor upstream, Tensor scales, Tensor? slopes=None) -> Tensor");
 
   // Forward's last output is `saved`, which backward takes with a gradient for each other output.
   const std::string tokens = " logits, Tensor tokens, Tensor? mask, float temperature";

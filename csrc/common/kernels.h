@@ -45,12 +45,16 @@ inline void with_formula(const Formula& formula, Dtype compute, Body body) {
   const auto typed = [&](const auto& held) {
     with_compute_type(compute, [&](auto zero) { body(held, zero); });
   };
+  const MaskedKl* kl = std::get_if<MaskedKl>(&formula);
+  if (kl && kl->estimator == Estimator::kK3 && kl->gradient == Estimator::kK3) {
+    return typed(MaskedK3{*kl});
+  }
   std::visit(typed, formula);
 }
 
 // The outputs of one call; the unused entries are empty.
 struct Outputs {
-  static constexpr int kMost = 3;
+  static constexpr int kMost = 4;
   Output at[kMost];
 };
 
@@ -63,7 +67,7 @@ struct Kernels {
   void (*moments)(const WhitenArgs&, Moments*, Context&);
   void (*kl_rewards)(const KlRewardsArgs&, Context&);
   void (*loss)(const Formula&, const LossArgs&, Context&);
-  void (*loss_backward)(const Formula&, const LossArgs&, Context&);
+  void (*loss_backward)(const LossGradientArgs&, Context&);
   // token_logprobs, or exact_kl if there are two sets of logits.
   void (*vocabulary)(const VocabularyArgs&, Context&);
   void (*vocabulary_backward)(const VocabularyArgs&, Context&);

@@ -1,25 +1,100 @@
+// gae, tile by tile from a row's end. A tile with holes takes the general scan. Any other is one
+// run of tokens with the same decay at each, which needs a fraction of the arithmetic.
+#include <bit>
+
+#include "cpu/flags.h"
 #include "cpu/ops.h"
 #include "cpu/scan.h"
 
 namespace rlhf::RLHF_ISA {
 namespace {
 
-// Below this, looking for holes costs more than it saves.
-constexpr int kSurveyFrom = 64;
+// y[t] = x[t] + decay * y[t + 1], given the vectors of x from the last to the first.
+//
+// Each stage doubles the window that a lane has summed, taking lanes from the vector that came
+// before. Once the window is a vector wide, what lies beyond it is the same lane of the last y.
+template <class V>
+class DiscountedSums {
+ public:
+  explicit RLHF_INLINE DiscountedSums(double decay) {
+    RLHF_UNROLL
+    for (V& power : powers_) {
+      power = splat<V>(decay);
+      decay *= decay;
+    }
+  }
 
-struct Survey {
-  bool all;
-  bool none;
+  template <int kStage = 0>
+  RLHF_INLINE V next(V x) {
+    if constexpr (kStage == kStages) {
+      return later_[kStage] = x + powers_[kStage] * later_[kStage];
+    } else {
+      const V shifted = shift_down<1 << kStage>(x, std::exchange(later_[kStage], x));
+      return next<kStage + 1>(x + powers_[kStage] * shifted);
+    }
+  }
+
+ private:
+  static constexpr int kStages = std::countr_zero(unsigned{kLanes<V>});
+  V powers_[kStages + 1];
+  V later_[kStages + 1] = {};
 };
 
-RLHF_INLINE Survey survey(const uint8_t* mask, int size) {
-  uint8_t lowest = 0xff;
-  uint8_t highest = 0;
-  for (int i = 0; i < size; ++i) {
-    lowest = mask[i] < lowest ? mask[i] : lowest;
-    highest |= mask[i];
+// One tile's arrays, or those of its tokens from some place on.
+template <class T>
+struct Tokens {
+  const T* rewards;
+  const T* values;
+  Results<T> results;
+
+  RLHF_INLINE Tokens from(int i) const { return {rewards + i, values + i, results.from(i)}; }
+
+  template <class V>
+  RLHF_INLINE auto step(int i, Mask<V> keep) const {
+    return Step<Episodes::kOnePerRow, V>::of(load<V>(rewards + i), load<V>(values + i), keep);
   }
-  return {lowest != 0, highest == 0};
+};
+
+// Scans `size` unmasked tokens, and zeroes the results from there to `room`.
+template <class V, class T>
+RLHF_INLINE double scan_run(const Tokens<T> run, int size, int room, const Discounts discounts,
+                            double carry) {
+  constexpr int kWidth = kLanes<V>;
+  const int padded = (size + kWidth - 1) / kWidth * kWidth;
+  if (padded <= room) {
+    run.results.clear(padded, room);
+  } else {
+    run.results.clear(size, room);
+    while (size % kWidth != 0) {
+      const auto step = run.template step<double>(--size, true);
+      run.results.set(size, step, carry);
+      carry = step.map(discounts)(carry);
+    }
+    if (size == 0) return carry;
+  }
+
+  DiscountedSums<V> sums(discounts.decay);
+  V advantages;
+  const auto finish = [&](int i, V deltas, V values) {
+    advantages = sums.next(deltas);
+    store(run.results.advantages + i, advantages);
+    store(run.results.returns + i, advantages + values);
+  };
+
+  // The last token's next value is inside the carry, and cancels against its own in float64.
+  int i = (size - 1) / kWidth * kWidth;
+  const V lane = lane_numbers<V>(), last = splat<V>(size - 1 - i);
+  const V at_last = splat<V>(run.template step<double>(size - 1, true).advantage(carry));
+  const V values = lane <= last ? load<V>(run.values + i) : V{};
+  const V deltas =
+      td_error(load<V>(run.rewards + i), values, shift_down<1>(values, V{}), discounts.gamma);
+  finish(i, lane < last ? deltas : lane == last ? at_last : V{}, values);
+  while (i > 0) {
+    i -= kWidth;
+    const V own = load<V>(run.values + i), next = load<V>(run.values + i + 1);
+    finish(i, td_error(load<V>(run.rewards + i), own, next, discounts.gamma), own);
+  }
+  return discounts.carry(double{run.values[0]}, double{advantages[0]});
 }
 
 template <class T>
@@ -29,27 +104,26 @@ class ResponseScanner {
                           double carry) {
     const Results<T> results = results_.of(args, tile);
     const uint8_t* mask = tile.read_mask(args.mask, mask_);
-    const Survey unmasked =
-        args.mask && tile.size >= kSurveyFrom ? survey(mask, tile.size) : Survey{!args.mask, false};
-    if (unmasked.none) {
-      memset(results.advantages, 0, tile.size * sizeof(T));
-      memset(results.returns, 0, tile.size * sizeof(T));
+    const Extent kept = args.mask ? extent_of(mask, tile.size) : Extent{0, tile.size, tile.size};
+    if (kept.count == 0) {
+      results.clear(0, tile.size);
       return carry;
     }
 
-    const T* rewards = tile.read(args.rewards, rewards_);
-    const T* values = tile.read(args.values, values_);
-    const auto scan_with = [&](auto keep_at) {
+    const Tokens<T> tokens{tile.read(args.rewards, rewards_), tile.read(args.values, values_),
+                           results};
+    if (kept.has_holes()) {
       const auto step_at = [=](auto lanes, int i) {
         using V = decltype(lanes);
-        return Step<Episodes::kOnePerRow, V>::of(load<V>(rewards + i), load<V>(values + i),
-                                                 keep_at(lanes, i));
+        return tokens.template step<V>(i, load_flags<V>(mask + i));
       };
       return scan_tile(tile.size, step_at, discounts, carry, results);
-    };
-    // With no holes the selections fold away, and the powers of the decay leave the loop.
-    if (unmasked.all) return scan_with([](auto lanes, int) { return lanes == lanes; });
-    return scan_with([=](auto lanes, int i) { return load_flags<decltype(lanes)>(mask + i); });
+    }
+    results.clear(0, kept.begin);
+    return with_scan_vector<T>(discounts, [&](auto lanes) {
+      return scan_run<decltype(lanes)>(tokens.from(kept.begin), kept.count, tile.size - kept.begin,
+                                       discounts, carry);
+    });
   }
 
  private:

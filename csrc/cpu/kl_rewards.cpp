@@ -1,15 +1,9 @@
+#include "cpu/flags.h"
 #include "cpu/ops.h"
 #include "cpu/tasks.h"
 
 namespace rlhf::RLHF_ISA {
 namespace {
-
-// The last of `size` flags that is set, or -1. Padding is skipped eight flags at a time.
-RLHF_INLINE int last_set(const uint8_t* flags, int size) {
-  while (size >= 8 && load_bytes<uint64_t>(flags + size - 8) == 0) size -= 8;
-  while (size > 0 && flags[size - 1] == 0) --size;
-  return size - 1;
-}
 
 template <class T>
 RowKl penalise(const KlRewardsArgs& args, int64_t row, Span span) {
@@ -24,16 +18,18 @@ RowKl penalise(const KlRewardsArgs& args, int64_t row, Span span) {
     const T* ref = tile.read(args.ref_logprobs, ref_buffer);
     const uint8_t* mask = tile.read_mask(args.mask, mask_buffer);
     T* rewards = tile.target(args.rewards, rewards_buffer);
+    const Extent kept = extent_of(mask, tile.size);
+    const Extent vectors = kept.in_whole<V>();
+    vectors.clear_around(rewards, tile.padded);
     V kl{};
-    for (int i = 0; i < tile.padded; i += kLanes<V>) {
+    for (int i = vectors.begin; i < vectors.end; i += kLanes<V>) {
       const Penalty<V> p = penalty(estimator, beta, load<V>(logprobs + i), load<V>(ref + i),
                                    load_flags<V>(mask + i));
       kl += p.kl;
       store(rewards + i, p.reward);
     }
     tile.commit(args.rewards, rewards_buffer);
-    const int last = last_set(mask, tile.size);
-    piece = piece.merge({sum_lanes(kl), last < 0 ? -1 : tile.first + last});
+    piece = piece.merge({sum_lanes(kl), kept.count == 0 ? -1 : tile.first + kept.end - 1});
   });
   return piece;
 }

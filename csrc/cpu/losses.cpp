@@ -1,68 +1,57 @@
 // masked_kl, ppo_loss, value_loss and masked_reduce: one pass each way, for any formula.
+#include "cpu/flags.h"
 #include "cpu/ops.h"
 #include "cpu/tasks.h"
 
 namespace rlhf::RLHF_ISA {
 namespace {
 
-// The terms of one piece of a row.
-template <class T, class F>
-class Terms {
- public:
-  using V = Vector<T>;
-
-  RLHF_INLINE Terms(const LossArgs& args, int64_t row, Span span) : args_(args) {
-    for (int k = 0; k < F::kInputs; ++k) {
-      if (!args.inputs[k].per_row) continue;
-      const V constant = splat<V>(args.inputs[k].constant(row));
-      for (int i = 0; i < lesser(span.size(), kTile); i += kLanes<V>) {
-        store(inputs_[k].at + i, constant);
-      }
-    }
-  }
-
-  // Calls body(i, term, keep) for each vector of the tile.
-  template <class Body>
-  RLHF_INLINE void for_each(const F formula, const Tile& tile, Body body) {
-    const T* from[F::kInputs];
-    RLHF_UNROLL
-    for (int k = 0; k < F::kInputs; ++k) {
-      const LossInput& input = args_.inputs[k];
-      from[k] = input.tokens    ? tile.read(input.tokens, inputs_[k])
-                : input.per_row ? inputs_[k].at
-                                : kOnes<T>.at;
-    }
-    const uint8_t* mask = tile.read_mask(args_.mask, mask_);
-    for (int i = 0, end = tile.padded; i < end; i += kLanes<V>) {
-      V in[F::kInputs];
-      RLHF_UNROLL
-      for (int k = 0; k < F::kInputs; ++k) in[k] = load<V>(from[k] + i);
-      body(i, formula(in), load_flags<V>(mask + i));
-    }
-  }
-
- private:
-  const LossArgs& args_;
-  Buffer<T> inputs_[F::kInputs];
-  Buffer<uint8_t> mask_;
-};
-
 template <class T, class F>
 __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs& args, int64_t row,
                                                 Span span) {
   using V = Vector<T>;
-  Terms<T, F> terms(args, row, span);
-  Buffer<T> buffer;
+  Buffer<T> input_buffers[F::kInputs], loss_buffer, slope_buffer;
+  Buffer<uint8_t> mask_buffer;
+  for (int k = 0; k < F::kInputs; ++k) {
+    if (!args.inputs[k].per_row) continue;
+    const V constant = splat<V>(args.inputs[k].constant(row));
+    for (int i = 0; i < lesser(span.size(), kTile); i += kLanes<V>) {
+      store(input_buffers[k].at + i, constant);
+    }
+  }
+
   const Output per_token = args.per_token() ? args.loss : Output{};
   Totals<> totals;
   for_each_tile<kLanes<V>>(row, span, [&](const Tile& tile) {
-    T* losses = tile.target(per_token, buffer);
+    const T* from[F::kInputs];
+    RLHF_UNROLL
+    for (int k = 0; k < F::kInputs; ++k) {
+      const LossInput& input = args.inputs[k];
+      from[k] = input.tokens    ? tile.read(input.tokens, input_buffers[k])
+                : input.per_row ? input_buffers[k].at
+                                : kOnes<T>.at;
+    }
+    T* losses = per_token ? tile.target(per_token, loss_buffer) : nullptr;
+    T* slopes = args.slopes ? tile.target(args.slopes, slope_buffer) : nullptr;
+
+    // Vectors at either end that are all padding are not computed.
+    const uint8_t* mask = tile.read_mask(args.mask, mask_buffer);
+    const Extent kept = extent_of(mask, tile.size).in_whole<V>();
+    if (losses) kept.clear_around(losses, tile.padded);
+    if (slopes) kept.clear_around(slopes, tile.padded);
     Totals<V> lanes;
-    terms.for_each(formula, tile, [&](int i, const Term<V>& term, Mask<V> keep) {
+    for (int i = kept.begin; i < kept.end; i += kLanes<V>) {
+      const Mask<V> keep = load_flags<V>(mask + i);
+      V in[F::kInputs];
+      RLHF_UNROLL
+      for (int k = 0; k < F::kInputs; ++k) in[k] = load<V>(from[k] + i);
+      const Term<V> term = formula(in);
       lanes.template add<F::kStats>(term, keep);
-      store(losses + i, keep ? term.value : V{});
-    });
-    tile.commit(per_token, buffer);
+      if (losses) store(losses + i, keep ? term.value : V{});
+      if (slopes) store(slopes + i, term.slope);
+    }
+    tile.commit(per_token, loss_buffer);
+    tile.commit(args.slopes, slope_buffer);
     totals.absorb<F::kStats>(lanes, [](V x) { return sum_lanes(x); });
   });
   return totals;
@@ -92,22 +81,24 @@ void forward(const F& formula, const LossArgs& args, Context& context) {
   args.finish(totals);
 }
 
-template <class T, class F>
-__attribute__((flatten)) void backward_piece(const F formula, const LossArgs& args, int64_t row,
-                                             Span span) {
+template <class T>
+__attribute__((flatten)) void backward_piece(const LossGradientArgs& args, int64_t row, Span span) {
   using V = Vector<T>;
-  Terms<T, F> terms(args, row, span);
-  Buffer<T> upstream_buffer, gradient_buffer;
+  Buffer<T> slope_buffer, upstream_buffer, gradient_buffer;
+  Buffer<uint8_t> mask_buffer;
   const bool per_token = args.per_token();
   const V row_upstream = splat<V>(per_token ? 0 : args.row_upstream(row));
-  const Mask<V> live = splat<V>(args.has_gradient()) != V{};
+  const Operand mask = args.has_gradient() ? args.mask : Operand{};
+  const Buffer<uint8_t>& unmasked = args.has_gradient() ? kOnes<uint8_t> : kZeros<uint8_t>;
   for_each_tile<kLanes<V>>(row, span, [&](const Tile& tile) {
+    const T* slopes = tile.read(args.slopes, slope_buffer, kOnes<T>);
     const T* upstream = per_token ? tile.read(args.upstream, upstream_buffer) : nullptr;
+    const uint8_t* keep = tile.read(mask, mask_buffer, unmasked);
     T* gradient = tile.target(args.gradient, gradient_buffer);
-    terms.for_each(formula, tile, [&](int i, const Term<V>& term, Mask<V> keep) {
+    for (int i = 0, end = tile.padded; i < end; i += kLanes<V>) {
       const V factor = upstream ? load<V>(upstream + i) : row_upstream;
-      store(gradient + i, keep & live ? term.slope * factor : V{});
-    });
+      store(gradient + i, load_flags<V>(keep + i) ? load<V>(slopes + i) * factor : V{});
+    }
     tile.commit(args.gradient, gradient_buffer);
   });
 }
@@ -119,10 +110,10 @@ void loss(const Formula& formula, const LossArgs& args, Context& context) {
                [&](const auto& f, auto zero) { forward<decltype(zero)>(f, args, context); });
 }
 
-void loss_backward(const Formula& formula, const LossArgs& args, Context& context) {
-  with_formula(formula, args.compute, [&](const auto& f, auto zero) {
+void loss_backward(const LossGradientArgs& args, Context& context) {
+  with_compute_type(args.compute, [&](auto zero) {
     Tasks{args.rows}.run(context, [&](int64_t, int64_t row, Span span) {
-      backward_piece<decltype(zero)>(f, args, row, span);
+      backward_piece<decltype(zero)>(args, row, span);
     });
   });
 }

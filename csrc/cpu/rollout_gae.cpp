@@ -10,33 +10,40 @@ class RolloutScanner {
   // Time is the last axis.
   RLHF_INLINE double scan(const ScanArgs& args, const Tile& tile, const Discounts& discounts,
                           double carry) {
-    return scan_tile(tile.size, steps(args, tile, discounts), discounts, carry,
-                     results_.of(args, tile));
+    const auto step_at = steps(args, tile, tile.read(args.next_values, next_values_), discounts);
+    return scan_tile(tile.size, step_at, discounts, carry, results_.of(args, tile));
   }
 
   // Time is an earlier axis, so the lanes are independent.
-  void scan(const ScanArgs& args, const Strip& strip) {
+  template <class V>
+  RLHF_INLINE void scan(const ScanArgs& args, const Strip& strip) {
+    // Each step is told its next value. In the carry, values would cancel too coarsely for floats.
     const Discounts discounts = args.discounts(0);
-    Buffer<double> carries;
-    for (int i = 0; i < strip.width; ++i) carries.at[i] = args.last_carry(strip.first_sequence + i);
+    Buffer<Lane<V>> later{};
     for (int64_t t = args.rows.length - 1; t >= 0; --t) {
       const Tile tile = strip.at(t);
-      const auto step_at = steps(args, tile, discounts);
+      const T* next_values =
+          args.next_values ? tile.read(args.next_values, next_values_)
+          : t + 1 < args.rows.length
+              ? strip.at(t + 1).read(args.values, next_values_)
+              : Tile{0, strip.first_sequence, strip.width}.read(args.final_values, next_values_);
+      const auto step_at = steps(args, tile, next_values, discounts);
       const Results<T> results = results_.of(args, tile);
-      for_each_double(tile.size, [&](auto lanes, int i) {
-        const auto carry = load<decltype(lanes)>(carries.at + i);
+      for_each_vector<V>(tile.size, [&](auto lanes, int i) {
+        using W = decltype(lanes);
         const auto step = step_at(lanes, i);
+        const W carry = splat<W>(discounts.decay) * load<W>(later.at + i);
         results.set(i, step, carry);
-        store(carries.at + i, step.map(discounts)(carry));
+        store(later.at + i, step.advantage(carry));
       });
     }
   }
 
  private:
-  RLHF_INLINE auto steps(const ScanArgs& args, const Tile& tile, const Discounts discounts) {
+  RLHF_INLINE auto steps(const ScanArgs& args, const Tile& tile, const T* next_values,
+                         const Discounts discounts) {
     const T* rewards = tile.read(args.rewards, rewards_);
     const T* values = tile.read(args.values, values_);
-    const T* next_values = tile.read(args.next_values, next_values_);
     const uint8_t* terminated = tile.read(args.terminated, terminated_);
     const uint8_t* truncated = tile.read(args.truncated, truncated_);
     return [=](auto lanes, int i) {
@@ -56,11 +63,13 @@ class RolloutScanner {
 
 void rollout_gae(const ScanArgs& args, Context& context) {
   with_compute_type(args.compute, [&](auto zero) {
-    using Scanner = RolloutScanner<decltype(zero)>;
+    using T = decltype(zero);
+    using Scanner = RolloutScanner<T>;
     if (args.rows.columns == 1) return scan_rows<Scanner>(args, context);
     for_each_strip(context, args.rows, [&](const Strip& strip) {
       Scanner scanner;
-      scanner.scan(args, strip);
+      with_scan_vector<T>(args.discounts(0),
+                          [&](auto lanes) { scanner.template scan<decltype(lanes)>(args, strip); });
     });
   });
 }

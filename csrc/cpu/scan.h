@@ -17,11 +17,31 @@ RLHF_INLINE Map scan_lanes(const Map& map) {
   }
 }
 
+// Calls body(a zero of the narrowest vector in which a scan of TD errors is accurate).
+//
+// In float32 a step errs by at most 8 roundings of the largest term, 4.8e-7, and the errors of
+// 1 / (1 - decay) steps add up. This decay keeps that under 1e-5 even if all have one sign.
+// Vectors of under 8 floats stay with float64: they round more often, and SSE2 has no multiply-add.
+template <class T, class Body>
+RLHF_INLINE auto with_scan_vector(const Discounts& discounts, Body body) {
+  constexpr double kFloatsUpToDecay = 0.951;
+  if constexpr (sizeof(T) == 4 && kLanes<Floats> >= 8) {
+    if (discounts.decay <= kFloatsUpToDecay) return body(Floats{});
+  }
+  return body(Doubles{});
+}
+
 // Where a tile's results go.
 template <class T>
 struct Results {
   T* advantages;
   T* returns;
+
+  RLHF_INLINE Results from(int i) const { return {advantages + i, returns + i}; }
+
+  RLHF_INLINE void clear(int begin, int end) const {
+    for (T* array : {advantages, returns}) RLHF_ISA::clear(array, begin, end);
+  }
 
   template <class AnyStep, class V>
   RLHF_INLINE void set(int i, const AnyStep& step, V carry) const {

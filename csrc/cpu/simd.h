@@ -2,7 +2,7 @@
 // compiled once per set, in the namespace RLHF_ISA.
 //
 // These are the compiler's own vector types, so the portable build becomes SSE2 or NEON.
-// Intrinsics appear only where GCC would otherwise widen one lane at a time.
+// Intrinsics appear only where GCC would otherwise widen one lane at a time, or shuffle badly.
 #pragma once
 
 #include <utility>
@@ -114,7 +114,21 @@ RLHF_INLINE V pick(V low, V high, std::integer_sequence<int, kLane...>) {
 // Lane i gets lane i + kBy of `x`; the last lanes come from `fill`.
 template <int kBy, class V>
 RLHF_INLINE V shift_down(V x, V fill) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i middle = _mm256_permute2x128_si256((__m256i)x, (__m256i)fill, 0x21);
+  constexpr int kBytes = kBy * sizeof(Lane<V>);
+  return (V)(kBytes == 16 ? middle : _mm256_alignr_epi8(middle, (__m256i)x, kBytes));
+#else
   return pick<kBy, 1>(x, fill, std::make_integer_sequence<int, kLanes<V>>{});
+#endif
+}
+
+template <class V>
+RLHF_INLINE V lane_numbers() {
+  V numbers{};
+  RLHF_UNROLL
+  for (int i = 0; i < kLanes<V>; ++i) numbers[i] = i;
+  return numbers;
 }
 
 template <class V>
@@ -140,12 +154,12 @@ RLHF_INLINE Lane<V> max_lanes(V x) {
   }
 }
 
-// Calls body(V{}, i) over [0, count): V is Doubles while a vector fits, then double.
-template <class Body>
-RLHF_INLINE void for_each_double(int count, Body body) {
+// Calls body(a zero, i) over [0, count): the zero is a V while one fits, then a single lane.
+template <class V, class Body>
+RLHF_INLINE void for_each_vector(int count, Body body) {
   int i = 0;
-  for (; i + kLanes<Doubles> <= count; i += kLanes<Doubles>) body(Doubles{}, i);
-  for (; i < count; ++i) body(double{}, i);
+  for (; i + kLanes<V> <= count; i += kLanes<V>) body(V{}, i);
+  for (; i < count; ++i) body(Lane<V>{}, i);
 }
 
 }  // namespace rlhf::RLHF_ISA

@@ -80,8 +80,9 @@ struct Strip {
 
 template <class Body>
 void for_each_strip(Context& context, const Rows& rows, Body body) {
-  // Threads divide whole cache lines. A column is thus always in a vector, or always in the tail.
-  constexpr int64_t kLine = 16;
+  // Threads divide whole cache lines of flags. A column is thus always in a vector, or always in
+  // the tail.
+  constexpr int64_t kLine = 64;
   const int64_t lines = ceil_div(rows.columns, kLine);
   in_parallel(context, rows.count * lines, rows.length * kLine, [&](int64_t begin, int64_t end) {
     while (begin < end) {

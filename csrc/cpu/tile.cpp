@@ -1,4 +1,4 @@
-// Conversions between storage and compute types: plain loops that the compiler vectorises.
+// Conversions between storage and compute types: mostly plain loops that the compiler vectorises.
 #include "cpu/tile.h"
 
 namespace rlhf::RLHF_ISA {
@@ -17,6 +17,35 @@ void convert_flags(const Operand& from, int64_t index, int count, uint8_t* to) {
 
 constexpr auto kSame = [](auto x) { return x; };
 
+// These two return how many halves the processor's own instructions have converted.
+template <class T>
+int widen_halves([[maybe_unused]] const uint16_t* from, [[maybe_unused]] int count,
+                 [[maybe_unused]] T* to) {
+  int i = 0;
+#ifdef __F16C__
+  if constexpr (sizeof(T) == 4) {
+    for (; i + 8 <= count; i += 8)
+      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(load_bytes<__m128i>(from + i)));
+  }
+#endif
+  return i;
+}
+
+template <class T>
+int narrow_to_halves([[maybe_unused]] const T* from, [[maybe_unused]] int count,
+                     [[maybe_unused]] uint16_t* to) {
+  int i = 0;
+#ifdef __F16C__
+  if constexpr (sizeof(T) == 4) {
+    for (; i + 8 <= count; i += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+      memcpy(to + i, &halves, sizeof(halves));
+    }
+  }
+#endif
+  return i;
+}
+
 }  // namespace
 
 template <class T>
@@ -34,9 +63,12 @@ void convert(const Operand& from, int64_t index, int count, T* to) {
     }
   } else {
     switch (from.dtype) {
-      case Dtype::kFloat16:
-        return transform(from.as<uint16_t>() + index, count, to,
+      case Dtype::kFloat16: {
+        const uint16_t* halves = from.as<uint16_t>() + index;
+        const int done = widen_halves(halves, count, to);
+        return transform(halves + done, count - done, to + done,
                          [](uint16_t bits) { return from_float16(bits); });
+      }
       case Dtype::kBFloat16:
         return transform(from.as<uint16_t>() + index, count, to,
                          [](uint16_t bits) { return from_bfloat16(bits); });
@@ -51,8 +83,11 @@ void convert(const Operand& from, int64_t index, int count, T* to) {
 template <class T>
 void convert(const T* from, int count, const Output& to, int64_t index) {
   switch (to.dtype) {
-    case Dtype::kFloat16:
-      return transform(from, count, to.as<uint16_t>() + index, [](T x) { return to_float16(x); });
+    case Dtype::kFloat16: {
+      uint16_t* halves = to.as<uint16_t>() + index;
+      const int done = narrow_to_halves(from, count, halves);
+      return transform(from + done, count - done, halves + done, [](T x) { return to_float16(x); });
+    }
     case Dtype::kBFloat16:
       return transform(from, count, to.as<uint16_t>() + index, [](T x) { return to_bfloat16(x); });
     case Dtype::kFloat32:

@@ -7,7 +7,7 @@
 
 namespace rlhf::RLHF_ISA {
 
-constexpr int kTile = 256;
+constexpr int kTile = 512;
 // Room to pad with one store of a fixed size.
 constexpr int kSlack = kLanes<Floats>;
 
@@ -27,6 +27,19 @@ template <class T>
 inline constexpr Buffer<T> kZeros = filled<T>(0);
 template <class T>
 inline constexpr Buffer<T> kOnes = filled<T>(1);
+
+// Calling memset would take as long as a short row's arithmetic.
+template <class T>
+RLHF_INLINE void clear(T* array, int begin, int end) {
+  using V = Vector<T>;
+  if (end - begin >= kLanes<V>) {
+    const V zero = opaque(V{});
+    for (int i = end - kLanes<V>; i > begin; i -= kLanes<V>) store(array + i, zero);
+    store(array + begin, zero);
+  } else if (begin < end) {
+    memset(array + begin, 0, (end - begin) * sizeof(T));
+  }
+}
 
 // T is float, double, or uint8_t for flags.
 template <class T>

@@ -7,7 +7,7 @@ namespace {
 
 // With this many rows there is work for every thread without splitting any.
 constexpr int64_t kPlentyOfRows = 256;
-constexpr int kPrefetchTiles = 3;
+constexpr int kPrefetchTiles = 2;
 
 Tasks divide(const Rows& rows) { return rows.count < kPlentyOfRows ? Tasks{rows} : Tasks{rows, 1}; }
 

@@ -1,3 +1,4 @@
+#include "cpu/flags.h"
 #include "cpu/ops.h"
 #include "cpu/tasks.h"
 
@@ -8,17 +9,26 @@ namespace {
 constexpr int kVectorsFrom = 32;
 
 template <class T>
-class Reader {
- public:
-  // Calls body(i, x, keep) over the tile, with vectors of doubles and then single ones.
+struct Entries {
+  const T* x;
+  const uint8_t* mask;
+  int size;
+
+  // Calls body(i, x, keep) over them, with vectors of doubles and then single ones.
   template <class Body>
-  RLHF_INLINE void for_each(const WhitenArgs& args, const Tile& tile, Body body) {
-    const T* x = tile.read(args.x, x_);
-    const uint8_t* mask = tile.read_mask(args.mask, mask_);
-    for_each_double(tile.size, [&](auto lanes, int i) {
+  RLHF_INLINE void for_each(Body body) const {
+    for_each_vector<Doubles>(size, [&](auto lanes, int i) {
       using V = decltype(lanes);
       body(i, load<V>(x + i), load_flags<V>(mask + i));
     });
+  }
+};
+
+template <class T>
+class Reader {
+ public:
+  RLHF_INLINE Entries<T> read(const WhitenArgs& args, const Tile& tile) {
+    return {tile.read(args.x, x_), tile.read_mask(args.mask, mask_), tile.size};
   }
 
  private:
@@ -26,14 +36,43 @@ class Reader {
   Buffer<uint8_t> mask_;
 };
 
+// Of entries that are all unmasked. Several sums side by side, as one would wait on each addition.
+template <class T>
+RLHF_INLINE Moments measure_run(const T* x, int count) {
+  constexpr int kChains = 4, kWidth = kLanes<Doubles>;
+  ShiftedSums<Doubles> chains[kChains];
+  ShiftedSums<> all{static_cast<double>(count), x[0]};
+  for (auto& chain : chains) chain.shift = splat<Doubles>(all.shift);
+  int i = 0;
+  for (; i + kChains * kWidth <= count; i += kChains * kWidth) {
+    RLHF_UNROLL
+    for (int k = 0; k < kChains; ++k)
+      chains[k].include(load<Doubles>(x + i + k * kWidth) - chains[k].shift);
+  }
+  for (; i < count; ++i) all.include(x[i] - all.shift);
+  for (int k = 1; k < kChains; ++k) {
+    chains[0].sum += chains[k].sum;
+    chains[0].squares += chains[k].squares;
+  }
+  all.sum += sum_lanes(chains[0].sum);
+  all.squares += sum_lanes(chains[0].squares);
+  return all.moments();
+}
+
 template <class T>
 Moments measure(const WhitenArgs& args, int64_t row, Span span) {
   Reader<T> reader;
   ShiftedSums<Doubles> wide;
   ShiftedSums<> narrow;
   const bool vectors = span.size() >= kVectorsFrom;
+  Moments runs;
   for_each_tile(row, span, [&](const Tile& tile) {
-    reader.for_each(args, tile, [&](int, auto x, auto keep) {
+    const Entries<T> entries = reader.read(args, tile);
+    if (const Extent kept = extent_of(entries.mask, tile.size); vectors && !kept.has_holes()) {
+      if (kept.count > 0) runs = runs.merge(measure_run(entries.x + kept.begin, kept.count));
+      return;
+    }
+    entries.for_each([&](int, auto x, auto keep) {
       if constexpr (kLanes<decltype(x)> == 1) {
         narrow.add(x, keep);
       } else if (vectors) {
@@ -43,7 +82,7 @@ Moments measure(const WhitenArgs& args, int64_t row, Span span) {
       }
     });
   });
-  Moments moments = narrow.moments();
+  Moments moments = runs.merge(narrow.moments());
   for (int j = 0; vectors && j < kLanes<Doubles>; ++j) {
     const ShiftedSums<> lane{wide.count[j], wide.shift[j], wide.sum[j], wide.squares[j]};
     moments = moments.merge(lane.moments());
@@ -56,7 +95,7 @@ void apply(const WhitenArgs& args, int64_t row, Span span, const Whitening<> w) 
   Reader<T> reader;
   for_each_tile(row, span, [&](const Tile& tile) {
     T* whitened = args.whitened.as<T>() + tile.first;
-    reader.for_each(args, tile, [&](int i, auto x, auto keep) {
+    reader.read(args, tile).for_each([&](int i, auto x, auto keep) {
       using V = decltype(x);
       const Whitening<V> lanes{splat<V>(w.mean), splat<V>(w.scale), splat<V>(w.new_mean)};
       store(whitened + i, lanes(x, keep));
@@ -99,7 +138,7 @@ void whiten_strip(const WhitenArgs& args, const Strip& strip) {
                           load<V>(squares.at + i)};
   };
   for (int64_t t = 0; t < args.rows.length; ++t) {
-    reader.for_each(args, strip.at(t), [&](int i, auto x, auto keep) {
+    reader.read(args, strip.at(t)).for_each([&](int i, auto x, auto keep) {
       auto sums = sums_at(x, i);
       sums.add(x, keep);
       store(count.at + i, sums.count);
@@ -118,7 +157,7 @@ void whiten_strip(const WhitenArgs& args, const Strip& strip) {
   }
   for (int64_t t = 0; t < args.rows.length; ++t) {
     T* whitened = args.whitened.as<T>() + strip.at(t).first;
-    reader.for_each(args, strip.at(t), [&](int i, auto x, auto keep) {
+    reader.read(args, strip.at(t)).for_each([&](int i, auto x, auto keep) {
       using V = decltype(x);
       const Whitening<V> w{load<V>(mean.at + i), load<V>(scale.at + i), load<V>(new_mean.at + i)};
       store(whitened + i, w(x, keep));

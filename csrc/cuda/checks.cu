@@ -10,8 +10,8 @@ constexpr int64_t kMostCheckingBlocks = 32;
 constexpr int64_t kOffsetsPerBlock = 4 * kMostThreads;
 
 // Runs after the op itself, whose spans were clamped: it stayed in bounds, but wrote nonsense.
-__global__ void RLHF_ROW_BOUNDS reject_bad_offsets_kernel(const Rows rows,
-                                                          const __grid_constant__ Outputs outputs) {
+__global__ void RLHF_FINISH_BOUNDS
+reject_bad_offsets_kernel(const Rows rows, const __grid_constant__ Outputs outputs) {
   bool bad = false;
   for (int64_t i = blockIdx.x * kMostThreads + threadIdx.x; i <= rows.count;
        i += gridDim.x * kMostThreads) {

@@ -9,9 +9,19 @@
 #include "common/kernels.h"
 #include "cuda/plan.h"
 
+// Compute capability 12 needs more registers for the same code, and has less bandwidth to fill.
+#if __CUDA_ARCH__ >= 1200
+#define RLHF_RESIDENT(blocks) kBlocksAt128Registers
+#else
+#define RLHF_RESIDENT(blocks) blocks
+#endif
+
 // Without a minimum of blocks, ptxas picks a register budget of its own and spills to meet it.
-#define RLHF_ROW_BOUNDS __launch_bounds__(kMostThreads, 2)
-#define RLHF_COLUMN_BOUNDS __launch_bounds__(kSmallBlock, 3)
+// float64 is for checking results, and gets all the registers it wants.
+#define RLHF_ROW_BOUNDS(T, blocks) \
+  __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 1 : RLHF_RESIDENT(blocks))
+#define RLHF_COLUMN_BOUNDS(T) __launch_bounds__(kSmallBlock, sizeof(T) == 8 ? 1 : kBlocksToFill)
+#define RLHF_FINISH_BOUNDS __launch_bounds__(kMostThreads, 1)
 
 namespace rlhf::cuda {
 
@@ -24,10 +34,11 @@ inline void check(cudaError_t error) {
   }
 }
 
-inline int multiprocessors(const Context& context) {
+// How many blocks the card runs at once.
+inline int64_t wave(const Context& context, int blocks_each = kBlocksToFill) {
   int count = 0;
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device));
-  return count;
+  return count * blocks_each;
 }
 
 template <class... Parameters, class... Arguments>

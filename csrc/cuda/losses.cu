@@ -1,7 +1,7 @@
 // masked_kl, ppo_loss, value_loss and masked_reduce: one pass each way, for any formula.
 //
 // Each block leaves one partial sum and a second launch adds them in index order: no atomics, and
-// no counter that two streams could share. Backward recomputes the terms instead of saving them.
+// no counter that two streams could share.
 #include "cuda/group.cuh"
 #include "cuda/ops.h"
 
@@ -44,6 +44,9 @@ class Terms {
   T constants_[F::kInputs];
 };
 
+template <class F>
+constexpr int kBlocks = F::kStats > 1 ? kBlocksAt80Registers : kBlocksToFill;
+
 struct Count {
   double tokens;
 
@@ -54,8 +57,9 @@ struct Count {
 
 // Without `partials` this is the only block, and finishes the loss itself.
 template <class T, class F>
-__global__ void RLHF_ROW_BOUNDS loss_kernel(const F formula, const __grid_constant__ LossArgs args,
-                                            int lanes, Totals<>* partials) {
+__global__ void RLHF_ROW_BOUNDS(T, kBlocks<F>) loss_kernel(const F formula,
+                                                           const __grid_constant__ LossArgs args,
+                                                           int lanes, Totals<>* partials) {
   const Group group(lanes);
   Totals<> totals;
   for (int64_t block = blockIdx.x; block * group.rows_per_block() < args.rows.count;
@@ -65,12 +69,14 @@ __global__ void RLHF_ROW_BOUNDS loss_kernel(const F formula, const __grid_consta
     Totals<> share;
     group.for_each_pack(piece, [&](const Pack& pack) {
       Totals<T> few;
-      Vector<T, kPack> losses;
+      Vector<T, kPack> losses, slopes;
       terms.for_each(formula, args, pack, [&](int i, const Term<T>& term, bool keep) {
         few.template add<F::kStats>(term, keep);
         losses.at[i] = keep ? term.value : 0;
+        slopes.at[i] = term.slope;
       });
       if (args.per_token()) store(args.loss.as<T>(), pack, losses);
+      if (args.slopes) store(args.slopes.as<T>(), pack, slopes);
       share.absorb<F::kStats>(few, [](T x) { return x; });
     });
     if (args.counts_rows() && gridDim.y == 1) {
@@ -89,9 +95,9 @@ __global__ void RLHF_ROW_BOUNDS loss_kernel(const F formula, const __grid_consta
 }
 
 // With `parts_per_row`, the partial sums are those of split rows that are still to be closed.
-__global__ void RLHF_ROW_BOUNDS finish_loss_kernel(const __grid_constant__ LossArgs args,
-                                                   const Totals<>* partials, int64_t count,
-                                                   int parts_per_row) {
+__global__ void RLHF_FINISH_BOUNDS finish_loss_kernel(const __grid_constant__ LossArgs args,
+                                                      const Totals<>* partials, int64_t count,
+                                                      int parts_per_row) {
   Totals<> totals;
   if (parts_per_row == 0) {
     for (int64_t i = threadIdx.x; i < count; i += kMostThreads) totals = totals.merge(partials[i]);
@@ -106,29 +112,26 @@ __global__ void RLHF_ROW_BOUNDS finish_loss_kernel(const __grid_constant__ LossA
   if (threadIdx.x == 0) args.finish(totals);
 }
 
-template <class T, class F>
-__global__ void RLHF_ROW_BOUNDS loss_backward_kernel(const F formula,
-                                                     const __grid_constant__ LossArgs args,
-                                                     int lanes) {
+template <class T>
+__global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) loss_backward_kernel(
+    const __grid_constant__ LossGradientArgs args, int lanes) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
-  const Terms<T, F> terms(args, piece.row);
   const bool per_token = args.per_token();
   const T row_upstream = per_token ? 0 : static_cast<T>(args.row_upstream(piece.row));
   const bool live = args.has_gradient();
   group.for_each_pack(piece, [&](const Pack& pack) {
-    Fetched<T> fetched = per_token ? Fetched<T>(args.upstream, pack) : Fetched<T>();
+    Fetched<T> fetched_slopes(args.slopes, pack);
+    Fetched<T> fetched_upstream = per_token ? Fetched<T>(args.upstream, pack) : Fetched<T>();
+    const unsigned keep = Fetched<Flag>(args.mask, pack).kept(args.mask, pack.inside);
     T slopes[kPack], upstream[kPack];
-    bool kept[kPack];
-    terms.for_each(formula, args, pack, [&](int i, const Term<T>& term, bool keep) {
-      slopes[i] = term.slope;
-      kept[i] = keep && live;
-    });
-    fetched.decode(args.upstream, upstream);
+    fetched_slopes.decode(args.slopes, slopes);
+    fetched_upstream.decode(args.upstream, upstream);
     Vector<T, kPack> gradient;
     RLHF_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      gradient.at[i] = kept[i] ? slopes[i] * (per_token ? upstream[i] : row_upstream) : 0;
+      const T factor = per_token ? upstream[i] : row_upstream;
+      gradient.at[i] = live && (keep >> i & 1) ? (args.slopes ? slopes[i] : 1) * factor : 0;
     }
     store_narrowed(args.gradient, pack, gradient);
   });
@@ -136,19 +139,13 @@ __global__ void RLHF_ROW_BOUNDS loss_backward_kernel(const F formula,
 
 template <class T, class F>
 void forward(const F& formula, const LossArgs& args, Context& context) {
-  const Plan plan = plan_sum(args.rows, multiprocessors(context));
+  const Plan plan = plan_sum(args.rows, wave(context, kBlocks<F>));
   const int64_t count = plan.blocks * plan.parts;
   Totals<>* partials = count > 1 ? context.scratch<Totals<>>(count) : nullptr;
   launch(loss_kernel<T, F>, plan, context, formula, args, plan.lanes, partials);
   if (!partials) return;
   const int parts_per_row = args.counts_rows() && plan.parts > 1 ? plan.parts : 0;
   launch(finish_loss_kernel, plan_blocks(1), context, args, partials, count, parts_per_row);
-}
-
-template <class T, class F>
-void backward(const F& formula, const LossArgs& args, Context& context) {
-  const Plan plan = plan_map(args.rows, multiprocessors(context));
-  launch(loss_backward_kernel<T, F>, plan, context, formula, args, plan.lanes);
 }
 
 }  // namespace
@@ -158,9 +155,11 @@ void loss(const Formula& formula, const LossArgs& args, Context& context) {
                [&](const auto& f, auto zero) { forward<decltype(zero)>(f, args, context); });
 }
 
-void loss_backward(const Formula& formula, const LossArgs& args, Context& context) {
-  with_formula(formula, args.compute,
-               [&](const auto& f, auto zero) { backward<decltype(zero)>(f, args, context); });
+void loss_backward(const LossGradientArgs& args, Context& context) {
+  const Plan plan = plan_map(args.rows, wave(context));
+  with_compute_type(args.compute, [&](auto zero) {
+    launch(loss_backward_kernel<decltype(zero)>, plan, context, args, plan.lanes);
+  });
 }
 
 }  // namespace rlhf::cuda

@@ -11,7 +11,7 @@ void whiten(const WhitenArgs&, Context&);
 void moments(const WhitenArgs&, Moments*, Context&);
 void kl_rewards(const KlRewardsArgs&, Context&);
 void loss(const Formula&, const LossArgs&, Context&);
-void loss_backward(const Formula&, const LossArgs&, Context&);
+void loss_backward(const LossGradientArgs&, Context&);
 void vocabulary(const VocabularyArgs&, Context&);
 void vocabulary_backward(const VocabularyArgs&, Context&);
 void reject_bad_offsets(const Rows&, const Outputs&, Context&);

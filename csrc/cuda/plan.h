@@ -18,13 +18,20 @@ constexpr int kChunksAhead = 4;   // Of logits, a thread has in flight over all 
 // Splitting time costs a second launch, worth about this many tiles of walking.
 constexpr int64_t kSplitAboveTiles = 4;
 constexpr int64_t kSplitAboveSteps = 8 * kStepsAhead;
-// Blocks to a multiprocessor that keep memory busy.
-constexpr int64_t kBlocksToFill = 4;
+// Blocks to a multiprocessor that keep memory busy, and what is left of that to kernels that would
+// spill at the 64 registers a thread which it allows. Split rows make one wave of that many.
+constexpr int kBlocksToFill = 4;
+constexpr int kBlocksAt80Registers = 3;
+constexpr int kBlocksAt128Registers = 2;
+// A group that walks this many tiles hides each load behind the tile before, and spreads the cost
+// of its start and its barriers. Groups shrink to get there while this many waves are left.
+constexpr int kTilesToWalk = 4;
+constexpr int kWavesToKeep = 4;
 
 // A group of `lanes` threads takes one of the `parts` of a row:
 //
 //   short rows         1 to 32 lanes, many groups to a block, no barrier
-//   long rows          a block to a row, walking it tile by tile
+//   long rows          a block to a row, walking it tile by tile; a smaller one if rows are many
 //   few very long rows `parts` blocks to a row
 //
 // In a time-major buffer a thread takes one of the `parts` of a column.
@@ -35,51 +42,52 @@ struct Plan {
   int parts;       // gridDim.y
 };
 
-inline Plan plan_rows(const Rows& rows, int multiprocessors, int64_t most_parts) {
+// `wave` is how many blocks of full size the card runs at once. By default one block can merge a
+// row's parts afterwards, a part to a thread.
+inline Plan plan_rows(const Rows& rows, int64_t wave, int64_t most_parts = kMostThreads) {
   // Packs are aligned in the output, so a row may start in the middle of one.
   const bool straddles = rows.offsets || (rows.count > 1 && rows.length % kPack != 0);
   const int64_t packs = ceil_div(rows.length + (straddles ? kPack - 1 : 0), kPack);
   // Only the mean length of packed rows is known; a warp bounds the cost of an outlier.
   int lanes = rows.offsets ? kWarp : 1;
   while (lanes < packs && lanes < kMostThreads) lanes *= 2;
+  while (lanes > kWarp && packs < kTilesToWalk * lanes &&
+         rows.count * (lanes / 2) >= kWavesToKeep * wave * kMostThreads) {
+    lanes /= 2;
+  }
   const int threads = lanes > kWarp ? lanes : kSmallBlock;
 
   const int64_t tiles = ceil_div(rows.length, kTile);
-  const int64_t wanted = kBlocksToFill * multiprocessors / greater(rows.count, 1);
+  const int64_t wanted = wave / greater(rows.count, 1);
   const int parts = tiles > kSplitAboveTiles ? bounded(wanted, 1, lesser(tiles, most_parts)) : 1;
   return {lanes, threads, greater(ceil_div(rows.count, threads / lanes), 1), parts};
 }
 
-// Rows whose parts one block merges afterwards, a part to a thread.
-inline Plan plan_rows(const Rows& rows, int multiprocessors) {
-  return plan_rows(rows, multiprocessors, kMostThreads);
-}
-
 // Rows that all go into one sum. Blocks stride over them, which keeps the partial sums few, and a
 // single block that can finish the job saves the second launch.
-inline Plan plan_sum(const Rows& rows, int multiprocessors) {
-  const int64_t most_blocks = 2 * kBlocksToFill * multiprocessors;
-  Plan plan = plan_rows(rows, multiprocessors, most_blocks);
+inline Plan plan_sum(const Rows& rows, int64_t wave) {
+  const int64_t most_blocks = 2 * wave;
+  Plan plan = plan_rows(rows, wave, most_blocks);
   const bool small = plan.blocks * ceil_div(rows.length, kTile) <= kSplitAboveTiles;
   plan.blocks = small ? 1 : lesser(plan.blocks, most_blocks);
   return plan;
 }
 
 // Rows with nothing to merge: a tile to a block, however many that makes.
-inline Plan plan_map(const Rows& rows, int multiprocessors) {
+inline Plan plan_map(const Rows& rows, int64_t wave) {
   constexpr int64_t kGridHeight = 65535;
-  Plan plan = plan_rows(rows, multiprocessors);
-  if (plan.blocks < kBlocksToFill * multiprocessors) {
+  Plan plan = plan_rows(rows, wave);
+  if (plan.blocks < wave) {
     plan.parts = bounded(ceil_div(rows.length, kTile), 1, kGridHeight);
   }
   return plan;
 }
 
-inline Plan plan_columns(const Rows& rows, int multiprocessors) {
+inline Plan plan_columns(const Rows& rows, int64_t wave) {
   const int64_t blocks = ceil_div(rows.count * rows.columns, kSmallBlock);
   // A thread merges up to `parts` summaries and walks length / parts steps, twice.
   const int64_t balanced = sqrt(2.0 * rows.length);
-  const int64_t wanted = kBlocksToFill * multiprocessors / blocks;
+  const int64_t wanted = wave / blocks;
   const int parts = rows.length > kSplitAboveSteps ? bounded(wanted, 1, balanced) : 1;
   return {1, kSmallBlock, blocks, parts};
 }

@@ -10,6 +10,7 @@ template <class T, int kCount>
 class RolloutInputs {
  public:
   static constexpr Episodes kEpisodes = Episodes::kMany;
+  static constexpr int kBlocks = kBlocksAt128Registers;
 
   // `where` is a Pack or a Stretch.
   template <class Where>
@@ -43,8 +44,8 @@ class RolloutInputs {
 // Time-major: a thread to a column, so a warp's loads at one step are adjacent. Split columns
 // take two launches, as split rows do.
 template <class T, bool kSummarise>
-__global__ void RLHF_COLUMN_BOUNDS scan_columns_kernel(const __grid_constant__ ScanArgs args,
-                                                       Map* summaries) {
+__global__ void RLHF_COLUMN_BOUNDS(T) scan_columns_kernel(const __grid_constant__ ScanArgs args,
+                                                          Map* summaries) {
   const Column column(args.rows);
   if (!column.live()) return;
   const Discounts discounts = args.discounts(column.sequence);
@@ -74,7 +75,7 @@ __global__ void RLHF_COLUMN_BOUNDS scan_columns_kernel(const __grid_constant__ S
 
 template <class T>
 void scan_columns(const ScanArgs& args, Context& context) {
-  const Plan plan = plan_columns(args.rows, multiprocessors(context));
+  const Plan plan = plan_columns(args.rows, wave(context));
   Map* summaries = nullptr;
   if (plan.parts > 1) {
     summaries = context.scratch<Map>(args.rows.count * args.rows.columns * plan.parts);

@@ -11,8 +11,8 @@ namespace rlhf::cuda {
 
 // `Inputs` fetches a pack on construction, and later decodes it into steps.
 template <class T, class Inputs, bool kSummarise>
-__global__ void RLHF_ROW_BOUNDS scan_rows_kernel(const __grid_constant__ ScanArgs args, int lanes,
-                                                 CarryMap<Inputs::kEpisodes>* summaries) {
+__global__ void RLHF_ROW_BOUNDS(T, Inputs::kBlocks) scan_rows_kernel(
+    const __grid_constant__ ScanArgs args, int lanes, CarryMap<Inputs::kEpisodes>* summaries) {
   using Map = CarryMap<Inputs::kEpisodes>;
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -72,7 +72,7 @@ __global__ void RLHF_ROW_BOUNDS scan_rows_kernel(const __grid_constant__ ScanArg
 template <class T, class Inputs>
 void scan_rows(const ScanArgs& args, Context& context) {
   using Map = CarryMap<Inputs::kEpisodes>;
-  const Plan plan = plan_rows(args.rows, multiprocessors(context));
+  const Plan plan = plan_rows(args.rows, wave(context, Inputs::kBlocks));
   Map* summaries = nullptr;
   if (plan.parts > 1) {
     summaries = context.scratch<Map>(args.rows.count * plan.parts);

@@ -141,8 +141,8 @@ __device__ __forceinline__ void finish(const VocabularyArgs& args, int64_t row,
 
 // Finishes whole rows itself, and leaves the parts of split ones in `parts`.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
-__global__ void RLHF_ROW_BOUNDS vocabulary_kernel(const __grid_constant__ VocabularyArgs args,
-                                                  int lanes, Partial<F, double>* parts) {
+__global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_kernel(
+    const __grid_constant__ VocabularyArgs args, int lanes, Partial<F, double>* parts) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
   const bool reads = piece.live && args.kept(piece.row);
@@ -202,8 +202,8 @@ __global__ void RLHF_ROW_BOUNDS vocabulary_kernel(const __grid_constant__ Vocabu
 }
 
 template <class F>
-__global__ void RLHF_ROW_BOUNDS finish_rows_kernel(const __grid_constant__ VocabularyArgs args,
-                                                   const Partial<F, double>* parts, int count) {
+__global__ void RLHF_FINISH_BOUNDS finish_rows_kernel(const __grid_constant__ VocabularyArgs args,
+                                                      const Partial<F, double>* parts, int count) {
   const Group warp(kWarp);
   const Piece piece = warp.piece(args.rows, blockIdx.x);
   auto own = Partial<F, double>::empty();
@@ -216,7 +216,7 @@ __global__ void RLHF_ROW_BOUNDS finish_rows_kernel(const __grid_constant__ Vocab
 
 // A thread writes only columns that it has read, so the gradient may overwrite the logits.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
-__global__ void RLHF_ROW_BOUNDS vocabulary_backward_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_backward_kernel(
     const __grid_constant__ VocabularyArgs args, int lanes) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -283,7 +283,7 @@ void dispatch(const VocabularyArgs& args, Body body) {
 }  // namespace
 
 void vocabulary(const VocabularyArgs& args, Context& context) {
-  const Plan plan = plan_rows(args.rows, multiprocessors(context));
+  const Plan plan = plan_rows(args.rows, wave(context, kBlocksAt80Registers));
   dispatch(args, [&](auto kind) {
     using F = typename decltype(kind)::Formula;
     using Sums = Partial<F, double>;
@@ -295,7 +295,7 @@ void vocabulary(const VocabularyArgs& args, Context& context) {
 }
 
 void vocabulary_backward(const VocabularyArgs& args, Context& context) {
-  const Plan plan = plan_rows(args.rows, multiprocessors(context));
+  const Plan plan = plan_rows(args.rows, wave(context, kBlocksAt80Registers));
   dispatch(args, [&](auto kind) {
     launch(vocabulary_backward_kernel<decltype(kind)>, plan, context, args, plan.lanes);
   });

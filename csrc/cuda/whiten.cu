@@ -21,9 +21,9 @@ __device__ __forceinline__ void for_each_entry(const WhitenArgs& args, const Whe
 // With `measured`, writes the parts' moments there and stops. With `known`, takes the row's
 // moments from `known_count` of those.
 template <class T>
-__global__ void RLHF_ROW_BOUNDS whiten_rows_kernel(const __grid_constant__ WhitenArgs args,
-                                                   int lanes, Moments* measured,
-                                                   const Moments* known, int64_t known_count) {
+__global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) whiten_rows_kernel(
+    const __grid_constant__ WhitenArgs args, int lanes, Moments* measured, const Moments* known,
+    int64_t known_count) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
   Moments moments;
@@ -52,8 +52,9 @@ __global__ void RLHF_ROW_BOUNDS whiten_rows_kernel(const __grid_constant__ White
 }
 
 template <class T>
-__global__ void RLHF_COLUMN_BOUNDS whiten_columns_kernel(const __grid_constant__ WhitenArgs args,
-                                                         Moments* measured, const Moments* known) {
+__global__ void RLHF_COLUMN_BOUNDS(T) whiten_columns_kernel(const __grid_constant__ WhitenArgs args,
+                                                            Moments* measured,
+                                                            const Moments* known) {
   const Column column(args.rows);
   if (!column.live()) return;
   const auto for_each_step = [&](auto body) {
@@ -83,16 +84,16 @@ __global__ void RLHF_COLUMN_BOUNDS whiten_columns_kernel(const __grid_constant__
   });
 }
 
-__global__ void RLHF_ROW_BOUNDS merge_moments_kernel(const Moments* parts, int64_t count,
-                                                     Moments* result) {
+__global__ void RLHF_FINISH_BOUNDS merge_moments_kernel(const Moments* parts, int64_t count,
+                                                        Moments* result) {
   const Moments merged = Group(kMostThreads).reduce(parts, count);
   if (threadIdx.x == 0) *result = merged;
 }
 
 // Moments are merged by striding over them, so a row may have more parts than a block has lanes.
 Plan plan_whiten(const Rows& rows, const Context& context) {
-  const int count = multiprocessors(context);
-  return plan_rows(rows, count, kBlocksToFill * count);
+  const int64_t blocks = wave(context);
+  return plan_rows(rows, blocks, blocks);
 }
 
 template <class T>
@@ -115,7 +116,7 @@ void whiten_rows(const WhitenArgs& args, Context& context) {
 
 template <class T>
 void whiten_columns(const WhitenArgs& args, Context& context) {
-  const Plan plan = plan_columns(args.rows, multiprocessors(context));
+  const Plan plan = plan_columns(args.rows, wave(context));
   Moments* measured = nullptr;
   if (plan.parts > 1) {
     measured = context.scratch<Moments>(args.rows.count * args.rows.columns * plan.parts);

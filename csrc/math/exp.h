@@ -13,14 +13,20 @@ struct Exponential {
   V excess;     // e^x - 1 - x, never negative
 };
 
-// 1/k! + r/(k+1)! + ... up to the term in 1/kLast!.
+// 1/k! + r/(k+1)! + ... up to the term in 1/kLast!. Two terms at a time, as a CPU's loops over
+// this wait on the chain of multiply-adds, not on their number.
 template <int k, int kLast, int64_t kFactorial, class V>
 RLHF_INLINE V taylor_tail(V r) {
-  const V coefficient = splat<V>(1.0 / kFactorial);
+  const V first = splat<V>(1.0 / kFactorial);
   if constexpr (k == kLast) {
-    return coefficient;
+    return first;
   } else {
-    return coefficient + r * taylor_tail<k + 1, kLast, kFactorial*(k + 1)>(r);
+    const V pair = first + r * splat<V>(1.0 / (kFactorial * (k + 1)));
+    if constexpr (k + 1 == kLast) {
+      return pair;
+    } else {
+      return pair + (r * r) * taylor_tail<k + 2, kLast, kFactorial*(k + 1) * (k + 2)>(r);
+    }
   }
 }
 
@@ -30,7 +36,6 @@ constexpr bool kIsDouble = sizeof(Lane<V>) == 8;
 // e^x = 2^n e^r, with |r| <= ln(2) / 2.
 template <class V>
 struct Reduced {
-  V n;
   V r;
   V power;  // 2^(n - kLower); 0 if that is just below the normal numbers.
 };
@@ -46,31 +51,33 @@ RLHF_INLINE Reduced<V> reduce_exponent(V x) {
 
   const V rounded = x * splat<V>(M_LOG2E) + splat<V>(kRound);
   const V n = rounded - splat<V>(kRound);
-  return {n, x - n * splat<V>(kLn2High) - n * splat<V>(kLn2Low),
+  return {x - n * splat<V>(kLn2High) - n * splat<V>(kLn2Low),
           bit_cast<V>(bit_cast<typename LaneTraits<V>::Bits>(rounded) << kMantissaBits)};
 }
 
-// Where n is 0, the series' own tail is the difference that subtracting would lose. Overflows to
-// infinity; stops at the smallest normal numbers, not at 0.
+// The differences are taken from the series' first two terms, before the rest is added. Where n is
+// 0 that is exact, so nothing cancels. Overflows to infinity; stops at the smallest normal numbers.
 template <class V>
 RLHF_INLINE Exponential<V> exponential(V x) {
   const V limited = kIsDouble<V> ? clamp(x, -707, 710) : clamp(x, -86, 89);
-  // Half the power, as 2^n itself would overflow before e^x does.
-  const auto [n, r, half_power] = reduce_exponent<1>(limited);
-  const V tail = r * r * taylor_tail<2, (kIsDouble<V> ? 14 : 7), 2>(r);
+  // All is halved until the end, as 2^n itself would overflow before e^x does.
+  const auto [r, power] = reduce_exponent<1>(limited);
+  const V half = splat<V>(0.5);
+  const V factor = power * (r * r), series = taylor_tail<2, (kIsDouble<V> ? 14 : 7), 2>(r);
+  const auto with_rest = [&](V first_terms) {
+    return splat<V>(2) * (first_terms + factor * series);
+  };
 
-  const V value = half_power * (splat<V>(2) + splat<V>(2) * (r + tail));
-  const V minus_one = value - splat<V>(1);
-  const Mask<V> small = n == V{};
+  const V minus_one = (power - half) + power * r;
   // Once e^x has overflowed, x must not take it back to NaN.
-  const V linear = limited < x ? limited : x;
-  return {value, small ? r + tail : minus_one, small ? tail : minus_one - linear};
+  const V linear = at_most(x, limited);
+  return {with_rest(power + power * r), with_rest(minus_one), with_rest(minus_one - half * linear)};
 }
 
 // Raises x to a finite number whose exp_floored is exactly 0, so that x e^x is 0 at -infinity.
 template <class V>
 RLHF_INLINE V floored(V x) {
-  return at_least(x, splat<V>(kIsDouble<V> ? -709.1 : -88));
+  return at_least(x, opaque(splat<V>(kIsDouble<V> ? -709.1 : -88)));
 }
 
 // e^x for a floored x of at most 0: the inner loop of a softmax. It is exactly 1 at 0.

@@ -24,7 +24,18 @@ struct Discounts {
   double gamma;
   double decay;         // gamma * lam
   double value_weight;  // Of values[t] in carry[t]: gamma, or 0 if next values are given per step.
+
+  template <class V>
+  RLHF_INLINE V carry(V value, V advantage) const {
+    return splat<V>(decay) * advantage + splat<V>(value_weight) * value;
+  }
 };
+
+// Differences first, so that it rounds at the size of the change in value, not of the values.
+template <class V>
+RLHF_INLINE V td_error(V reward, V value, V next_value, double gamma) {
+  return reward + (next_value - value) - splat<V>(1 - gamma) * next_value;
+}
 
 struct ScanArgs {
   Dtype compute;
@@ -88,7 +99,7 @@ struct Step<Episodes::kOnePerRow, V> {
   }
 
   RLHF_INLINE CarryMap<Episodes::kOnePerRow, V> map(const Discounts& d) const {
-    return {keep ? splat<V>(d.decay) : splat<V>(1), keep ? d.decay * gain + d.gamma * value : V{}};
+    return {keep ? splat<V>(d.decay) : splat<V>(1), keep ? d.carry(value, gain) : V{}};
   }
   RLHF_INLINE V advantage(V carry) const { return keep ? gain + carry : V{}; }
   RLHF_INLINE V target(V advantage) const { return keep ? advantage + value : V{}; }
@@ -103,12 +114,12 @@ struct Step<Episodes::kMany, V> {
   // `next_value` is 0 where the carry brings it.
   static RLHF_INLINE Step of(V reward, V value, V next_value, Mask<V> terminated, Mask<V> truncated,
                              const Discounts& d) {
-    const V gain = reward - value;
-    return {terminated ? gain : gain + d.gamma * next_value, value, terminated || truncated};
+    return {td_error(reward, value, terminated ? V{} : next_value, d.gamma), value,
+            terminated || truncated};
   }
 
   RLHF_INLINE CarryMap<Episodes::kMany, V> map(const Discounts& d) const {
-    return {cut ? splat<V>(kNaN) : splat<V>(d.decay), d.decay * gain + d.value_weight * value};
+    return {cut ? splat<V>(kNaN) : splat<V>(d.decay), d.carry(value, gain)};
   }
   RLHF_INLINE V advantage(V carry) const { return cut ? gain : gain + carry; }
   RLHF_INLINE V target(V advantage) const { return advantage + value; }

@@ -37,16 +37,29 @@ RLHF_INLINE V indicator(Mask<V> condition) {
   return condition ? splat<V>(1) : V{};
 }
 
-// A NaN in x passes through these two, which fmin and fmax would not allow.
+// Hides a constant from GCC, which makes one x86 instruction of a maximum only if it sees none.
+template <class V>
+RLHF_INLINE V opaque(V x) {
+#if defined(__x86_64__) && !defined(__CUDACC__)
+  if constexpr (!std::is_arithmetic_v<V>) asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// A NaN in x passes through these three, which fmin and fmax would not allow.
 template <class V>
 RLHF_INLINE V at_least(V x, V low) {
   return low > x ? low : x;
 }
 
 template <class V>
+RLHF_INLINE V at_most(V x, V high) {
+  return high < x ? high : x;
+}
+
+template <class V>
 RLHF_INLINE V clamp(V x, double low, double high) {
-  const V raised = at_least(x, splat<V>(low));
-  return splat<V>(high) < raised ? splat<V>(high) : raised;
+  return at_most(at_least(x, opaque(splat<V>(low))), opaque(splat<V>(high)));
 }
 
 // Strictly outside [-limit, limit]; false for NaN.

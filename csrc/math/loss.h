@@ -1,5 +1,5 @@
 // What all losses share. A loss is a formula from kInputs numbers per token to a Term, and a
-// reduction; the forward pass uses the Term's value and statistics, the backward pass its slope.
+// reduction. Forward also leaves each Term's slope, so backward only scales, whatever the formula.
 #pragma once
 
 #include "common/rows.h"
@@ -61,31 +61,29 @@ struct LossInput {
   RLHF_INLINE double constant(int64_t row) const { return per_row ? per_row.real(row) : 1; }
 };
 
-struct LossArgs {
+struct Reducing {
   Dtype compute;
   Rows rows;
-  LossInput inputs[kMostInputs];
   Operand mask;
   Reduction reduction;
-  // Written by forward and read by backward: 1 / denominator, then for kSeqMeanTokenMean each
+  // From forward to backward, if there is one: 1 / denominator, then for kSeqMeanTokenMean each
   // row's 1 / tokens.
   double* scales;
-
-  // Forward only.
-  bool has_normalizer;
-  Coefficient normalizer;
-  Output loss;
-  Output stats;  // The number of tokens, then the formula's means.
-
-  // Backward only.
-  Operand upstream;
-  Output gradient;
 
   RLHF_INLINE bool per_token() const { return reduction == Reduction::kNone; }
   RLHF_INLINE bool weighs_rows() const { return reduction == Reduction::kSeqMeanTokenMean; }
   RLHF_INLINE bool counts_rows() const {
     return weighs_rows() || reduction == Reduction::kSeqMeanTokenSum;
   }
+};
+
+struct LossArgs : Reducing {
+  LossInput inputs[kMostInputs];
+  bool has_normalizer;
+  Coefficient normalizer;
+  Output loss;
+  Output stats;   // If the formula has any: the number of tokens, then their means.
+  Output slopes;  // Optional. Those of masked tokens are arbitrary.
 
   // Turns `share`, all or some of the totals of a row of `tokens`, into its part of the batch's.
   // Of the shares of one row, exactly one must lead.
@@ -94,7 +92,7 @@ struct LossArgs {
     if (weighs_rows()) {
       const double weight = tokens > 0 ? 1 / tokens : 0;
       share.loss *= weight;
-      if (leads) scales[1 + row] = weight;
+      if (leads && scales) scales[1 + row] = weight;
     }
     return share;
   }
@@ -104,9 +102,9 @@ struct LossArgs {
                                : counts_rows()                      ? totals.rows
                                : reduction == Reduction::kTokenMean ? totals.tokens
                                                                     : 1;
-    scales[0] = denominator == 0 ? 0 : 1 / denominator;
+    if (scales) scales[0] = denominator == 0 ? 0 : 1 / denominator;
     if (!per_token()) loss.set(0, denominator == 0 ? 0 : totals.loss / denominator);
-    stats.set(0, totals.tokens);
+    if (stats) stats.set(0, totals.tokens);
     RLHF_UNROLL
     for (int i = 0; i < kMostStats; ++i) {
       if (1 + i < stats.size) {
@@ -114,6 +112,12 @@ struct LossArgs {
       }
     }
   }
+};
+
+struct LossGradientArgs : Reducing {
+  Operand slopes;  // If absent, 1.
+  Operand upstream;
+  Output gradient;
 
   // A denominator of 0 makes the loss a constant, whatever the tokens hold.
   RLHF_INLINE bool has_gradient() const { return scales[0] != 0; }

@@ -34,10 +34,17 @@ struct MaskedKl {
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
     const V d = in[0] - in[1];
-    const V value = estimate_kl(estimator, d).value;
-    const Term<V> guide = estimate_kl(gradient, d);
-    // `slope_limit` is finite only where the two estimators are one, so a pass computes only one.
-    return {clamp(value, -limit, limit), exceeds(guide.value, slope_limit) ? V{} : guide.slope};
+    const Term<V> own = estimate_kl(estimator, d);
+    const V slope = gradient == estimator ? own.slope : estimate_kl(gradient, d).slope;
+    return {clamp(own.value, -limit, limit), exceeds(own.value, slope_limit) ? V{} : slope};
+  }
+};
+
+// The default and dearest estimator, with no choice left for the inner loop to make.
+struct MaskedK3 : MaskedKl {
+  template <class V>
+  RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
+    return MaskedKl{Estimator::kK3, Estimator::kK3, limit, slope_limit}(in);
   }
 };
 

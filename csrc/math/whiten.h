@@ -32,8 +32,11 @@ struct ShiftedSums {
 
   RLHF_INLINE void add(V x, Mask<V> keep) {
     shift = count == V{} ? x : shift;
-    const V distance = keep ? x - shift : V{};
     count += indicator<V>(keep);
+    include(keep ? x - shift : V{});
+  }
+
+  RLHF_INLINE void include(V distance) {
     sum += distance;
     squares += distance * distance;
   }

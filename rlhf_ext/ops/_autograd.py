@@ -8,15 +8,29 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import _backend
-from rlhf_ext._checks import Loss
+from rlhf_ext._checks import STATS, Loss
 from rlhf_ext.reference._losses import checked_loss
 
 
-def save(ctx: Any, *tensors: Tensor | None) -> None:
+def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
+    """`function.apply`, less the microseconds it spends on torch.func, which never gets here."""
+    if torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def saveable(tensor: Tensor) -> Tensor:
+    """Rollouts are often made in inference mode, whose tensors autograd refuses to save."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def save(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
     """Saves `tensors` for a backward that gets None for the outputs that were not used."""
     if not torch.compiler.is_compiling():
-        # Rollouts are often made in inference mode, whose tensors cannot be saved.
-        tensors = tuple(t.clone() if t is not None and t.is_inference() else t for t in tensors)
+        for tensor in tensors:
+            if tensor is not None and tensor.is_inference():
+                tensors = tuple(None if t is None else saveable(t) for t in tensors)
+                break
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
@@ -39,45 +53,42 @@ def twin_gradients(
     return [next(found) if x is not None and x.requires_grad else None for x in aliases]
 
 
-def run_loss(x: Tensor, call: Loss) -> tuple[Tensor, Tensor]:
-    """The loss, differentiable in `x` alone, and its statistics as one vector."""
-    normalizer = _backend.coefficient(call.normalizer, x)
+def run_loss(x: Tensor, call: Loss) -> Any:
+    """The loss, differentiable in `x` alone; if it has statistics, a pair with their vector."""
+    name, inputs, options, mask, cu_seqlens, reduction, given = call
+    normalizer = (None, None) if given is None else _backend.coefficient(given, x)
+    rest = (*inputs, *options, mask, cu_seqlens, reduction, *normalizer)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(x, call, normalizer)
-    return _forward(x, call, normalizer)[:2]
-
-
-_Normalizer = tuple[Tensor | None, float | None]
-
-
-def _run(name: str, x: Tensor, call: Loss, *rest: object) -> Any:
-    op = getattr(_backend.ops, name)
-    return op(x, *call.inputs, *call.options, call.mask, call.cu_seqlens, call.reduction, *rest)
-
-
-def _forward(x: Tensor, call: Loss, normalizer: _Normalizer) -> tuple[Tensor, Tensor, Tensor]:
-    return _run(call.name, x, call, *normalizer)
+        return apply(_Differentiable, x, call, rest)
+    return getattr(_backend.ops, name)(x, *rest)
 
 
 class _Differentiable(torch.autograd.Function):
-    # The other tensors arrive inside `call`, where autograd does not take them for inputs.
+    # The other tensors arrive inside tuples, where autograd does not take them for inputs.
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: Loss, normalizer: _Normalizer) -> tuple[Tensor, Tensor]:
-        loss, stats, scales = _forward(x, call, normalizer)
-        save(ctx, x, scales, call.mask, call.cu_seqlens, *call.inputs)
-        ctx.constants = call.name, call.options, call.reduction
+    def forward(ctx: Any, x: Tensor, call: Loss, rest: tuple[Any, ...]) -> Any:
+        name, inputs, options, mask, cu_seqlens, reduction, _ = call
+        loss, *made = getattr(_backend.ops, name + "_training")(x, *rest)
+        stats = made.pop(0) if name in STATS else None
+        # `inputs` serve only a second derivative.
+        save(ctx, (x, mask, cu_seqlens, *inputs, *made))
+        ctx.constants = name, options, reduction, len(inputs)
+        if stats is None:
+            return loss
         ctx.mark_non_differentiable(stats)
         return loss, stats
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _: object) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, upstream: Tensor | None, *_: object) -> tuple[Tensor | None, None, None]:
         if upstream is None:
             return None, None, None
-        x, scales, mask, cu_seqlens, *inputs = ctx.saved_tensors
-        name, options, reduction = ctx.constants
-        call = Loss(name, tuple(inputs), options, mask, cu_seqlens, reduction, None)
-        if torch.is_grad_enabled():
-            denominator = torch.where(scales[0] == 0, 0, 1 / scales[0])
-            twin = functools.partial(checked_loss, call=call._replace(normalizer=denominator))
-            return twin_gradients(twin, [x], [upstream, None])[0], None, None
-        return _run(name + "_backward", x, call, scales, upstream), None, None
+        x, mask, cu_seqlens, *rest = ctx.saved_tensors
+        name, options, reduction, count = ctx.constants
+        if not torch.is_grad_enabled():
+            op = _backend.ops.loss_backward
+            return op(x, mask, cu_seqlens, reduction, upstream, *rest[count:]), None, None
+        scale = rest[count][0]
+        denominator = torch.where(scale == 0, 0, 1 / scale)
+        call = Loss(name, tuple(rest[:count]), options, mask, cu_seqlens, reduction, denominator)
+        twin = functools.partial(checked_loss, call=call)
+        return twin_gradients(twin, [x], [upstream, None])[0], None, None

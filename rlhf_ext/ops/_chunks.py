@@ -15,9 +15,16 @@ from rlhf_ext.ops._vocabulary import SAVED_PER_ROW
 
 # The logits held at once. Small chunks cost time: each goes over the weight and its gradient.
 CHUNK_BYTES = 256 << 20
+# Multiply-adds in a product below which dropping masked positions takes longer than computing them.
+DROP_ABOVE = 1 << 21
 _ROW_MULTIPLE = 128  # Whole tiles for the matrix products.
 
 Positions = slice | Tensor
+
+
+def drops(mask: Tensor, weight: Tensor) -> bool:
+    """Whether masked positions are dropped before the product, or else zeroed."""
+    return _backend.on_host(mask) and mask.numel() * weight.numel() > DROP_ABOVE
 
 
 class _Chunks:
@@ -36,17 +43,15 @@ class _Chunks:
         self.bias = None if bias is None else bias.to(product)
         self.tokens = tokens.reshape(-1)
         self.total = len(self.tokens)
-        # Masked positions are dropped where finding them is free, and otherwise zeroed.
         self.mask = None if mask is None else mask.reshape(-1).bool()
         self.kept = None
-        if self.mask is not None and _backend.on_host(self.mask):
+        if self.mask is not None and drops(self.mask, weight):
             self.kept, self.mask = self.mask.nonzero().squeeze(1), None
         self.count = self.total if self.kept is None else len(self.kept)
 
         vocabulary, width = weight.shape
-        self.fitting = CHUNK_BYTES // (vocabulary * product.itemsize)
         # A chunk may always be as large as the weight.
-        rows = max(self.fitting, width)
+        rows = max(CHUNK_BYTES // (vocabulary * product.itemsize), width)
         self.rows = rows if rows < _ROW_MULTIPLE else rows - rows % _ROW_MULTIPLE
         self._buffer: Tensor | None = None
 
@@ -91,21 +96,17 @@ def forward(
     mask: Tensor | None,
     temperature: float,
     product: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Log-probs, entropy, the kernels' saved rows, and the logits if they are worth keeping."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probs, entropy, and the kernels' saved rows."""
     chunks = _Chunks(hidden, weight, bias, tokens, mask, product)
     dtype = result_dtype(hidden, weight, bias)
     logprobs, entropy = (hidden.new_zeros(hidden.shape[:-1], dtype=dtype) for _ in range(2))
     saved = hidden.new_zeros(chunks.total, SAVED_PER_ROW, dtype=torch.float64)
-    logits = None
     for positions, states, targets in chunks:
-        logits = chunks.logits(states)
-        results = _backend.ops.token_logprobs(logits, *targets, temperature)
+        results = _backend.ops.token_logprobs(chunks.logits(states), *targets, temperature)
         for whole, part in zip((logprobs.view(-1), entropy.view(-1), saved), results, strict=True):
             whole[positions] = part.to(whole.dtype)
-    # If they fit beside their gradient, recomputing them would be a product for nothing.
-    keep = chunks.count <= min(chunks.fitting // 2, chunks.rows)
-    return logprobs, entropy, saved, logits if keep else None
+    return logprobs, entropy, saved
 
 
 @torch.no_grad()
@@ -118,7 +119,6 @@ def backward(
     temperature: float,
     product: torch.dtype,
     saved: Tensor,
-    kept_logits: Tensor | None,
     of_logprobs: Tensor | None,
     of_entropy: Tensor | None,
     for_hidden: bool,
@@ -136,11 +136,8 @@ def backward(
     for positions, states, (ids, keep) in chunks:
         rest: list[Any] = [ids, keep, temperature, saved[positions]]
         rest += [None if g is None else g[positions] for g in upstream]
-        if kept_logits is None:
-            of_logits = chunks.logits(states)
-            _backend.ops.token_logprobs_backward_(of_logits, *rest)
-        else:
-            of_logits = _backend.ops.token_logprobs_backward(kept_logits, *rest)
+        of_logits = chunks.logits(states)
+        _backend.ops.token_logprobs_backward_(of_logits, *rest)
 
         if for_hidden:
             part = _product(of_logits, chunks.weight).to(hidden.dtype)

@@ -8,8 +8,8 @@ from torch import Tensor
 from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext.ops import _chunks
-from rlhf_ext.ops._autograd import save, twin_gradients
-from rlhf_ext.ops._vocabulary import fake_results
+from rlhf_ext.ops._autograd import apply, save, saveable, twin_gradients
+from rlhf_ext.ops._vocabulary import fake_results, run_on_logits
 from rlhf_ext.reference._vocabulary import checked_linear_logprobs
 
 
@@ -61,10 +61,51 @@ def _linear_logprobs(
     rest = (tokens, mask, *_checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature))
     if not _backend.serves(hidden):
         return checked_linear_logprobs(hidden, weight, bias, *rest, entropy)
+    if not torch.compiler.is_compiling() and (results := _at_once(hidden, weight, bias, *rest)):
+        return results
     trained = hidden.requires_grad or weight.requires_grad
     if torch.is_grad_enabled() and (trained or (bias is not None and bias.requires_grad)):
-        return _Differentiable.apply(hidden, weight, bias, rest)
+        return apply(_Differentiable, hidden, weight, bias, rest)
     return _backend.ops.linear_logprobs(hidden, weight, bias, *rest)[:2]
+
+
+def _at_once(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    mask: Tensor | None,
+    temperature: float,
+    product: torch.dtype,
+) -> tuple[Tensor, Tensor] | None:
+    """If all the logits and their gradient fit in a chunk, nothing is recomputed. Else None."""
+    count, drop = tokens.numel(), False
+    if mask is not None and _backend.on_host(mask):
+        kept = int(mask.count_nonzero())
+        if kept == count:
+            mask = None
+        elif _chunks.drops(mask, weight):
+            count, drop = kept, True
+    if 2 * count * weight.shape[0] * product.itemsize > _chunks.CHUNK_BYTES:
+        return None
+
+    dtype = result_dtype(hidden, weight, bias)
+    if torch.is_grad_enabled():
+        hidden, weight = saveable(hidden), saveable(weight)
+    if mask is not None:
+        mask = mask != 0  # Also a copy that autograd may save.
+        hidden = hidden[mask] if drop else torch.where(mask.unsqueeze(-1), hidden, 0)
+    factors = [
+        x if x is None or x.dtype == product else x.to(product)
+        for x in (hidden.contiguous(), weight, bias)
+    ]
+    logits = torch.nn.functional.linear(*factors)  # type: ignore[arg-type]
+    targets = (tokens[mask], None) if drop else (tokens, mask)
+    results = run_on_logits("token_logprobs", logits, *targets, temperature)
+    if drop:
+        results = [x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in results]
+    logprobs, entropy = results if results[0].dtype == dtype else (x.to(dtype) for x in results)
+    return logprobs, entropy
 
 
 class _Differentiable(torch.autograd.Function):
@@ -73,25 +114,20 @@ class _Differentiable(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor]:
         tokens, mask, *ctx.options = rest
-        logits = None
-        if torch.compiler.is_compiling():
-            # How many rows of logits there are to keep depends on the mask's values.
-            logprobs, entropy, saved = _backend.ops.linear_logprobs(hidden, weight, bias, *rest)
-        else:
-            logprobs, entropy, saved, logits = _chunks.forward(hidden, weight, bias, *rest)
-        save(ctx, hidden, weight, bias, tokens, mask, saved, logits)
+        logprobs, entropy, saved = _backend.ops.linear_logprobs(hidden, weight, bias, *rest)
+        save(ctx, (hidden, weight, bias, tokens, mask, saved))
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, saved, logits = ctx.saved_tensors
+        *inputs, saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             twin: Any = checked_linear_logprobs
             rest = (*inputs[3:], *ctx.options, True)
             return *twin_gradients(lambda *xs: twin(*xs, *rest), inputs[:3], upstream), None
         wanted = ctx.needs_input_grad[:3]
         gradients = _backend.ops.linear_logprobs_backward(
-            *inputs, *ctx.options, saved, logits, *upstream, *wanted
+            *inputs, *ctx.options, saved, *upstream, *wanted
         )
         return *(g if flag else None for g, flag in zip(gradients, wanted, strict=True)), None
 
@@ -103,10 +139,10 @@ _INPUTS = (
 )
 _backend.define(
     f"linear_logprobs({_INPUTS}) -> (Tensor, Tensor, Tensor)",
-    lambda *inputs: _chunks.forward(*inputs)[:3],
+    _chunks.forward,
 )
 _backend.define(
-    f"linear_logprobs_backward({_INPUTS}, Tensor saved, Tensor? logits, Tensor? of_logprobs, "
+    f"linear_logprobs_backward({_INPUTS}, Tensor saved, Tensor? of_logprobs, "
     "Tensor? of_entropy, bool for_hidden, bool for_weight, bool for_bias) "
     "-> (Tensor, Tensor, Tensor)",
     _chunks.backward,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
-from rlhf_ext._checks import PPO_STATS, REDUCTIONS, VALUE_STATS
+from rlhf_ext._checks import PPO_STATS, REDUCTIONS, STATS, VALUE_STATS
 from rlhf_ext.ops._autograd import run_loss
 from rlhf_ext.reference._losses import checked_loss, named
 
@@ -34,7 +34,7 @@ def masked_reduce(
         cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]`, per-row ones `[S]`.
     """
     call = _checks.masked_reduce(x, (mask, cu_seqlens, reduction, normalizer))
-    return (run_loss if _backend.serves(x) else checked_loss)(x, call)[0]
+    return run_loss(x, call) if _backend.serves(x) else checked_loss(x, call)[0]
 
 
 def masked_kl(
@@ -63,7 +63,9 @@ def masked_kl(
     """
     reducing = (mask, cu_seqlens, reduction, normalizer)
     call = _checks.masked_kl(logprobs, ref_logprobs, estimator, gradient, clamp, reducing)
-    return (run_loss if _backend.serves(logprobs) else checked_loss)(logprobs, call)[0]
+    return (
+        run_loss(logprobs, call) if _backend.serves(logprobs) else checked_loss(logprobs, call)[0]
+    )
 
 
 def ppo_loss(
@@ -143,9 +145,9 @@ def value_loss(
     return loss, named(VALUE_STATS, stats)
 
 
-def _register_fakes(name: str, stats: int) -> None:
-    @_backend.fake(name)
-    def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _register_fakes(name: str) -> None:
+    @_backend.fake(name + "_training")
+    def training(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         *own, _mask, cu_seqlens, index, _normalizer, _number = arguments
         reduction = REDUCTIONS[index]
         dtype = result_dtype(x, *(a for a in own if isinstance(a, Tensor)))
@@ -153,16 +155,21 @@ def _register_fakes(name: str, stats: int) -> None:
         scales = 1 + rows if reduction == "seq_mean_token_mean" else 1
         return (
             x.new_empty(x.shape if reduction == "none" else (), dtype=dtype),
-            x.new_empty(stats, dtype=dtype),
+            *([x.new_empty(len(STATS[name]), dtype=dtype)] if name in STATS else []),
             x.new_empty(scales, dtype=torch.float64),
+            *([] if name == "masked_reduce" else [x.new_empty(x.shape, dtype=dtype)]),
         )
 
-    @_backend.fake(name + "_backward")
-    def _(x: Tensor, *arguments: object) -> Tensor:
-        return x.new_empty(x.shape)
+    @_backend.fake(name)
+    def _(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
+        results = training(*arguments)
+        return results[:2] if name in STATS else results[0]
 
 
-_register_fakes("masked_reduce", 1)
-_register_fakes("masked_kl", 1)
-_register_fakes("ppo_loss", len(PPO_STATS))
-_register_fakes("value_loss", len(VALUE_STATS))
+for _name in ("masked_reduce", "masked_kl", *STATS):
+    _register_fakes(_name)
+
+
+@_backend.fake("loss_backward")
+def _(x: Tensor, *arguments: object) -> Tensor:
+    return x.new_empty(x.shape)

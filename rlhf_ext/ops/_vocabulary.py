@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_ext import _backend, _checks
 from rlhf_ext._arguments import result_dtype
-from rlhf_ext.ops._autograd import run_loss, save, twin_gradients
+from rlhf_ext.ops._autograd import apply, run_loss, save, twin_gradients
 from rlhf_ext.reference._losses import checked_loss
 from rlhf_ext.reference._vocabulary import checked_token_logprobs, kl_per_position
 
@@ -60,12 +60,10 @@ def exact_kl(
         logits, ref_logits, mask, temperature, reduction, normalizer
     )
     if _backend.serves(logits):
-        (kl,), reduce = _run("exact_kl", logits, ref_logits, mask, temperature), run_loss
-    else:
-        kl, reduce = kl_per_position(logits, ref_logits, mask, temperature), checked_loss
-    if reduction == "none":
-        return kl
-    return reduce(torch.atleast_1d(kl), reducing)[0]
+        (kl,) = run_on_logits("exact_kl", logits, ref_logits, mask, temperature)
+        return kl if reduction == "none" else run_loss(kl if kl.dim() else kl[None], reducing)
+    kl = kl_per_position(logits, ref_logits, mask, temperature)
+    return kl if reduction == "none" else checked_loss(torch.atleast_1d(kl), reducing)[0]
 
 
 def _token_logprobs(
@@ -73,13 +71,15 @@ def _token_logprobs(
 ) -> tuple[Tensor, Tensor]:
     temperature = _checks.token_logprobs(logits, tokens, mask, temperature)
     if _backend.serves(logits):
-        return _run("token_logprobs", logits, tokens, mask, temperature)
+        return run_on_logits("token_logprobs", logits, tokens, mask, temperature)
     return checked_token_logprobs(logits, tokens, mask, temperature, entropy)
 
 
-def _run(name: str, logits: Tensor, other: Tensor, mask: Tensor | None, temperature: float) -> Any:
+def run_on_logits(
+    name: str, logits: Tensor, other: Tensor, mask: Tensor | None, temperature: float
+) -> Any:
     if logits.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(logits, (name, other, mask, temperature))
+        return apply(_Differentiable, logits, (name, other, mask, temperature))
     return getattr(_backend.ops, name)(logits, other, mask, temperature)[:-1]
 
 
@@ -88,7 +88,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, rest: tuple[str, Tensor, Tensor | None, float]) -> Any:
         ctx.name, other, mask, ctx.temperature = rest
         *results, saved = getattr(_backend.ops, ctx.name)(logits, other, mask, ctx.temperature)
-        save(ctx, logits, other, mask, saved)
+        save(ctx, (logits, other, mask, saved))
         return tuple(results)
 
     @staticmethod

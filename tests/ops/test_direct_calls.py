@@ -36,7 +36,7 @@ def test_a_spoiled_argument_is_refused(kernels, name):
 def test_narrower_scales_are_refused(kernels):
     x = torch.ones(2, 3, device=kernels.device)
     with pytest.raises(ValueError, match="scales must be float64"):
-        _backend.ops.masked_reduce_backward(x, None, None, 3, x[0], x[0, 0])
+        _backend.ops.loss_backward(x, None, None, 3, x[0, 0], x[0])
     with pytest.raises(ValueError, match="moments must be float64"):
         _backend.ops.whiten(x, None, x, None, False, 1, 0)
 

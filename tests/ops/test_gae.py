@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import tensor
 
+from rlhf_ext import reference
 from tests import oracle
 from tests.batches import CASES, NAN, Batch, assert_is, assert_within, case_id, tolerance
 
@@ -132,6 +133,39 @@ def test_rounding_does_not_add_up_along_a_row(ops):
     values = tensor([0.1, 1e-4, 0.7]).repeat(30_000)
     advantages, _ = ops.gae(torch.zeros_like(values), values, **ONE)
     assert_within(advantages, -values, 1e-6)
+
+
+@pytest.mark.parametrize("gamma", [1.0, 0.9999, 0.96])
+@pytest.mark.parametrize("mean", [0, 100])
+def test_the_longest_memory_that_a_cpu_scans_in_float32_is_accurate(kernels, gamma, mean):
+    """Periodic rows, whose rounding errors repeat, and are as large as they get beside the sums."""
+    batch, lam = Batch((16, 1200), 0), 0.951 / gamma
+    batch.keep.fill_(True)
+    batch.rows = torch.arange(16 * 1200).view(16, -1).tolist()
+    rewards, values = torch.randn(2, 16, 3, dtype=torch.float64)
+    rewards = (rewards - rewards.mean(1, keepdim=True) + (1 - gamma) * mean).float().repeat(1, 400)
+    values = (values / (1 + mean) + mean).float().repeat(1, 400)
+    last = values[:, 0]
+    options = {"gamma": gamma, "lam": lam - 1e-9}
+    along = kernels.gae(rewards, values, truncated=torch.ones(16), bootstrap_values=last, **options)
+    across = kernels.rollout_gae(rewards.T, values.T, last, torch.zeros(1200, 16), dim=0, **options)
+    for results in (along, [x.T for x in across]):
+        check_against_loop(batch, results, rewards, values, gamma, [lam - 1e-9] * 16, last.tolist())
+
+
+@pytest.mark.parametrize("length", [5, 8, 15, 24, 33, 70])
+def test_every_run_of_unmasked_tokens(kernels, length):
+    """Each way that padding on the left and right can lie against the vectors."""
+    spans = torch.combinations(torch.arange(length + 1))
+    steps = torch.arange(length)
+    keep = (spans[:, :1] <= steps) & (steps < spans[:, 1:])
+    rewards, values = torch.where(keep, torch.randn(2, *keep.shape), NAN)
+    ends = {"truncated": torch.ones(len(keep)), "bootstrap_values": torch.randn(len(keep))}
+    for lam in (0.9, 1.0):
+        found = kernels.gae(rewards, values, keep, lam=lam, **ends)
+        expected = reference.gae(rewards.double(), values.double(), keep, lam=lam, **ends)
+        for x, y in zip(found, expected, strict=True):
+            assert_within(x, y, 1e-5 * y.abs().amax(1, keepdim=True).clamp(min=1) * keep)
 
 
 @pytest.mark.parametrize("length", [6, 200, 5000])

@@ -17,6 +17,12 @@ def rows_per_chunk(monkeypatch):
     return lambda rows: monkeypatch.setattr(_chunks, "CHUNK_BYTES", rows * VOCABULARY * 4)
 
 
+@pytest.fixture(params=["dropped", "zeroed"])
+def _masked_positions(request, monkeypatch):
+    if request.param == "dropped":
+        monkeypatch.setattr(_chunks, "DROP_ABOVE", 0)
+
+
 def exact_sums(*shape):
     """Small multiples of 1/2, whose products and sums even bfloat16 holds exactly."""
     return torch.randint(-4, 5, shape) / 2
@@ -25,6 +31,7 @@ def exact_sums(*shape):
 # Kept for backward; recomputed in one chunk; several chunks and a ragged last one.
 @pytest.mark.parametrize("rows", [100, 40, 4])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.usefixtures("_masked_positions")
 def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
     rows_per_chunk(rows)
     batch = Batch((3, 9), seed)
@@ -107,7 +114,9 @@ def test_on_cpu_only_unmasked_logits_are_made_and_no_more_than_a_chunk(
     rows_per_chunk, monkeypatch, rows, products
 ):
     rows_per_chunk(rows)
-    made, logits = [], _chunks._Chunks.logits
+    monkeypatch.setattr(_chunks, "DROP_ABOVE", 0)
+    made, logits, linear = [], _chunks._Chunks.logits, F.linear
+    monkeypatch.setattr(F, "linear", lambda x, *rest: made.append(len(x)) or linear(x, *rest))
     monkeypatch.setattr(
         _chunks._Chunks,
         "logits",
@@ -117,3 +126,20 @@ def test_on_cpu_only_unmasked_logits_are_made_and_no_more_than_a_chunk(
     given["mask"] = torch.arange(30).view(3, 10) % 3 == 0
     results(rlhf_ext.linear_logprobs, "linear_logprobs", given)
     assert made == products
+
+
+@pytest.mark.parametrize("rows", [100, 4])
+@pytest.mark.parametrize("frozen", ["hidden", "weight"])
+@pytest.mark.usefixtures("_masked_positions")
+def test_the_other_inputs_may_come_from_inference_mode(rows_per_chunk, rows, frozen):
+    rows_per_chunk(rows)
+    given = arguments("linear_logprobs", vocabulary=VOCABULARY)
+    trained = "weight" if frozen == "hidden" else "hidden"
+    leaf = given.pop(trained).requires_grad_()
+    with torch.inference_mode():
+        inferred = {key: x.clone() if torch.is_tensor(x) else x for key, x in given.items()}
+    found, expected = (
+        torch.autograd.grad(rlhf_ext.linear_logprobs(**rest, **{trained: leaf}).sum(), leaf)
+        for rest in (inferred, given)
+    )
+    assert_same_bits(found, expected)

@@ -14,7 +14,7 @@ TIME_MAJOR = [
     (9, 17),  # CPU: a second cache line of columns.
     (64, 5),  # CUDA: the longest column that is not split.
     (65, 5),
-    (3, 257),  # CPU: a second strip.
+    (3, 513),  # CPU: a second strip.
     (1100, 40),  # CPU: threads divide the columns.
     (65, 1024),  # CUDA: the most columns that are split.
     (65, 1025),

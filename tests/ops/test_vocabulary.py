@@ -33,10 +33,10 @@ SHAPES = [
     (2, 4, 33),
     (2, 3, 128),  # CUDA: the longest row within a warp.
     (2, 3, 129),
-    (1, 3, 256),  # CPU: exactly one tile.
-    (3, 3, 257),  # Rows start at every offset from a 16-byte boundary.
+    (1, 3, 512),  # CPU: exactly one tile.
+    (3, 3, 513),  # Rows start at every offset from a 16-byte boundary.
     (1, 2, 4096),  # CUDA: the longest row that is not split.
-    (2, 4, 4099),  # CUDA: the most rows that are split.
+    (2, 3, 4099),  # CUDA: the most rows that are split.
     (3, 3, 8301),  # CUDA: a second batch of chunks, partly filled.
     (1, 2, 16383),  # CPU: the longest row that is one task.
     (1, 2, 16385),
