@@ -3,20 +3,21 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+PEERS := $(VENV)/peers
 # Where `make demo` and `make gpu-check` write.
 RUN ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench bench-memory bench-trainer gpu-check test-installs clean
+.PHONY: demo test lint format bench bench-memory bench-trainer bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
 
 test: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -q $(ARGS)
-	$(BIN)/python -m pytest -q benchmarks --benchmark-disable -k "not large"
+	$(BIN)/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .
@@ -29,14 +30,25 @@ format: $(VENV)/.lint-tools
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(NATIVE)
 
-bench: $(VENV)/.test-tools
-	$(BIN)/python -m pytest -q benchmarks $(ARGS)
+bench: $(PEERS)/bench/.installed
+	$(PEERS)/bench/bin/python -m pytest -q benchmarks $(ARGS)
 
 bench-memory: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-trainer: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.trainer $(ARGS)
+
+# Replaces the CPU results that the docs show.
+bench-record: export CUDA_VISIBLE_DEVICES :=
+bench-record:
+	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
+	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
+	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
+	$(MAKE) bench-report
+
+bench-report: $(PEERS)/bench/.installed
+	$(PEERS)/bench/bin/python -m benchmarks.report
 
 # With the Python and torch that are already installed: no venv, no network.
 gpu-check:
@@ -61,6 +73,13 @@ $(VENV)/.installed: $(VENV)/.build-tools pyproject.toml setup.py $(wildcard buil
 	$(INSTALL) '.[train]'
 	$(BIN)/rlhf-ext info
 	touch $@
+
+$(PEERS)/%/.installed: requirements/%.txt scripts/peer_venv.sh | $(VENV)/.test-tools
+	scripts/peer_venv.sh $(VENV) $*
+	touch $@
+
+# Or make would delete these marks as intermediate files.
+.SECONDARY:
 
 $(VENV)/.%-tools: $(VENV)/.installed
 	$(INSTALL) '.[$*]'

@@ -1,12 +1,46 @@
-from benchmarks.measuring import machine
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import peers
+from benchmarks.recording import DEVICE, machine
+from rlhf_ext._bench import results
+
+_MEASURED = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", type=Path, metavar="FILE", help="write every race as JSON")
+
+
+@pytest.fixture(scope="session")
+def record(pytestconfig):
+    measured = pytestconfig.stash[_MEASURED] = []
+    described = machine()
+    described["versions"] |= peers.versions()
+
+    def add(result):
+        measured.append(result)
+        if path := pytestconfig.getoption("results"):
+            results.write(path, described, measured)
+
+    return add
+
+
+@pytest.fixture(autouse=True)
+def _free_the_card():
+    yield
+    torch.cuda.empty_cache()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if measured := config.stash.get(_MEASURED, []):
+        terminalreporter.write_line(results.heading(DEVICE.type == "cuda"))
+    for line in (line for result in measured for line in results.table(result)):
+        terminalreporter.write_line(line)
 
 
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info.pop("node", None)
-    machine_info.update(machine())
-
-
-def pytest_benchmark_update_json(output_json):
-    # The quantiles are enough; every round's time would make megabytes.
-    for benchmark in output_json["benchmarks"]:
-        benchmark["stats"].pop("data", None)
+    machine_info["rlhf_ext"] = machine()

@@ -1,54 +1,54 @@
-"""Peak memory of the ops over the vocabulary, beside eager PyTorch, in float32."""
+"""Peak memory of the ops over the vocabulary at training sizes, beside eager PyTorch."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 import rlhf_ext
-from benchmarks import baselines
-from benchmarks.measuring import (
-    DEVICES,
-    MB,
-    VOCABULARY,
-    differentiate,
-    peak_memory,
-    vocabulary_inputs,
-    write_json,
-)
+from benchmarks.recording import DEVICE, MB, machine
+from benchmarks.suite import GPT2
+from rlhf_ext._bench import eager, results
+from rlhf_ext._bench.contenders import EAGER, OURS
+from rlhf_ext._bench.memory import peak_memory
+from rlhf_ext._bench.workloads import LINEAR, Inputs, Workload
 
 
-def measure(module, op, tokens, device):
+def measure(by: str, op: str, tokens: int) -> dict[str, Any]:
     """Megabytes beyond the inputs: forward, and forward and backward beyond the gradients too."""
-    inputs = vocabulary_inputs(op, tokens, device)
-    with peak_memory(device) as forward:
-        getattr(module, op)(*inputs)
-    with peak_memory(device) as both:
-        gradients = differentiate(getattr(module, op)(*inputs), inputs)
-    gradient_bytes = sum(gradient.nbytes for gradient in gradients)
+    function = getattr(rlhf_ext if by == OURS else eager, op)
+    shape = (tokens, 768, GPT2) if op in LINEAR else (tokens, GPT2)
+    inputs = Inputs(Workload(op, shape, backward=True), DEVICE)
+    with peak_memory(DEVICE) as forward:
+        function(*inputs.args)
+    with peak_memory(DEVICE) as both:
+        inputs.run(function)
+    if forward.bytes is None or both.bytes is None:
+        raise SystemExit("peak memory is measured on Linux and on CUDA only")
     return {
         "op": op,
-        "by": "rlhf_ext" if module is rlhf_ext else "eager",
-        "tokens": tokens,
-        "logits": round(tokens * VOCABULARY * 4 / MB, 1),
-        "forward": round(forward.bytes / MB, 1),
-        "gradients": round(gradient_bytes / MB, 1),
-        "with_backward": round((both.bytes - gradient_bytes) / MB, 1),
+        "shape": shape,
+        "by": by,
+        "forward_mb": round(forward.bytes / MB, 1),
+        "with_backward_mb": round((both.bytes - sum(x.nbytes for x in inputs.trained)) / MB, 1),
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--json")
+    parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     ops = ["token_logprobs_and_entropy", "linear_logprobs_and_entropy"]
     for op in ops:  # Libraries load code and start threads on first use.
-        measure(rlhf_ext, op, 64, DEVICES[-1])
-    runs = [(module, op, args.tokens) for op in ops for module in (rlhf_ext, baselines)]
+        measure(OURS, op, 1024)
+    runs = [(by, op, args.tokens) for op in ops for by in (OURS, EAGER)]
     rows = []
-    for run in [*runs, (rlhf_ext, ops[1], 10 * args.tokens)]:
-        rows.append(measure(*run, DEVICES[-1]))
-        print(", ".join(f"{key} {value}" for key, value in rows[-1].items()), flush=True)
-    write_json(args.json, rows)
+    for run in [*runs, (OURS, ops[1], 10 * args.tokens)]:
+        rows.append(measure(*run))
+        print(rows[-1], flush=True)
+    if args.results:
+        results.write(args.results, machine(), rows)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,65 @@
-"""A PPO step's time and peak memory, with the vocabulary ops and with plain log_softmax."""
+"""A PPO step's time, peak memory and each op's share: with the ops, and with plain log_softmax."""
 
 import argparse
+import contextlib
 import statistics
-import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.measuring import DEVICES, MB, peak_memory, write_json
-from rlhf_ext.train import PPOConfig, PPOTrainer, _policy
+import rlhf_ext
+from benchmarks.recording import DEVICE, MB, machine
+from benchmarks.shares import Stopwatch, now
+from rlhf_ext._bench import results
+from rlhf_ext._bench.memory import peak_memory
+from rlhf_ext.train import PPOConfig, PPOTrainer, _policy, _ppo
 from rlhf_ext.train._prompts import OPENINGS, read_prompts
 
 
-def plain_token_logprobs(logits, tokens, mask, *, temperature):
+def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature: float) -> Tensor:
     scaled = logits if temperature == 1 else logits / temperature
     return scaled.log_softmax(-1).gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
 
 
-def plain_linear_logprobs(hidden, weight, tokens, mask, *, bias, temperature):
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, *targets: Tensor, bias: Tensor | None, temperature: float
+) -> Tensor:
     logits = torch.nn.functional.linear(hidden, weight, bias)
-    return plain_token_logprobs(logits, tokens, mask, temperature=temperature)
+    return token_logprobs(logits, *targets, temperature=temperature)
 
 
-def main():
+SIDES = {
+    "rlhf_ext": {},
+    "log_softmax": {"token_logprobs": token_logprobs, "linear_logprobs": linear_logprobs},
+}
+
+
+@contextlib.contextmanager
+def timed_ops(side: str) -> Iterator[Stopwatch]:
+    stopwatch = Stopwatch()
+    with contextlib.ExitStack() as stack:
+        for module in (_policy, _ppo):
+            for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
+                function = SIDES[side].get(name, getattr(module, name))
+                stack.enter_context(
+                    mock.patch.object(module, name, stopwatch.timed(name, function))
+                )
+        yield stopwatch
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--response-tokens", type=int, default=PPOConfig.max_response_tokens)
     parser.add_argument("--no-stop", action="store_true", help="do not stop at a sentence's end")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--json")
+    parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
 
-    device = DEVICES[-1]
     config = PPOConfig(
         steps=args.steps + 1,
         learning_rate=1e-12,  # Both sides then sample the same responses throughout.
@@ -41,41 +67,43 @@ def main():
         stop_strings=() if args.no_stop else (".", "!", "?"),
         cut_off="score",
     )
-    plain = {"token_logprobs": plain_token_logprobs, "linear_logprobs": plain_linear_logprobs}
-    sides = {"rlhf_ext": nullcontext, "log_softmax": lambda: mock.patch.multiple(_policy, **plain)}
     runs = {
         side: PPOTrainer(
-            AutoModelForCausalLM.from_pretrained(args.model).to(device),
+            AutoModelForCausalLM.from_pretrained(args.model).to(DEVICE),
             AutoTokenizer.from_pretrained(args.model),
             lambda _, responses: [len(text) / 100 for text in responses],
             config,
         ).train(read_prompts(OPENINGS))
-        for side in sides
+        for side in SIDES
     }
 
-    steps = {side: [] for side in sides}
+    steps = {side: [] for side in SIDES}
     for _ in range(config.steps):
-        for side, patched in sides.items():
-            with patched(), peak_memory(device) as peak:
-                start = time.perf_counter()
+        for side in SIDES:
+            with timed_ops(side) as stopwatch, peak_memory(DEVICE) as peak:
+                start = now()
                 metrics = next(runs[side])
-                seconds = time.perf_counter() - start
-            steps[side].append((seconds, peak.bytes / MB, metrics["response_tokens"]))
+                seconds = now() - start
+            steps[side].append((seconds, peak.bytes, metrics["response_tokens"], stopwatch.seconds))
 
     rows = []
     for side, (_, *measured) in steps.items():  # The first step also makes Adam's state.
-        seconds, peaks, lengths = zip(*measured, strict=True)
+        seconds, peaks, lengths, by_op = zip(*measured, strict=True)
         rows.append(
             {
                 "by": side,
                 "seconds": round(statistics.median(seconds), 2),
                 "range": [round(min(seconds), 2), round(max(seconds), 2)],
-                "peak_mb": round(max(peaks)),
+                "peak_mb": round(max(peaks) / MB),
                 "mean_response_tokens": round(statistics.fmean(lengths), 1),
+                "op_seconds": {
+                    op: round(statistics.median(step[op] for step in by_op), 6) for op in by_op[0]
+                },
             }
         )
-        print(", ".join(f"{key} {value}" for key, value in rows[-1].items()))
-    write_json(args.json, rows)
+        print(rows[-1])
+    if args.results:
+        results.write(args.results, machine(), rows)
 
 
 if __name__ == "__main__":

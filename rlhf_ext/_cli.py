@@ -12,6 +12,7 @@ import torch
 
 from rlhf_ext import __version__, _backend
 from rlhf_ext import _cpu as cpu
+from rlhf_ext._bench import command as bench_command
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -69,8 +70,13 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="show the build, and which kernels each device gets")
     info.set_defaults(run=_info)
 
-    summary = "teach a language model to write positive sentences, with PPO"
     # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
+    summary = "time each op against eager PyTorch and the memory floor, in about a minute"
+    bench = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
+    bench.set_defaults(run=bench_command.run)
+    bench_command.add_arguments(bench)
+
+    summary = "teach a language model to write positive sentences, with PPO"
     train = commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
     train.set_defaults(run=_train)
     train.add_argument(
@@ -98,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             args.run(args)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, ArithmeticError) as error:
         print(f"rlhf-ext: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -21,7 +21,7 @@ stage() { # name, log, seconds, command...
 }
 
 rm -f "$out"/{build,tests,memcheck,racecheck,synccheck,benchmarks}.log
-TORCH_CUDA_ARCH_LIST=$arch stage build build.log 140 "$python" setup.py build_ext --inplace ||
+TORCH_CUDA_ARCH_LIST=$arch stage build build.log 120 "$python" setup.py build_ext --inplace ||
   { grep -m 10 -i error "$out/build.log"; exit 1; }
 {
   echo "commit $(git describe --always --dirty 2>/dev/null || echo unknown)"
@@ -43,9 +43,9 @@ done
 wait
 
 # These two have the card to themselves, as they depend on timing.
-stage streams tests.log 80 "${pytest[@]}" tests/test_gpu.py
-stage benchmarks benchmarks.log 60 "$python" -m pytest -q benchmarks -k cuda \
-  --benchmark-max-time=0.2 --benchmark-min-rounds=3 --benchmark-json "$out/benchmarks.json"
-stage memory benchmarks.log 20 "$python" -m benchmarks.memory --json "$out/memory.json"
+stage streams tests.log 60 "${pytest[@]}" tests/test_gpu.py
+stage benchmarks benchmarks.log 110 "$python" -m pytest -q -p no:cacheprovider benchmarks \
+  --results "$out/speed-cuda.json"
+stage memory benchmarks.log 20 "$python" -m benchmarks.memory --results "$out/memory-cuda.json"
 
 ! grep -q FAILED "$out/summary.txt"

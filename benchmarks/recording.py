@@ -1,0 +1,25 @@
+"""Which device the benchmarks use, and how their results name the machine and the code."""
+
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf_ext._bench import results
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+MB = 1e6
+
+
+def machine() -> dict[str, Any]:
+    try:
+        commit = subprocess.check_output(
+            ["git", "describe", "--always"],
+            cwd=Path(__file__).parent,
+            text=True,
+            stderr=subprocess.DEVNULL,
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        commit = None
+    return {**results.machine(DEVICE), "commit": commit}

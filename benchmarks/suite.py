@@ -1,0 +1,76 @@
+"""The workloads behind the docs' tables, and who runs beside rlhf_ext in each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER
+from rlhf_ext._bench.workloads import DIFFERENTIABLE, LINEAR, LOSSES, OPS, OVER_LOGITS, Workload
+
+PEERS = "peers"
+EVERYONE = (EAGER, CHUNKED, COMPILED, PEERS)
+GPT2, QWEN = 50_257, 151_936
+REWARDS = ("whiten", "kl_rewards")
+
+
+class Entry(NamedTuple):
+    table: str
+    workload: Workload
+    rivals: tuple[str, ...] = EVERYONE
+
+
+def on_cpu() -> Iterator[Entry]:
+    for shape in [(512, 24), (64, 1024), (8, 32_768), (1024, 16_384)]:
+        yield Entry("scans", Workload("gae", shape))
+    yield Entry("scans", Workload("gae", (64, 1024), lam=1.0))
+    yield Entry("scans", Workload("gae", (64, 1024), holes=True))
+    for op in ("lambda_returns", "discounted_returns"):
+        yield Entry("scans", Workload(op, (64, 1024)))
+    for shape in [(2048, 64), (24, 4096)]:
+        yield Entry("scans", Workload("rollout_gae", shape))
+
+    for op in (*LOSSES, *REWARDS):
+        for shape in [(64, 1024), (256, 4096)]:
+            yield Entry("losses", Workload(op, shape, backward=op in LOSSES))
+
+    for op in OVER_LOGITS:
+        for backward in (False, True):
+            yield Entry("vocabulary", Workload(op, (1024, GPT2), backward))
+    yield Entry("vocabulary", Workload("linear_logprobs", (2048, 768, GPT2), True), (EAGER,))
+
+    for op in OPS:
+        for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
+            for shape in [(1, 8, 8), (8, 768, GPT2)] if op in LINEAR else [(1, 8)]:
+                yield Entry("smallest", Workload(op, shape, backward), (EAGER,))
+
+    for op in ("gae", "whiten", *LOSSES[:3], "token_logprobs_and_entropy"):
+        shape = (1024, GPT2) if op in OVER_LOGITS else (64, 4096)
+        for dtype, mask in [("float32", "bool"), ("bfloat16", "bool"), ("bfloat16", "int64")]:
+            yield Entry("dtypes", Workload(op, shape, op in LOSSES, dtype, mask), ())
+
+    for size in (10, 100, 1000, 10_000):
+        yield Entry("growth", Workload("gae", (size, 10_000)), ())
+        yield Entry("growth", Workload("gae", (10, 1000 * size)), ())
+        yield Entry("growth", Workload("ppo_loss", (size, 10_000), True), ())
+        yield Entry("growth", Workload("token_logprobs", (size, GPT2)), ())
+
+
+def on_gpu() -> Iterator[Entry]:
+    """Those with most to tell come first, should time run out."""
+    quick = (EAGER, CHUNKED, PEERS)
+    logits = Workload("token_logprobs_and_entropy", (8192, QWEN), dtype="bfloat16")
+    yield Entry("gpu", logits, (EAGER, PEERS))
+    for shape in [(4096, 128), (32_768, 8)]:
+        yield Entry("gpu", Workload("gae", shape), quick)
+    yield Entry("gpu", Workload("gae", (16, 65_536)), (CHUNKED, PEERS))
+    yield Entry("gpu", Workload("ppo_loss", (64, 1024), True))
+    # Each of these moves over 128 MB.
+    for op in OPS:
+        shape = (2048, GPT2) if op in OVER_LOGITS else (1024, 32_768)
+        if op in LINEAR:
+            yield Entry("gpu", Workload(op, (8192, 768, GPT2), True, "bfloat16"), quick)
+            continue
+        for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
+            ordered = (
+                shape[::-1] if op in ("gae", "lambda_returns", "discounted_returns") else shape
+            )
+            yield Entry("gpu", Workload(op, ordered, backward), quick)

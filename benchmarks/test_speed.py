@@ -1,0 +1,52 @@
+"""One race for each entry of the suite.
+
+pytest-benchmark drives the rounds. Its own statistics, for `--benchmark-compare`, are of single
+calls of rlhf_ext; all contenders take their turns in the set-up before each of those.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks import peers, suite
+from benchmarks.recording import DEVICE
+from rlhf_ext._bench.contenders import COMPILED, OURS, built_in
+from rlhf_ext._bench.race import Race
+from rlhf_ext._bench.workloads import LINEAR, Inputs
+
+ON_GPU = DEVICE.type == "cuda"
+SECONDS, ROUNDS = (0.1, 15) if ON_GPU else (1.5, 100)
+
+
+def name_of(entry):
+    return f"{entry.table}-{entry.workload}".replace(", ", "-").replace(",", "").replace(" ", "")
+
+
+@pytest.mark.parametrize("entry", list(suite.on_gpu() if ON_GPU else suite.on_cpu()), ids=name_of)
+def test_speed(benchmark, record, entry):
+    table, workload, rivals = entry
+    if benchmark.disabled:  # Only to see that every contender runs, and is right.
+        workload = dataclasses.replace(workload, shape=tuple(min(n, 96) for n in workload.shape))
+    inputs = Inputs(workload, DEVICE)
+    compiled = COMPILED in rivals and not benchmark.disabled
+    contenders = [c for c in built_in(inputs, compiled) if c.name in (OURS, *rivals)]
+    if suite.PEERS in rivals:
+        contenders += peers.contenders(inputs)
+    race = Race(
+        inputs, contenders, SECONDS * (20 if workload.op in LINEAR and not ON_GPU else 1), ROUNDS
+    )
+    if benchmark.disabled:
+        assert race.left_out == {}
+        benchmark(contenders[0].call)
+        return
+
+    def ours():
+        contenders[0].call()
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    benchmark.group = table
+    benchmark.pedantic(ours, setup=race.run_until_ours_has_run, rounds=race.turns_of_ours())
+    race.run()
+    record({"table": table, **race.result()})

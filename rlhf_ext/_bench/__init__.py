@@ -1,0 +1,1 @@
+"""`rlhf-ext bench`, and the parts of it that benchmarks/ builds on."""

@@ -1,0 +1,136 @@
+"""`rlhf-ext bench`: chooses the workloads, races them, and prints each as it ends."""
+
+import argparse
+import itertools
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from rlhf_ext import _backend
+from rlhf_ext._bench import results
+from rlhf_ext._bench.contenders import built_in
+from rlhf_ext._bench.race import Race
+from rlhf_ext._bench.workloads import (
+    DIFFERENTIABLE,
+    DTYPES,
+    LINEAR,
+    MASK_DTYPES,
+    OPS,
+    OVER_LOGITS,
+    Inputs,
+    Workload,
+)
+
+_SECONDS, _ROUNDS = 0.3, 30
+_LEGEND = """
+speed-up  how many times as fast rlhf_ext is as that row; spread: between the quartiles
+GB/s      the bytes of the op's inputs and results over the time, the device's on a GPU
+chunked   the fastest plain PyTorch we can write; it takes padding, but no holes in the mask
+floor     torch copying and summing as many numbers as the op must write and read"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add("--ops", nargs="+", choices=OPS, metavar="OP", help=f"(default: all of {', '.join(OPS)})")
+    add(
+        "--shapes",
+        nargs="+",
+        type=_shape,
+        metavar="AxB",
+        help="rows x tokens; steps x environments for rollout_gae; positions x vocabulary for "
+        "logits; positions x width x vocabulary for the linear ops",
+    )
+    add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1], help="(default: float32)")
+    add("--mask-dtype", choices=MASK_DTYPES, default="bool", help="(default: bool)")
+    add("--forward-only", action="store_true", help="do not time backward")
+    add("--compile", action="store_true", help="add torch.compile, which takes minutes")
+    add("--json", type=_writable, metavar="FILE", help="also write the results to this file")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", text.lower().replace(",", "")):
+        raise argparse.ArgumentTypeError(
+            f"expected two or three positive sizes such as 64x1024, got {text!r}"
+        )
+    return tuple(map(int, text.lower().replace(",", "").split("x")))
+
+
+def _writable(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return path
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
+        raise ValueError(f"--device must be cpu, cuda or cuda:N, got {name!r}")
+    if name == "cpu":
+        return torch.device(name)
+    device = torch.device("cuda", int(name[5:] or 0))
+    if device.index >= torch.cuda.device_count():
+        raise ValueError(f"--device is {name}, but torch sees {torch.cuda.device_count()} GPUs")
+    if cause := _backend.obstacle(device):
+        raise ValueError(f"there are no kernels to time on {device}: {cause}")
+    return device
+
+
+def _default_shapes(op: str, on_gpu: bool) -> list[tuple[int, ...]]:
+    positions = 2048 if on_gpu else 128
+    if op in LINEAR:
+        return [(positions, 768, 50_257)]
+    if op in OVER_LOGITS:
+        return [(positions, 50_257)]
+    if op == "rollout_gae":
+        return [(2048, 64), (24, 4096)]
+    return [(64, 1024), (8192, 1024) if on_gpu else (256, 4096)]
+
+
+def workloads(args: argparse.Namespace, on_gpu: bool) -> list[Workload]:
+    chosen = []
+    for op in dict.fromkeys(args.ops or OPS):
+        rank = 3 if op in LINEAR else 2
+        shapes = [s for s in args.shapes or _default_shapes(op, on_gpu) if len(s) == rank]
+        if args.ops and not shapes:
+            raise ValueError(f"{op} needs a shape of {rank} sizes, and --shapes has none")
+        backward = op in DIFFERENTIABLE and not args.forward_only
+        # Logits are as often read without a gradient: for the old policy and the reference.
+        passes = [False, True] if backward and op in OVER_LOGITS else [backward]
+        for shape, dtype, back in itertools.product(shapes, args.dtypes, passes):
+            chosen.append(Workload(op, shape, back, dtype, args.mask_dtype))
+    for shape in args.shapes or []:
+        if all(workload.shape != shape for workload in chosen):
+            raise ValueError(f"none of --ops takes a shape of {len(shape)} sizes")
+    return chosen
+
+
+def run(args: argparse.Namespace) -> None:
+    device = _device(args.device)
+    on_gpu = device.type == "cuda"
+    chosen = workloads(args, on_gpu)
+    machine = results.machine(device)
+    hardware = machine["gpu"] or "{cpu}, {instruction_set}, {threads} threads".format(**machine)
+    print(f"{hardware}; torch {torch.__version__}\n\n{results.heading(on_gpu)}")
+    measured = []
+    for workload in chosen:
+        try:
+            measured.append(_measure(workload, device, args.compile))
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            raise ValueError(f"{workload} does not fit in memory; give smaller --shapes") from None
+        print(*results.table(measured[-1]), sep="\n", flush=True)
+        if args.json:  # Each time, so that an interrupted run keeps what it has measured.
+            results.write(args.json, machine, measured)
+    print(_LEGEND)
+
+
+def _measure(workload: Workload, device: torch.device, compiled: bool) -> results.Result:
+    inputs = Inputs(workload, device)
+    race = Race(inputs, built_in(inputs, compiled), _SECONDS, _ROUNDS)
+    race.run()
+    return race.result()

@@ -1,0 +1,60 @@
+"""The ways to compute a workload that need nothing but torch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rlhf_ext
+from rlhf_ext._bench import chunked, eager
+from rlhf_ext._bench.workloads import LINEAR, SCANS, Inputs, Results
+
+OURS, EAGER, CHUNKED, COMPILED, FLOOR = "rlhf_ext", "eager", "chunked", "torch.compile", "floor"
+
+
+@dataclasses.dataclass
+class Contender:
+    name: str
+    call: Callable[[], Any]  # This alone is timed.
+    # From what `call` returned to the op's results; None for each that it does not offer.
+    read: Callable[[Any], tuple[Tensor | None, ...]] = tuple
+
+
+def running(name: str, function: Callable[..., Any], inputs: Inputs) -> Contender:
+    """A contender with the op's own signature."""
+    return Contender(name, lambda: inputs.run(function))
+
+
+def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
+    op = inputs.workload.op
+    functions = {OURS: getattr(rlhf_ext, op), EAGER: getattr(eager, op)}
+    if op in SCANS and not inputs.workload.holes:
+        functions[CHUNKED] = getattr(chunked, op)
+    # Tracing a Python loop over time would unroll it, and take hours.
+    traceable = functions.get(CHUNKED) if op in SCANS else functions[EAGER]
+    if compiled and traceable:
+        torch.compiler.reset()
+        functions[COMPILED] = torch.compile(traceable, dynamic=False, fullgraph=True)
+    return [running(name, function, inputs) for name, function in functions.items()]
+
+
+def floor(inputs: Inputs, results: Results) -> Contender | None:
+    """Copies a full-size input for each full-size result, and sums the others.
+
+    The copies are new tensors, so they pay for fresh pages as any op of torch's does.
+    """
+    if inputs.workload.op in LINEAR:
+        return None  # Their limit is arithmetic.
+    shape = inputs.workload.shape
+    sources = [x.detach() for x in inputs.args if x.shape == shape]
+    if inputs.workload.op == "rollout_gae":
+        sources = sources[:-2]
+    elif inputs.args[-1].shape == shape:
+        sources = sources[:-1]  # Flags are left out, which only lowers the floor.
+    dtypes = [x.dtype for x in results if x.shape == shape]
+    copied, summed = list(zip(sources, dtypes, strict=False)), sources[len(dtypes) :]
+    return Contender(
+        FLOOR, lambda: ([x.to(dtype, copy=True) for x, dtype in copied], [x.sum() for x in summed])
+    )

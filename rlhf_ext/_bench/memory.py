@@ -1,0 +1,42 @@
+"""How far memory rises while something runs."""
+
+import ctypes
+import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+
+@dataclasses.dataclass
+class Peak:
+    bytes: int | None = None  # None where the system cannot say.
+
+
+def _resident(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[Peak]:
+    """On CPU that is the process's resident set as Linux counts it, so nothing can hide from it."""
+    peak = Peak()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        start = torch.cuda.memory_allocated(device)
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated(device) - start
+        return
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would be reused unseen.
+        Path("/proc/self/clear_refs").write_text("5")
+        _resident("VmHWM")
+    except (AttributeError, OSError, IndexError):
+        yield peak
+        return
+    start = _resident("VmRSS")
+    yield peak
+    peak.bytes = max(_resident("VmHWM") - start, 0)

@@ -1,0 +1,113 @@
+"""What is timed: an op, a shape and dtypes, and seeded random inputs for them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SCANS = ("gae", "lambda_returns", "discounted_returns", "rollout_gae")
+LOSSES = ("masked_kl", "ppo_loss", "value_loss", "masked_reduce")
+OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl")
+LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy")
+OPS = (*SCANS, "whiten", "kl_rewards", *LOSSES, *OVER_LOGITS, *LINEAR)
+DIFFERENTIABLE = (*LOSSES, *OVER_LOGITS, *LINEAR)
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+MASK_DTYPES = ("bool", "int64", "float32")
+
+Results = tuple[Tensor, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    op: str
+    # Rows x tokens; steps x environments; positions x vocabulary; positions x width x vocabulary.
+    shape: tuple[int, ...]
+    backward: bool = False
+    dtype: str = "float32"
+    mask_dtype: str = "bool"
+    holes: bool = False  # A tenth of the tokens are masked at random, besides the padding.
+    lam: float = 0.95
+
+    def __str__(self) -> str:
+        parts = [self.op, " x ".join(f"{size:,}" for size in self.shape), self.dtype]
+        parts += [f"{self.mask_dtype} mask"] * (self.mask_dtype != "bool")
+        parts += [f"lam {self.lam:g}"] * (self.lam != Workload.lam)
+        parts += ["holes"] * self.holes + ["with backward"] * self.backward
+        return ", ".join(parts)
+
+
+class Inputs:
+    """A workload's arguments, in the order and under the names that its op takes."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        self._generator = torch.Generator(device).manual_seed(0)
+        over_vocabulary = workload.op in (*OVER_LOGITS, *LINEAR)
+        self.args = self._over_vocabulary() if over_vocabulary else self._per_token()
+        self.options: dict[str, Any] = {
+            "gae": {"gamma": 1.0, "lam": workload.lam},
+            "lambda_returns": {"gamma": 1.0, "lam": workload.lam},
+            "discounted_returns": {"gamma": 0.99},
+            "rollout_gae": {"dim": 0, "gamma": 0.99, "lam": workload.lam},
+            "kl_rewards": {"beta": 0.1},
+        }.get(workload.op, {})
+        trained = self.args[: 2 if workload.op in LINEAR else 1] if workload.backward else ()
+        self.trained = [x.requires_grad_() for x in trained]
+        self._upstream: list[Tensor] = []
+
+    def run(self, function: Callable[..., Any]) -> Results:
+        """One call of something with the op's signature: its results, then any gradients."""
+        return self.finish(function(*self.args, **self.options))
+
+    def finish(self, returned: Any) -> Results:
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if isinstance(results[-1], dict):
+            results = results[:-1]
+        if not self.trained:
+            return results
+        if results[0].dim() == 0:
+            return *results, *torch.autograd.grad(results[0], self.trained)
+        self._upstream = self._upstream or [self._normal(x.shape).to(x.dtype) for x in results]
+        return *results, *torch.autograd.grad(results, self.trained, self._upstream)
+
+    def _normal(self, shape: tuple[int, ...], spread: float = 1) -> Tensor:
+        x = torch.empty(shape, dtype=getattr(torch, self.workload.dtype), device=self.device)
+        return x.normal_(0, spread, generator=self._generator)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self.device)
+
+    def _flags(self, flags: Tensor) -> Tensor:
+        return flags.to(getattr(torch, self.workload.mask_dtype))
+
+    def _per_token(self) -> Results:
+        op, shape = self.workload.op, self.workload.shape
+        # On a grid, so that no token is within rounding of a clip's edge, where the gradient jumps.
+        a, b, c = (self._normal(shape, 300).round_().div_(1024) for _ in range(3))
+        if op == "rollout_gae":
+            ended = self._uniform(*shape)
+            return a, b, c, self._flags(ended < 0.01), self._flags(ended > 0.99)
+        # Padded on the right, to between half and all of the row.
+        lengths = (1 + self._uniform(shape[0], 1)) * shape[1] / 2
+        keep = torch.arange(shape[1], device=self.device) < lengths
+        if self.workload.holes:
+            keep &= self._uniform(*shape) > 0.1
+        if op == "kl_rewards":
+            return self._normal(shape[:1]), a, b, self._flags(keep)
+        count = {"discounted_returns": 1, "whiten": 1, "masked_reduce": 1}.get(op, 2)
+        return *(a, b, c)[: 3 if op in ("ppo_loss", "value_loss") else count], self._flags(keep)
+
+    def _over_vocabulary(self) -> Results:
+        positions, *width, vocabulary = self.workload.shape
+        tokens = (self._uniform(positions) * vocabulary).long().clamp_(max=vocabulary - 1)
+        # Nothing is masked: rlhf_ext would not read those logits, which would flatter it.
+        mask = self._flags(torch.ones(positions, device=self.device))
+        if width:
+            weight = self._normal((vocabulary, *width), 3 / width[0] ** 0.5)
+            return self._normal((positions, *width)), weight, tokens, mask
+        logits = self._normal((positions, vocabulary), 3)
+        if self.workload.op == "exact_kl":
+            return logits, self._normal(logits.shape).add_(logits), mask
+        return logits, tokens, mask
