@@ -19,7 +19,7 @@ def _transitions(inputs: Inputs) -> tuple[Tensor, ...] | None:
     """A scan's inputs as `[N, T]` rewards, values, next values, terminated and done."""
     if inputs.workload.op == "rollout_gae":
         rewards, values, following, terminated, truncated = (x.T.contiguous() for x in inputs.args)
-        return rewards, values, following, terminated.bool(), (terminated | truncated).bool()
+        return rewards, values, following, terminated.bool(), terminated.logical_or(truncated)
     if inputs.workload.op != "gae" or inputs.workload.holes:
         return None
     # Zeroed padding adds nothing to the sums, so no peer has to know of the mask.

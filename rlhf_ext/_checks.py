@@ -285,7 +285,7 @@ def linear_logprobs(
         )
     if bias is not None and batch.beside("bias", bias).shape != shape[:1]:
         raise ValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
-    kind, dtype = batch.device.type, hidden.dtype
+    kind, dtype = "cpu" if hidden.is_cpu else batch.device.type, hidden.dtype
     # As in F.linear, autocast leaves float64 alone.
     if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)

@@ -24,6 +24,8 @@ SHAPES = [
     (3, 64),
     (5, 128),  # CUDA: the longest row within a warp.
     (3, 129),  # The shortest with a barrier.
+    (5, 256),  # CPU: the longest rows that gae reads several at a time.
+    (2, 257),
     (2, 512),  # CPU: exactly one tile.
     (2, 513),
     (2, 1024),  # CUDA: exactly one tile.

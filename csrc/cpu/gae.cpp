@@ -97,46 +97,88 @@ RLHF_INLINE double scan_run(const Tokens<T> run, int size, int room, const Disco
   return discounts.carry(double{run.values[0]}, double{advantages[0]});
 }
 
+// Scans `size` tokens, of which at least one is kept.
+template <class T>
+RLHF_INLINE double scan_kept(const Tokens<T> tokens, const uint8_t* mask, const Extent kept,
+                             int size, const Discounts discounts, double carry) {
+  if (kept.has_holes()) {
+    const auto step_at = [=](auto lanes, int i) {
+      using V = decltype(lanes);
+      return tokens.template step<V>(i, load_flags<V>(mask + i));
+    };
+    return scan_tile(size, step_at, discounts, carry, tokens.results);
+  }
+  tokens.results.clear(0, kept.begin);
+  return with_scan_vector<T>(discounts, [&](auto lanes) {
+    return scan_run<decltype(lanes)>(tokens.from(kept.begin), kept.count, size - kept.begin,
+                                     discounts, carry);
+  });
+}
+
 template <class T>
 class ResponseScanner {
  public:
   RLHF_INLINE double scan(const ScanArgs& args, const Tile& tile, const Discounts& discounts,
                           double carry) {
-    const Results<T> results = results_.of(args, tile);
     const uint8_t* mask = tile.read_mask(args.mask, mask_);
     const Extent kept = args.mask ? extent_of(mask, tile.size) : Extent{0, tile.size, tile.size};
-    if (kept.count == 0) {
-      results.clear(0, tile.size);
-      return carry;
-    }
+    if (kept.count > 0) return scan_kept(read(args, tile), mask, kept, tile.size, discounts, carry);
+    results_.of(args, tile).clear(0, tile.size);
+    return carry;
+  }
 
-    const Tokens<T> tokens{tile.read(args.rewards, rewards_), tile.read(args.values, values_),
-                           results};
-    if (kept.has_holes()) {
-      const auto step_at = [=](auto lanes, int i) {
-        using V = decltype(lanes);
-        return tokens.template step<V>(i, load_flags<V>(mask + i));
-      };
-      return scan_tile(tile.size, step_at, discounts, carry, results);
+  // Whole rows that fit in one tile together: they are read, and their discounts set up, once.
+  __attribute__((flatten)) void scan(const ScanArgs& args, int64_t first_row, int count) {
+    const int length = args.rows.length;
+    const Tile tile{0, first_row * length, count * length};
+    const uint8_t* mask = tile.read_mask(args.mask, mask_);
+    const Tokens<T> tokens = read(args, tile);
+    const Discounts discounts = args.discounts(0);
+    const bool bootstraps = static_cast<bool>(args.final_values);
+    for (int row = count - 1; row >= 0; --row) {
+      const int i = row * length;
+      const Extent kept = extent_of(mask + i, length);
+      if (kept.count == 0) {
+        tokens.results.clear(i, i + length);
+      } else {
+        const double carry = bootstraps ? args.last_carry(first_row + row) : 0;
+        scan_kept(tokens.from(i), mask + i, kept, length, discounts, carry);
+      }
     }
-    results.clear(0, kept.begin);
-    return with_scan_vector<T>(discounts, [&](auto lanes) {
-      return scan_run<decltype(lanes)>(tokens.from(kept.begin), kept.count, tile.size - kept.begin,
-                                       discounts, carry);
-    });
   }
 
  private:
+  RLHF_INLINE Tokens<T> read(const ScanArgs& args, const Tile& tile) {
+    return {tile.read(args.rewards, rewards_), tile.read(args.values, values_),
+            results_.of(args, tile)};
+  }
+
   Buffer<T> rewards_, values_;
   Buffer<uint8_t> mask_;
   ResultBuffers<T> results_;
 };
 
+template <class T>
+void scan_responses(const ScanArgs& args, Context& context) {
+  const Rows& rows = args.rows;
+  const bool adjoin = !rows.offsets && !(args.rewards.gap | args.values.gap | args.mask.gap);
+  if (!adjoin || args.lams || rows.length > kTile / 2)
+    return scan_rows<ResponseScanner<T>>(args, context);
+  in_parallel(context, rows.count, rows.length, [&](int64_t begin, int64_t end) {
+    ResponseScanner<T> scanner;
+    const int each = kTile / rows.length;
+    for (; end > begin; end -= each) {
+      const int count = lesser(each, end - begin);
+      scanner.scan(args, end - count, count);
+    }
+  });
+}
+
 }  // namespace
 
 void gae(const ScanArgs& args, Context& context) {
   with_compute_type(args.compute,
-                    [&](auto zero) { scan_rows<ResponseScanner<decltype(zero)>>(args, context); });
+                    [&](auto zero) { scan_responses<decltype(zero)>(args, context); });
 }
 
 }  // namespace rlhf::RLHF_ISA

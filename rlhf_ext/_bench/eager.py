@@ -53,7 +53,7 @@ def rollout_gae(
     """Time comes first, whatever `dim` says."""
     values = wide(values)
     deltas = rewards + gamma * wide(next_values) * terminated.logical_not() - values
-    decays = gamma * lam * (terminated | truncated).logical_not()
+    decays = gamma * lam * terminated.logical_or(truncated).logical_not()
     advantages = torch.empty_like(values)
     advantage = torch.zeros_like(values[0])
     for t in reversed(range(len(rewards))):

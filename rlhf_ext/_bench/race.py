@@ -66,8 +66,8 @@ class Race:
         found = contender.read(returned)
         pairs = [(x, y) for x, y in zip(found, wanted, strict=True) if x is not None]
         for x, y in pairs:
-            if not (error := _error(x, y)) <= self._tolerance(y):
-                return f"wrong result, by {error:.2g} of the largest value"
+            if not (off := _error(x, y)) <= self._tolerance(y):
+                return f"wrong result, by {off:.2g} of the largest value"
         return None if pairs else "no result"
 
     def _tolerance(self, wanted: Tensor) -> float:

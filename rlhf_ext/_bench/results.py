@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 import platform
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rlhf_ext import __version__, _backend
+from rlhf_ext import __version__, _cpu
 from rlhf_ext._bench.contenders import OURS
 from rlhf_ext._bench.workloads import Workload
 
@@ -31,7 +32,7 @@ def machine(device: torch.device) -> dict[str, Any]:
         "date": datetime.date.today().isoformat(),
         "cpu": _read("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
         "threads": torch.get_num_threads(),
-        "instruction_set": _backend.cpu.instruction_set(),
+        "instruction_set": _cpu.instruction_set(),
         "huge_pages": _read("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "versions": {
@@ -57,8 +58,8 @@ def workload_of(result: Result) -> Workload:
 def figure(x: float, digits: int = 3) -> str:
     """Rounded to significant digits, and never in scientific notation."""
     rounded = float(f"{x:.{digits}g}")
-    whole = len(str(int(rounded))) if rounded >= 1 else 0
-    return f"{rounded:,.{max(digits - whole, 0)}f}"
+    decimals = digits - 1 - math.floor(math.log10(rounded)) if rounded else 0
+    return f"{rounded:,.{max(decimals, 0)}f}"
 
 
 def heading(on_gpu: bool) -> str:

@@ -61,10 +61,14 @@ def _linear_logprobs(
     rest = (tokens, mask, *_checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature))
     if not _backend.serves(hidden):
         return checked_linear_logprobs(hidden, weight, bias, *rest, entropy)
-    if not torch.compiler.is_compiling() and (results := _at_once(hidden, weight, bias, *rest)):
+    trained = torch.is_grad_enabled() and (
+        hidden.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if not torch.compiler.is_compiling() and (
+        results := _at_once(hidden, weight, bias, *rest, trained)
+    ):
         return results
-    trained = hidden.requires_grad or weight.requires_grad
-    if torch.is_grad_enabled() and (trained or (bias is not None and bias.requires_grad)):
+    if trained:
         return apply(_Differentiable, hidden, weight, bias, rest)
     return _backend.ops.linear_logprobs(hidden, weight, bias, *rest)[:2]
 
@@ -77,35 +81,38 @@ def _at_once(
     mask: Tensor | None,
     temperature: float,
     product: torch.dtype,
+    trained: bool,
 ) -> tuple[Tensor, Tensor] | None:
     """If all the logits and their gradient fit in a chunk, nothing is recomputed. Else None."""
-    count, drop = tokens.numel(), False
-    if mask is not None and _backend.on_host(mask):
-        kept = int(mask.count_nonzero())
+    count, drop = tokens.numel(), mask is not None and _chunks.drops(mask, weight)
+    if mask is not None and (drop or (trained and _backend.on_host(mask))):
+        kept = mask.count_nonzero().item()
         if kept == count:
-            mask = None
-        elif _chunks.drops(mask, weight):
-            count, drop = kept, True
+            mask, drop = None, False
+        elif drop:
+            count = int(kept)
     if 2 * count * weight.shape[0] * product.itemsize > _chunks.CHUNK_BYTES:
         return None
 
-    dtype = result_dtype(hidden, weight, bias)
-    if torch.is_grad_enabled():
+    given = (hidden, weight, bias)
+    if trained:
         hidden, weight = saveable(hidden), saveable(weight)
-    if mask is not None:
+    if mask is not None and (drop or trained):
+        # What a masked position holds would otherwise reach the weight's gradient.
         mask = mask != 0  # Also a copy that autograd may save.
         hidden = hidden[mask] if drop else torch.where(mask.unsqueeze(-1), hidden, 0)
-    factors = [
-        x if x is None or x.dtype == product else x.to(product)
-        for x in (hidden.contiguous(), weight, bias)
-    ]
-    logits = torch.nn.functional.linear(*factors)  # type: ignore[arg-type]
+    mixed = not (
+        hidden.dtype == weight.dtype == product and (bias is None or bias.dtype == product)
+    )
+    if mixed:
+        hidden, weight = hidden.to(product), weight.to(product)
+        bias = None if bias is None else bias.to(product)
+    logits = torch.nn.functional.linear(hidden.contiguous(), weight, bias)
     targets = (tokens[mask], None) if drop else (tokens, mask)
     results = run_on_logits("token_logprobs", logits, *targets, temperature)
     if drop:
-        results = [x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in results]
-    logprobs, entropy = results if results[0].dtype == dtype else (x.to(dtype) for x in results)
-    return logprobs, entropy
+        results = tuple(x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in results)
+    return tuple(x.to(result_dtype(*given)) for x in results) if mixed else results  # type: ignore[return-value]
 
 
 class _Differentiable(torch.autograd.Function):
