@@ -35,9 +35,10 @@ def _free_the_card():
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    on_gpu = DEVICE.type == "cuda"
     if measured := config.stash.get(_MEASURED, []):
-        terminalreporter.write_line(results.heading(DEVICE.type == "cuda"))
-    for line in (line for result in measured for line in results.table(result)):
+        terminalreporter.write_line(results.heading(on_gpu))
+    for line in (line for result in measured for line in results.table(result, on_gpu)):
         terminalreporter.write_line(line)
 
 

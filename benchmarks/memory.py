@@ -47,8 +47,8 @@ def main() -> None:
     for run in [*runs, (OURS, ops[1], 10 * args.tokens)]:
         rows.append(measure(*run))
         print(rows[-1], flush=True)
-    if args.results:
-        results.write(args.results, machine(), rows)
+        if args.results:
+            results.write(args.results, machine(), rows)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import functools
 import importlib.metadata
-import importlib.util
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -142,7 +142,8 @@ def liger_kernel(inputs: Inputs) -> Iterator[Contender]:
     op = inputs.workload.op
     if inputs.device.type != "cuda":
         return
-    if op in LINEAR:
+    # On Hopper it has no kernel without its `cutedsl` extra.
+    if op in LINEAR and (torch.cuda.get_device_capability() != (9, 0) or find_spec("cutlass")):
         from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
             LigerFusedLinearScaledCrossEntropyFunction as Function,
         )
@@ -177,7 +178,7 @@ def rl_triton(inputs: Inputs) -> Iterator[Contender]:
 INSTALLED = [
     peer
     for peer in (verl, torchrl, stable_baselines3, trl, liger_kernel, rl_triton)
-    if importlib.util.find_spec(peer.__name__)
+    if find_spec(peer.__name__)
 ]
 
 

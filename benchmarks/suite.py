@@ -55,14 +55,12 @@ def on_cpu() -> Iterator[Entry]:
 
 
 def on_gpu() -> Iterator[Entry]:
-    """Those with most to tell come first, should time run out."""
+    """Those that wait for a compiler come last, should time run out."""
     quick = (EAGER, CHUNKED, PEERS)
     logits = Workload("token_logprobs_and_entropy", (8192, QWEN), dtype="bfloat16")
     yield Entry("gpu", logits, (EAGER, PEERS))
     for shape in [(4096, 128), (32_768, 8)]:
         yield Entry("gpu", Workload("gae", shape), quick)
-    yield Entry("gpu", Workload("gae", (16, 65_536)), (CHUNKED, PEERS))
-    yield Entry("gpu", Workload("ppo_loss", (64, 1024), True))
     # Each of these moves over 128 MB.
     for op in OPS:
         shape = (2048, GPT2) if op in OVER_LOGITS else (1024, 32_768)
@@ -74,3 +72,5 @@ def on_gpu() -> Iterator[Entry]:
                 shape[::-1] if op in ("gae", "lambda_returns", "discounted_returns") else shape
             )
             yield Entry("gpu", Workload(op, ordered, backward), quick)
+    yield Entry("gpu", Workload("gae", (16, 65_536)), (CHUNKED, PEERS))
+    yield Entry("gpu", Workload("ppo_loss", (64, 1024), True))

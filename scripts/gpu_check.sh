@@ -32,10 +32,10 @@ TORCH_CUDA_ARCH_LIST=$arch stage build build.log 120 "$python" setup.py build_ex
 pytest=("$python" -m pytest -q -m "gpu and not download" -p no:cacheprovider --tb=short)
 export OMP_NUM_THREADS=2
 
-stage tests tests.log 240 "${pytest[@]}" --ignore tests/test_gpu.py &
+stage tests tests.log 220 "${pytest[@]}" --ignore tests/test_gpu.py &
 for tool in memcheck racecheck synccheck; do
   # Without torch's cache each tensor is an allocation of its own, so an overrun is out of bounds.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" "$tool.log" 240 \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" "$tool.log" 220 \
     compute-sanitizer --tool "$tool" --error-exitcode 9 --kernel-name kns=rlhf \
     "${pytest[@]}" tests/ops \
     -k "against_the_loop and not option or unfused or every_skew or empty or bad_offsets" &

@@ -26,6 +26,9 @@ extern const Kernels kKernels;
 namespace bindings {
 namespace {
 
+constexpr uintptr_t kHugePage = 2 << 20;
+constexpr int64_t kHugePagesFrom = 2 * kHugePage;
+
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
@@ -74,8 +77,7 @@ void* backend::stream(int) { return nullptr; }
 // asks for huge pages from the same size on. It is only advice, and refusing it is harmless.
 void backend::allocated([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (bytes < int64_t{2 * kHugePage}) return;
+  if (bytes < kHugePagesFrom) return;
   const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
   const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
@@ -91,6 +93,11 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", &supported);
   module.def("instruction_set", [] { return current.load()->name; });
   module.def("use_instruction_set", &use);
+  // For the benchmarks' floor, which must allocate as the ops do.
+  module.attr("huge_pages_from") = kHugePagesFrom;
+  module.def("ask_for_huge_pages", [](uintptr_t address, int64_t bytes) {
+    backend::allocated(reinterpret_cast<void*>(address), bytes);
+  });
 }
 
 }  // namespace bindings

@@ -26,7 +26,9 @@ template <class T, class Body>
 RLHF_INLINE auto with_scan_vector(const Discounts& discounts, Body body) {
   constexpr double kFloatsUpToDecay = 0.951;
   if constexpr (sizeof(T) == 4 && kLanes<Floats> >= 8) {
-    if (discounts.decay <= kFloatsUpToDecay) return body(Floats{});
+    // Under a steeper discount the advantages outgrow the returns, which they would then swamp.
+    const bool gentle = 2 * (1 - discounts.gamma) <= 1 - discounts.decay;
+    if (gentle && discounts.decay <= kFloatsUpToDecay) return body(Floats{});
   }
   return body(Doubles{});
 }

@@ -39,7 +39,10 @@ class Clock:
         return self.once(call, math.ceil(_BURST_SECONDS / expected))
 
     def on_device(self, call: Callable[[], object], expected: float) -> float | None:
-        """Seconds between two events around one call, with a cold cache. None on CPU."""
+        """Seconds between two events around one call, with a cold cache.
+
+        None on CPU, and for a call that keeps the device waiting for the host.
+        """
         if self._flush is None:
             return None
         with torch.cuda.device(self._device):
@@ -50,5 +53,6 @@ class Clock:
             start.record()
             call()
             end.record()
+            waited_for_host = start.query()
             end.synchronize()
-        return start.elapsed_time(end) / 1e3
+        return None if waited_for_host else start.elapsed_time(end) / 1e3

@@ -26,7 +26,8 @@ from rlhf_ext._bench.workloads import (
 _SECONDS, _ROUNDS = 0.3, 30
 _LEGEND = """
 speed-up  how many times as fast rlhf_ext is as that row; spread: between the quartiles
-GB/s      the bytes of the op's inputs and results over the time, the device's on a GPU
+GB/s      the bytes of the op's inputs and results over the time, the device's on a GPU. They
+          include the padding, a quarter of each row on average, whose inputs the CPU kernels skip
 chunked   the fastest plain PyTorch we can write; it takes padding, but no holes in the mask
 floor     torch copying and summing as many numbers as the op must write and read"""
 
@@ -123,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
             if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
                 raise
             raise ValueError(f"{workload} does not fit in memory; give smaller --shapes") from None
-        print(*results.table(measured[-1]), sep="\n", flush=True)
+        print(*results.table(measured[-1], on_gpu), sep="\n", flush=True)
         if args.json:  # Each time, so that an interrupted run keeps what it has measured.
             results.write(args.json, machine, measured)
     print(_LEGEND)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from rlhf_ext import _cpu
 from rlhf_ext._bench import chunked, eager
 from rlhf_ext._bench.workloads import LINEAR, SCANS, Inputs, Results
 
@@ -40,10 +41,18 @@ def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
     return [running(name, function, inputs) for name, function in functions.items()]
 
 
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if not x.is_cpu or x.numel() * dtype.itemsize < _cpu.huge_pages_from:
+        return x.to(dtype, copy=True)
+    copy = torch.empty_like(x, dtype=dtype)
+    _cpu.ask_for_huge_pages(copy.data_ptr(), copy.nbytes)
+    return copy.copy_(x)
+
+
 def floor(inputs: Inputs, results: Results) -> Contender | None:
     """Copies a full-size input for each full-size result, and sums the others.
 
-    The copies are new tensors, so they pay for fresh pages as any op of torch's does.
+    The copies are new tensors, allocated as the op's results are.
     """
     if inputs.workload.op in LINEAR:
         return None  # Their limit is arithmetic.
@@ -56,5 +65,5 @@ def floor(inputs: Inputs, results: Results) -> Contender | None:
     dtypes = [x.dtype for x in results if x.shape == shape]
     copied, summed = list(zip(sources, dtypes, strict=False)), sources[len(dtypes) :]
     return Contender(
-        FLOOR, lambda: ([x.to(dtype, copy=True) for x, dtype in copied], [x.sum() for x in summed])
+        FLOOR, lambda: ([_copy(x, dtype) for x, dtype in copied], [x.sum() for x in summed])
     )

@@ -37,7 +37,7 @@ class Race:
     ) -> None:
         self._inputs, self._rounds, self._round = inputs, rounds, 0
         self._clock = Clock(inputs.device)
-        wanted = tuple(x.detach() for x in inputs.run(getattr(reference, inputs.workload.op)))
+        wanted = _expected(inputs)
         self._bytes = sum(x.nbytes for x in (*inputs.args, *wanted))
         self.left_out: dict[str, str] = {}
         self._runners = []
@@ -66,14 +66,14 @@ class Race:
         found = contender.read(returned)
         pairs = [(x, y) for x, y in zip(found, wanted, strict=True) if x is not None]
         for x, y in pairs:
-            if not (off := _error(x, y)) <= self._tolerance(y):
+            if not (off := _error(x, y)) <= self._tolerance(y if contender.name == OURS else x, y):
                 return f"wrong result, by {off:.2g} of the largest value"
         return None if pairs else "no result"
 
-    def _tolerance(self, wanted: Tensor) -> float:
-        """Enough for any order of summation, and for a gradient or a product in 16 bits."""
-        coarse = self._inputs.args[0] if self._inputs.workload.op in LINEAR else wanted
-        return max(2e-4, 4 * torch.finfo(coarse.dtype).eps)
+    def _tolerance(self, *results: Tensor) -> float:
+        """Enough for any order of summation, and for a result or a product in 16 bits."""
+        product = self._inputs.args[: self._inputs.workload.op in LINEAR]
+        return max(2e-4, *(4 * torch.finfo(x.dtype).eps for x in (*results, *product)))
 
     def run(self) -> None:
         """Takes all the rounds that are left."""
@@ -117,6 +117,15 @@ class Race:
             "contenders": measured,
             "left_out": self.left_out,
         }
+
+
+def _expected(inputs: Inputs) -> Results:
+    twin = getattr(reference, inputs.workload.op)
+    if inputs.workload.backward or not inputs.workload.op.startswith("token_logprobs"):
+        return tuple(x.detach() for x in inputs.run(twin))
+    # The twin holds several float64 copies of the logits it is given.
+    blocks = zip(*(x.split(512) for x in inputs.args), strict=True)
+    return tuple(map(torch.cat, zip(*(inputs.finish(twin(*b)) for b in blocks), strict=True)))
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:

@@ -67,7 +67,7 @@ def heading(on_gpu: bool) -> str:
     return _row("", names)
 
 
-def table(result: Result) -> Iterator[str]:
+def table(result: Result, on_gpu: bool) -> Iterator[str]:
     yield str(workload_of(result))
     ours = result["contenders"][OURS]["call_us"][1]
     for name, measured in result["contenders"].items():
@@ -75,7 +75,7 @@ def table(result: Result) -> Iterator[str]:
         device, peak = measured["device_us"], measured["peak_bytes"]
         cells = [figure(median), f"{(high - low) / median:.0%}"]
         cells.append("" if name == OURS else figure(median / ours, 2))
-        cells += [figure(device[1])] if device else []
+        cells += [figure(device[1]) if device else "host-bound"] * on_gpu
         cells.append(figure(result["bytes"] / (device[1] if device else median) / 1e3, 2))
         cells.append("-" if peak is None else f"{peak / 1e6:,.1f}")
         yield _row(name, cells)

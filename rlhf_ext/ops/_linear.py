@@ -86,7 +86,7 @@ def _at_once(
     """If all the logits and their gradient fit in a chunk, nothing is recomputed. Else None."""
     count, drop = tokens.numel(), mask is not None and _chunks.drops(mask, weight)
     if mask is not None and (drop or (trained and _backend.on_host(mask))):
-        kept = mask.count_nonzero().item()
+        kept = mask.bool().count_nonzero().item()
         if kept == count:
             mask, drop = None, False
         elif drop:
@@ -99,7 +99,7 @@ def _at_once(
         hidden, weight = saveable(hidden), saveable(weight)
     if mask is not None and (drop or trained):
         # What a masked position holds would otherwise reach the weight's gradient.
-        mask = mask != 0  # Also a copy that autograd may save.
+        mask = saveable(mask.bool())
         hidden = hidden[mask] if drop else torch.where(mask.unsqueeze(-1), hidden, 0)
     mixed = not (
         hidden.dtype == weight.dtype == product and (bias is None or bias.dtype == product)

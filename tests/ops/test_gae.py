@@ -135,7 +135,7 @@ def test_rounding_does_not_add_up_along_a_row(ops):
     assert_within(advantages, -values, 1e-6)
 
 
-@pytest.mark.parametrize("gamma", [1.0, 0.9999, 0.96])
+@pytest.mark.parametrize("gamma", [1.0, 0.9999, 0.976])
 @pytest.mark.parametrize("mean", [0, 100])
 def test_the_longest_memory_that_a_cpu_scans_in_float32_is_accurate(kernels, gamma, mean):
     """Periodic rows, whose rounding errors repeat, and are as large as they get beside the sums."""
@@ -151,6 +151,14 @@ def test_the_longest_memory_that_a_cpu_scans_in_float32_is_accurate(kernels, gam
     across = kernels.rollout_gae(rewards.T, values.T, last, torch.zeros(1200, 16), dim=0, **options)
     for results in (along, [x.T for x in across]):
         check_against_loop(batch, results, rewards, values, gamma, [lam - 1e-9] * 16, last.tolist())
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(0.0, 0.95), (0.9, 1.0)])
+def test_small_returns_under_a_large_critic_are_accurate(ops, gamma, lam):
+    rewards, values = torch.full((2000,), 1e-3), torch.linspace(100, 0, 2000)
+    expected = tensor(oracle.gae(rewards.tolist(), [0.0] * 2000, gamma, 1.0, 0.0))
+    returns = ops.lambda_returns(rewards, values, gamma=gamma, lam=lam)
+    assert_within(returns, expected, 1e-5 * 0.05)  # Of the change in value.
 
 
 @pytest.mark.parametrize("length", [5, 8, 15, 24, 33, 70])

@@ -143,3 +143,12 @@ def test_the_other_inputs_may_come_from_inference_mode(rows_per_chunk, rows, fro
         for rest in (inferred, given)
     )
     assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+@pytest.mark.usefixtures("_masked_positions")
+def test_masks_that_torch_itself_can_do_little_with(dtype):
+    name, given = "linear_logprobs", arguments("linear_logprobs")
+    unsigned = {**given, "mask": given["mask"].to(dtype)}
+    found, expected = (results(rlhf_ext.linear_logprobs, name, x) for x in (unsigned, given))
+    assert_same_bits(found, expected)
