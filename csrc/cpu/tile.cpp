@@ -9,9 +9,33 @@ void transform(const From* __restrict from, int count, To* __restrict to, Functi
   for (int i = 0; i < count; ++i) to[i] = function(from[i]);
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// 32 flags of 64 bits to bytes. A saturating pack keeps what is not 0 so, and needs no comparison.
+RLHF_INLINE void pack_flags(const uint64_t* from, uint64_t truth, uint8_t* to) {
+  const auto four = [&](int i) {
+    return load_bytes<__m256i>(from + i) & _mm256_set1_epi64x(truth);
+  };
+  const auto eight = [&](int i) { return _mm256_packs_epi32(four(i), four(i + 4)); };
+  const auto sixteen = [&](int i) { return _mm256_packs_epi32(eight(i), eight(i + 8)); };
+  // The packs work within halves, which end up with alternate pairs.
+  const __m256i bytes = _mm256_packs_epi16(sixteen(0), sixteen(16));
+  const __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+  const __m128i ordered[] = {_mm_unpacklo_epi16(low, high), _mm_unpackhi_epi16(low, high)};
+  memcpy(to, ordered, 16);
+  memcpy(to + 16, ordered + 1, 16);
+}
+#endif
+
 template <class Bits>
 void convert_flags(const Operand& from, int64_t index, int count, uint8_t* to) {
   const Bits truth = truth_bits(from.dtype);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(Bits) == 8) {
+    for (const Bits* flags = from.as<Bits>(); count >= 32; count -= 32, index += 32, to += 32) {
+      pack_flags(flags + index, truth, to);
+    }
+  }
+#endif
   transform(from.as<Bits>() + index, count, to, [=](Bits bits) { return (bits & truth) != 0; });
 }
 
