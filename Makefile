@@ -4,13 +4,16 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := $(VENV)/peers
+HOSTED := tests/integrations
+# Empty packages in place of flash_attn and vllm, without which OpenRLHF does not import.
+STAND_INS := PYTHONPATH=$(CURDIR)/$(HOSTED)/stand_ins
 # Where `make demo` and `make gpu-check` write.
 RUN ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench bench-memory bench-trainer bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-integrations lint format bench bench-memory bench-trainer bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -18,6 +21,13 @@ demo: $(VENV)/.installed
 test: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -q $(ARGS)
 	$(BIN)/python -m pytest -q benchmarks --benchmark-disable
+
+# verl and TorchRL need different releases of tensordict.
+test-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
+	$(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_verl.py $(HOSTED)/test_trl.py $(HOSTED)/test_trl_ppo.py
+	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
+	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl sb3 rsl_rl trl)
+	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .
@@ -30,8 +40,8 @@ format: $(VENV)/.lint-tools
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(NATIVE)
 
-bench: $(PEERS)/bench/.installed
-	$(PEERS)/bench/bin/python -m pytest -q benchmarks $(ARGS)
+bench: $(PEERS)/torchrl/.installed
+	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks $(ARGS)
 
 bench-memory: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.memory $(ARGS)
@@ -39,16 +49,21 @@ bench-memory: $(VENV)/.test-tools
 bench-trainer: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.trainer $(ARGS)
 
+bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
+	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
+	$(PEERS)/torchrl/bin/python -m benchmarks.hosts torchrl sb3 rsl_rl $(if $(INTO),--results $(INTO)/hosts-torchrl-cpu.json)
+
 # Replaces the CPU results that the docs show.
 bench-record: export CUDA_VISIBLE_DEVICES :=
 bench-record:
 	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
+	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 
-bench-report: $(PEERS)/bench/.installed
-	$(PEERS)/bench/bin/python -m benchmarks.report
+bench-report: $(PEERS)/torchrl/.installed
+	$(PEERS)/torchrl/bin/python -m benchmarks.report
 
 # With the Python and torch that are already installed: no venv, no network.
 gpu-check:

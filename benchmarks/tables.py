@@ -1,0 +1,195 @@
+"""The docs' tables and figures as Markdown, from benchmarks/results. Each has a block's name."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER, FLOOR, OURS
+from rlhf_ext._bench.results import Result, figure
+
+RESULTS = Path(__file__).with_name("results")
+_BUILT_IN = (OURS, EAGER, CHUNKED, COMPILED, FLOOR)
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def races(table: str, device: str = "cpu") -> list[Result]:
+    return [race for race in load(f"speed-{device}")["results"] if race["table"] == table]
+
+
+def median(race: Result, name: str = OURS) -> float:
+    return race["contenders"][name]["call_us"][1]
+
+
+def find(table: str, op: str, shape: Sequence[int]) -> Result:
+    """The first race of that op and shape."""
+    return next(r for r in races(table) if (r["op"], r["shape"]) == (op, list(shape)))
+
+
+def fastest_peer(race: Result) -> str | None:
+    peers = [name for name in race["contenders"] if name not in _BUILT_IN]
+    return min(peers, key=lambda name: median(race, name), default=None)
+
+
+def ratio(race: Result, name: str | None) -> str:
+    return figure(median(race, name) / median(race), 2) if name in race["contenders"] else ""
+
+
+def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int) -> str:
+    """The first `text` columns are aligned left, and the rest right."""
+    rule = ["---"] * text + ["--:"] * (len(headings) - text)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
+
+
+def _shape(sizes: Sequence[int]) -> str:
+    return " x ".join(f"{size:,}" for size in sizes)
+
+
+def _op(race: Result) -> str:
+    notes = ["with backward"] * race["backward"] + ["holes"] * race["holes"]
+    notes += [f"lam {race['lam']:g}"] * (race["lam"] != 0.95)
+    return ", ".join([f"`{race['op']}`", *notes])
+
+
+def _time(race: Result) -> str:
+    low, middle, high = race["contenders"][OURS]["call_us"]
+    return f"{figure(middle)} ± {(high - low) / middle / 2:.0%}"
+
+
+def _against_all(table: str, device: str = "cpu") -> str:
+    found = races(table, device)
+    names = [name for name in _BUILT_IN[1:] if any(name in race["contenders"] for race in found)]
+    on_device = ["on the device, µs", "the floor's"] * (device == "cuda")
+
+    def row(race: Result) -> list[str]:
+        peer = fastest_peer(race)
+        cells = [_op(race), _shape(race["shape"]), _time(race)]
+        for name in (OURS, FLOOR)[: len(on_device)]:
+            quartiles = race["contenders"].get(name, {}).get("device_us")
+            cells.append(figure(quartiles[1]) if quartiles else "")
+        cells += [ratio(race, name) for name in names]
+        return [*cells, f"{ratio(race, peer)} ({peer})" if peer else ""]
+
+    return _markdown(["op", "shape", "µs", *on_device, *names, "fastest peer"], map(row, found), 2)
+
+
+def _described(name: str) -> str:
+    machine = load(name)["machine"]
+    cpu = "{threads} threads of an {cpu} ({instruction_set})".format(**machine)
+    versions = ", ".join(f"{package} {number}" for package, number in machine["versions"].items())
+    return f"{machine['gpu'] or cpu}, at commit {machine['commit']}: {versions}."
+
+
+def smallest() -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for race in races("smallest"):
+        key = (f"`{race['op']}`", _shape(race["shape"]))
+        cells.setdefault(key, []).extend([figure(median(race)), ratio(race, EAGER)])
+    rows = ([*key, *found, "", ""][:6] for key, found in cells.items())
+    return _markdown(["op", "shape", "forward, µs", "eager", "with backward, µs", "eager"], rows, 2)
+
+
+def _grouped(table: str, key: Callable[[Result], tuple[str, ...]]) -> dict[Any, list[Result]]:
+    groups: dict[Any, list[Result]] = {}
+    for race in races(table):
+        groups.setdefault(key(race), []).append(race)
+    return groups
+
+
+def dtypes() -> str:
+    groups = _grouped("dtypes", lambda race: (_op(race), _shape(race["shape"])))
+    rows = ([*key, *(figure(median(race)) for race in group)] for key, group in groups.items())
+    return _markdown(["op", "shape", "float32, µs", "bfloat16", "and an int64 mask"], rows, 2)
+
+
+def growth() -> str:
+    found = races("growth")
+    series = [found[first::4] for first in range(4)]
+
+    def row(group: list[Result]) -> list[str]:
+        cells = (f"{figure(median(race))} ({figure(median(race, FLOOR))})" for race in group)
+        return [_op(group[0]), " to ".join(_shape(group[i]["shape"]) for i in (0, -1)), *cells]
+
+    headings = ["op", "shapes", "µs (the floor's)", "x 10", "x 100", "x 1,000"]
+    return _markdown(headings, map(row, series), 2)
+
+
+def memory() -> str:
+    def row(run: Result) -> list[str]:
+        megabytes = (f"{run[key]:,.1f}" for key in ("forward_mb", "with_backward_mb"))
+        return [f"`{run['op']}`", _shape(run["shape"]), run["by"], *megabytes]
+
+    headings = ["op", "shape", "by", "forward, MB", "with backward, MB"]
+    return _markdown(headings, map(row, load("memory-cpu")["results"]), 3)
+
+
+def step() -> str:
+    sides = load("step-cpu")["results"]
+
+    def share(side: Result, seconds: float) -> str:
+        return f"{figure(1e3 * seconds)} ({figure(100 * seconds / side['seconds'], 2)}%)"
+
+    ops = sorted(sides[0]["op_seconds"], key=sides[0]["op_seconds"].get, reverse=True)
+    rows = [[f"`{op}`", *(share(side, side["op_seconds"][op]) for side in sides)] for op in ops]
+    rest = (share(side, side["seconds"] - sum(side["op_seconds"].values())) for side in sides)
+    rows.append(["the model, sampling and Adam", *rest])
+    spans = (
+        "{} ({} to {})".format(*(figure(1e3 * s) for s in [x["seconds"], *x["range"]]))
+        for x in sides
+    )
+    rows.append(["the whole step (its range)", *spans])
+    rows.append(
+        ["peak MB beyond the models and Adam's state", *(f"{x['peak_mb']:,}" for x in sides)]
+    )
+    return _markdown(["ms a step", "with the ops", "with log-probs from `log_softmax`"], rows, 1)
+
+
+def gpu() -> str:
+    if not (RESULTS / "speed-cuda.json").exists():
+        return "**GPU speed is unmeasured.** The CUDA kernels have not run on a real GPU."
+    return f"{_described('speed-cuda')}\n\n{_against_all('gpu', 'cuda')}"
+
+
+def hosts() -> str:
+    def row(run: Result) -> list[str]:
+        times = [figure(run[side] / 1e3) for side in ("theirs_us", "ours_us")]
+        gain = figure(run["theirs_us"] / run["ours_us"], 2)
+        return [f"{run['host']} {run['version']}", run["what"], _shape(run["shape"]), *times, gain]
+
+    runs = [run for venv in ("verl", "torchrl") for run in load(f"hosts-{venv}-cpu")["results"]]
+    return _markdown(
+        ["host", "call", "shape", "its own, ms", "ours, ms", "gain"], map(row, runs), 3
+    )
+
+
+def headline() -> str:
+    scan, loss = find("scans", "gae", (64, 1024)), find("losses", "ppo_loss", (256, 4096))
+    logits = find("vocabulary", "token_logprobs_and_entropy", (1024, 50_257))
+    ours, plain = load("memory-cpu")["results"][:2]
+    fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
+    return "\n".join(
+        [
+            f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
+            f"less than the usual Python loop, and {ratio(scan, CHUNKED)} times less than\n"
+            "  the best plain PyTorch we can write.",
+            f"- `ppo_loss` with backward, at 256 x 4,096, is {ratio(loss, EAGER)} times as fast as "
+            f"eager and {ratio(loss, COMPILED)} times `torch.compile`.",
+            f"- Log-probs and entropy are {ratio(logits, EAGER)} times as fast as eager. At "
+            f"{_shape(ours['shape'])} they take {ours['forward_mb']} MB, not "
+            f"{plain['forward_mb']:,.0f} MB.",
+            "- A training step is mostly the model: the ops make a distilgpt2 step "
+            f"{figure(unfused / fused, 2)} times as fast.",
+        ]
+    )
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "machine": lambda: _described("speed-cpu"),
+    "scans": lambda: _against_all("scans"),
+    "losses": lambda: _against_all("losses"),
+    "vocabulary": lambda: _against_all("vocabulary"),
+    **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
+}

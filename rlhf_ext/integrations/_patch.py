@@ -1,0 +1,66 @@
+"""Swaps functions into a host, all of them or none, and out again."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from rlhf_ext.integrations._host import Host, locate
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass
+class Patch:
+    host: Host
+    originals: Mapping[str, Function]  # As Host.load gives them.
+    replacements: Mapping[str, Function]  # By "module:name".
+    registries: Sequence[dict[str, Function]] = ()  # Tables of the host's that hold the functions.
+    applied: bool = False
+
+    def check(self) -> None:
+        for target, original, replacement in self._swaps():
+            if getattr(*locate(target)) not in (original, replacement):
+                raise RuntimeError(
+                    f"something else has replaced {target.replace(':', '.')}, so rlhf_ext has "
+                    f"left {self.host} as it is"
+                )
+
+    def apply(self) -> None:
+        self.check()
+        for target, original, replacement in self._swaps():
+            self._exchange(target, original, replacement)
+        self.applied = True
+
+    def undo(self) -> None:
+        for target, original, replacement in self._swaps():
+            self._exchange(target, replacement, original)
+        self.applied = False
+
+    def _swaps(self) -> list[tuple[str, Function, Function]]:
+        return [
+            (target, self.originals[target.partition(":")[2]], replacement)
+            for target, replacement in self.replacements.items()
+        ]
+
+    def _exchange(self, target: str, old: Function, new: Function) -> None:
+        owner, name = locate(target)
+        # The host's other modules may have imported the function by name.
+        modules = [
+            module
+            for path, module in list(sys.modules.items())
+            if path.partition(".")[0] == self.host.package and isinstance(module, ModuleType)
+        ]
+        for holder in (owner, *modules):
+            if vars(holder).get(name) is old:
+                setattr(holder, name, new)
+        for registry in self.registries:
+            registry.update(
+                {key: new for key, held in registry.items() if held is old and key != "rlhf_ext"}
+            )
+
+
+def announce(*patches: Patch, where: str = "") -> None:
+    names = [target.partition(":")[2] for patch in patches for target in patch.replacements]
+    print(f"rlhf_ext: patched {patches[0].host}{where}: {', '.join(names)}", file=sys.stderr)

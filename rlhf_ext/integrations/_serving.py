@@ -1,0 +1,67 @@
+"""Which calls an adapter serves. The rest go to the host's own code, errors and all."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from rlhf_ext import _backend
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Calls `original` instead if `require`, or an op's own checks, refuse the arguments.
+
+    So the function must change nothing before it has passed them all. None is for a
+    version of the host that lacks the function.
+    """
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                return function(*args, **kwargs)
+            except (ValueError, TypeError):
+                pass  # Outside the handler, an error of the host's is shown alone.
+            return original(*args, **kwargs)  # type: ignore[misc]
+
+        return function if original is None else call
+
+    return decorate
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise ValueError("left to the host")
+
+
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
+    return _backend.obstacle(device) is None
+
+
+def require_plain(first: Tensor, *others: Tensor | None) -> None:
+    """Ordinary tensors where there are kernels, and no gradient wanted but that of `first`."""
+    given = [x for x in others if x is not None]
+    require(
+        all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested for x in (first, *given))
+    )
+    require(first.is_cpu or _has_kernels(first.device))
+    require(not (torch.is_grad_enabled() and any(x.requires_grad for x in given)))
+
+
+def require_wide(*tensors: Tensor) -> torch.dtype:
+    """The dtype in which the host combines these. In 16 bits, only its code rounds as it does."""
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    require(dtype in (torch.float32, torch.float64))
+    return dtype
+
+
+def require_flags(mask: Tensor | None) -> None:
+    """Hosts multiply by a mask, so a fraction in one is a weight."""
+    if mask is not None and mask.is_floating_point():
+        require(torch.equal(mask, mask * mask))

@@ -1,0 +1,1 @@
+"""Only names, so that OpenRLHF imports without a GPU. No test calls any of them."""

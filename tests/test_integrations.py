@@ -1,0 +1,119 @@
+"""What the adapters do without a host. tests/integrations holds them against the real ones."""
+
+import importlib.util
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from build_tools.graph import ROOT
+from rlhf_ext import integrations
+from rlhf_ext.integrations import _host
+from tests import oracle
+
+ADAPTERS = [m.name for m in pkgutil.iter_modules(integrations.__path__) if m.name[0] != "_"]
+
+
+def test_the_adapters():
+    assert ADAPTERS == ["openrlhf", "rsl_rl", "sb3", "torchrl", "trl", "verl"]
+
+
+def test_importing_the_package_looks_for_no_host():
+    code = (
+        "import sys, torch; asked = []\n"
+        "class Spy:\n"
+        "    find_spec = staticmethod(lambda name, *_: asked.append(name.split('.')[0]))\n"
+        "sys.meta_path.insert(0, Spy); import rlhf_ext.integrations; print(*asked)"
+    )
+    asked = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
+    assert "rlhf_ext" in asked
+    assert not {*ADAPTERS, "stable_baselines3", "ray"} & set(asked)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_missing_host_is_named(monkeypatch, adapter):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.delitem(sys.modules, f"rlhf_ext.integrations.{adapter}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=r"needs [\w-]+, which is not installed; .* \d"):
+        importlib.import_module(f"rlhf_ext.integrations.{adapter}")
+
+
+SOURCE = """
+def mean(x, mask, eps=1e-8):
+    assert mask.any(), "empty"
+    if x is None:
+        raise ValueError(f"got {x!r:>8}")
+    return (x * mask).sum() / (mask.sum() + eps)
+"""
+FINGERPRINT = "c424c15b"  # Under every version of Python.
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Loads `mean` from a package of the given source."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "trainer").mkdir()
+
+    def load_from(source, module="formulas"):
+        (tmp_path / "trainer" / f"{module}.py").write_text(source)
+        importlib.invalidate_caches()
+        return _host.Host("trainer", "trainer", "1.0").load({"trainer.formulas:mean": FINGERPRINT})
+
+    yield load_from
+    for name in ("trainer", "trainer.formulas"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("):\n", '):\n    """A docstring."""  # And a comment.\n'),
+        ("(x, mask, eps=1e-8)", "(\n    x: int, mask, eps: float = 0.00000001,\n) -> float"),
+        ('"empty"', '"no token"'),
+        ("got", "was given"),
+    ],
+)
+def test_a_function_that_only_reads_differently_is_accepted(load, old, new):
+    assert load(SOURCE.replace(old, new))["mean"](torch.ones(2), torch.ones(2)) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("1e-8", "1e-6"), (" + eps", " - eps"), ("x, mask,", "mask, x,"), ("def mean", "def average")],
+)
+def test_a_changed_function_is_refused(load, old, new):
+    with pytest.raises(ImportError, match=r"does not have the mean that .* Install trainer 1\.0"):
+        load(SOURCE.replace(old, new))
+
+
+def test_a_moved_module_and_a_missing_dependency_are_told_apart(load):
+    with pytest.raises(ImportError, match="does not have the mean"):
+        load(SOURCE, module="elsewhere")
+    with pytest.raises(ImportError, match=r"installed, but .* No module named 'no_such_kernel'"):
+        load("import no_such_kernel")
+
+
+def test_the_docs_example_for_hand_written_loops():
+    page = (ROOT / "docs" / "integrations.md").read_text("utf-8")
+    (code,) = [c for c in re.findall(r"```python\n(.*?)```", page, re.S) if "next_done" in c]
+    rewards, values = torch.randn(2, 30, 4, dtype=torch.float64)
+    dones, next_done = (torch.rand(30, 4) < 0.2).double(), torch.tensor([0.0, 1, 0, 1])
+    next_value = torch.randn(1, 4, dtype=torch.float64)
+    names = {
+        "args": type("Args", (), {"gamma": 0.9, "gae_lambda": 0.8}),
+        **locals(),
+        "torch": torch,
+    }
+    exec(code, names)
+
+    for env in range(4):
+        starts = sorted({0, *dones[:, env].nonzero().flatten().tolist()})
+        for begin, end in zip(starts, [*starts[1:], 30], strict=True):
+            last = next_value[0, env].item() if end == 30 and not next_done[env] else 0.0
+            episode = (x[begin:end, env].tolist() for x in (rewards, values))
+            expected = oracle.gae(*episode, 0.9, 0.8, last)
+            assert names["advantages"][begin:end, env].tolist() == pytest.approx(expected)
