@@ -22,27 +22,20 @@ class Stopwatch:
         self.seconds: dict[str, float] = collections.defaultdict(float)
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **options: Any) -> Any:
-            trained = [
-                torch.is_tensor(x) and x.requires_grad and torch.is_grad_enabled() for x in args
-            ]
-            # Aliases mark where backward leaves the function: autograd runs later nodes first.
-            aliases = [x.view_as(x) if flag else x for x, flag in zip(args, trained, strict=True)]
+        def wrapper(first: Tensor, *rest: Any, **options: Any) -> Any:
+            trained = first.requires_grad and torch.is_grad_enabled()
+            # Autograd runs later nodes first, so it reaches this alias as it leaves the function.
+            alias = first.view_as(first) if trained else first
             start = now()
-            result = function(*aliases, **options)
+            result = function(alias, *rest, **options)
             self.seconds[name] += now() - start
-            if any(trained):
+            if trained:
                 output = result[0] if isinstance(result, tuple) else result
-                self._time_backward(
-                    name, output, aliases[len(trained) - 1 - trained[::-1].index(True)]
-                )
+                output.register_hook(lambda _: self._add(name, -now()))
+                alias.register_hook(lambda _: self._add(name, now()))
             return result
 
         return wrapper
 
-    def _time_backward(self, name: str, output: Tensor, last_alias: Tensor) -> None:
-        def add(sign: int) -> None:
-            self.seconds[name] += sign * now()
-
-        output.register_hook(lambda _: add(-1))
-        last_alias.register_hook(lambda _: add(1))
+    def _add(self, name: str, seconds: float) -> None:
+        self.seconds[name] += seconds

@@ -7,6 +7,7 @@ from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER
 from rlhf_ext._bench.workloads import DIFFERENTIABLE, LINEAR, LOSSES, OPS, OVER_LOGITS, Workload
 
 PEERS = "peers"
+FLOAT32 = "rlhf_ext, float32"  # On the same numbers, with a bool mask.
 EVERYONE = (EAGER, CHUNKED, COMPILED, PEERS)
 GPT2, QWEN = 50_257, 151_936
 REWARDS = ("whiten", "kl_rewards")
@@ -44,8 +45,8 @@ def on_cpu() -> Iterator[Entry]:
 
     for op in ("gae", "whiten", *LOSSES[:3], "token_logprobs_and_entropy"):
         shape = (1024, GPT2) if op in OVER_LOGITS else (64, 4096)
-        for dtype, mask in [("float32", "bool"), ("bfloat16", "bool"), ("bfloat16", "int64")]:
-            yield Entry("dtypes", Workload(op, shape, op in LOSSES, dtype, mask), ())
+        for mask in ("bool", "int64"):
+            yield Entry("dtypes", Workload(op, shape, op in LOSSES, "bfloat16", mask), (FLOAT32,))
 
     for size in (10, 100, 1000, 10_000):
         yield Entry("growth", Workload("gae", (size, 10_000)), ())

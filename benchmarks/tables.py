@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.suite import FLOAT32
 from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER, FLOOR, OURS
 from rlhf_ext._bench.results import Result, figure
 
@@ -101,8 +102,11 @@ def _grouped(table: str, key: Callable[[Result], tuple[str, ...]]) -> dict[Any, 
 
 def dtypes() -> str:
     groups = _grouped("dtypes", lambda race: (_op(race), _shape(race["shape"])))
-    rows = ([*key, *(figure(median(race)) for race in group)] for key, group in groups.items())
-    return _markdown(["op", "shape", "float32, µs", "bfloat16", "and an int64 mask"], rows, 2)
+    rows = (
+        [*key, *(figure(median(race) / median(race, FLOAT32), 2) for race in group)]
+        for key, group in groups.items()
+    )
+    return _markdown(["op", "shape", "bfloat16", "bfloat16 and an int64 mask"], rows, 2)
 
 
 def growth() -> str:

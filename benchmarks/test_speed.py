@@ -4,14 +4,16 @@ pytest-benchmark drives the rounds. Its own statistics, for `--benchmark-compare
 calls of rlhf_ext; all contenders take their turns in the set-up before each of those.
 """
 
+import copy
 import dataclasses
 
 import pytest
 import torch
 
+import rlhf_ext
 from benchmarks import peers, suite
 from benchmarks.recording import DEVICE
-from rlhf_ext._bench.contenders import COMPILED, OURS, built_in
+from rlhf_ext._bench.contenders import COMPILED, OURS, built_in, running
 from rlhf_ext._bench.race import Race
 from rlhf_ext._bench.workloads import LINEAR, Inputs
 
@@ -23,6 +25,14 @@ def name_of(entry):
     return f"{entry.table}-{entry.workload}".replace(", ", "-").replace(",", "").replace(" ", "")
 
 
+def widened(inputs):
+    wide = copy.copy(inputs)
+    *tensors, mask = (x.detach() for x in inputs.args)
+    wide.args = (*(x.float() if x.is_floating_point() else x for x in tensors), mask.bool())
+    wide.trained = [x.requires_grad_() for x in wide.args[: len(inputs.trained)]]
+    return wide
+
+
 @pytest.mark.parametrize("entry", list(suite.on_gpu() if ON_GPU else suite.on_cpu()), ids=name_of)
 def test_speed(benchmark, record, entry):
     table, workload, rivals = entry
@@ -31,6 +41,8 @@ def test_speed(benchmark, record, entry):
     inputs = Inputs(workload, DEVICE)
     compiled = COMPILED in rivals and not benchmark.disabled
     contenders = [c for c in built_in(inputs, compiled) if c.name in (OURS, *rivals)]
+    if suite.FLOAT32 in rivals:
+        contenders.append(running(suite.FLOAT32, getattr(rlhf_ext, workload.op), widened(inputs)))
     if suite.PEERS in rivals:
         contenders += peers.contenders(inputs)
     race = Race(

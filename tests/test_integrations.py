@@ -1,5 +1,6 @@
 """What the adapters do without a host. tests/integrations holds them against the real ones."""
 
+import functools
 import importlib.util
 import pkgutil
 import re
@@ -8,10 +9,12 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from build_tools.graph import ROOT
 from rlhf_ext import integrations
 from rlhf_ext.integrations import _host
+from rlhf_ext.integrations._serving import softmax_dtype
 from tests import oracle
 
 ADAPTERS = [m.name for m in pkgutil.iter_modules(integrations.__path__) if m.name[0] != "_"]
@@ -88,6 +91,26 @@ def test_a_function_that_only_reads_differently_is_accepted(load, old, new):
 def test_a_changed_function_is_refused(load, old, new):
     with pytest.raises(ImportError, match=r"does not have the mean that .* Install trainer 1\.0"):
         load(SOURCE.replace(old, new))
+
+
+def test_a_stranger_s_wrapper_is_a_change(load):
+    mean = load(SOURCE)["mean"]
+    sys.modules["trainer.formulas"].mean = torch.no_grad()(mean)
+    assert load(SOURCE)["mean"].__wrapped__ is mean
+    sys.modules["trainer.formulas"].mean = functools.wraps(mean)(lambda *args: 2 * mean(*args))
+    with pytest.raises(ImportError, match="does not have the mean"):
+        load(SOURCE)
+
+
+@pytest.mark.parametrize(("autocast", "expected"), [(False, torch.bfloat16), (True, torch.float32)])
+def test_cuda_s_autocast_widens_log_probs_as_it_does_the_host_s(autocast, expected):
+    torch.set_autocast_enabled("cuda", autocast)
+    try:
+        with FakeTensorMode():
+            logits = torch.empty(2, 3, dtype=torch.bfloat16, device="cuda")
+            assert softmax_dtype(logits) == expected
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 def test_a_moved_module_and_a_missing_dependency_are_told_apart(load):

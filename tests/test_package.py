@@ -21,7 +21,8 @@ def test_sdist_to_wheel_without_nvcc(tmp_path):
 
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"rlhf_ext"}
+        folders = {name.split("/")[0].split("-")[0] for name in archive.namelist()}
+        assert folders == {"rlhf_ext", "_rlhf_ext_hooks"}
         archive.extractall(tmp_path / "site")
     check = subprocess.run(
         [sys.executable, ROOT / "tests" / "installs" / "smoke.py", "no-cuda"],

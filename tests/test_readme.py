@@ -1,5 +1,7 @@
 import re
 
+from benchmarks import report
+from benchmarks.tables import BLOCKS
 from build_tools.graph import ROOT
 
 
@@ -16,7 +18,14 @@ def test_links_between_pages_lead_somewhere():
     links = [
         (page, link)
         for page in pages
-        for link in re.findall(r"\]\(([\w/]+\.md)", page.read_text("utf-8"))
+        for link in re.findall(r"\]\(([\w/]+\.(?:md|svg))", page.read_text("utf-8"))
     ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_measured_figures_are_those_of_the_stored_results():
+    """If not, `make bench-report` rewrites them."""
+    pages = [page.read_text("utf-8") for page in report.PAGES]
+    assert {found[1] for text in pages for found in report.BLOCK.findall(text)} == set(BLOCKS)
+    assert [report.rewritten(text) for text in pages] == pages

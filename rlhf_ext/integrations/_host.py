@@ -70,20 +70,32 @@ class Host:
             module, _, name = target.partition(":")
             try:
                 found[name] = getattr(*locate(target))
-                same = fingerprint(found[name]) in known.split()
+                same = self._owns(found[name]) and fingerprint(found[name]) in known.split()
             except ImportError as error:
                 if not f"{module}.".startswith(f"{error.name}."):
                     raise ImportError(
                         f"{self} is installed, but {module} does not import: {error}"
                     ) from error
                 same = False
-            except (AttributeError, OSError, TypeError, SyntaxError):  # Gone, or has no source.
+            except (
+                AttributeError,
+                KeyError,
+                OSError,
+                TypeError,
+                SyntaxError,
+            ):  # Gone, or has no source.
                 same = False
             if not same:
                 changed.append(name)
         if changed:
             raise self.mismatch(changed)
         return found
+
+    def _owns(self, function: Any) -> bool:
+        """The source is that of the innermost function, and would hide a stranger's wrapper."""
+        package = function.__globals__["__name__"].partition(".")[0]
+        inner = getattr(function, "__wrapped__", None)
+        return package in (self.package, "torch") and (inner is None or self._owns(inner))
 
     def mismatch(self, names: list[str]) -> ImportError:
         return ImportError(

@@ -65,3 +65,10 @@ def require_flags(mask: Tensor | None) -> None:
     """Hosts multiply by a mask, so a fraction in one is a weight."""
     if mask is not None and mask.is_floating_point():
         require(torch.equal(mask, mask * mask))
+
+
+def softmax_dtype(logits: Tensor) -> torch.dtype:
+    """That of the host's `log_softmax`, which autocast widens on some devices."""
+    if not torch.is_autocast_enabled(logits.device.type):
+        return logits.dtype
+    return logits.new_empty(0).log_softmax(0).dtype

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from _rlhf_ext_hooks import inherited, openrlhf_worker
 from rlhf_ext.integrations import _ray
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch, announce
@@ -24,6 +25,7 @@ from rlhf_ext.integrations._serving import (
     require_flags,
     require_plain,
     require_wide,
+    softmax_dtype,
 )
 
 __all__ = [
@@ -39,7 +41,7 @@ __all__ = [
 
 _HOST = Host("openrlhf", "openrlhf", "0.11.2")
 _LOSSES, _UTILS = "openrlhf.models.loss", "openrlhf.models.utils"
-_EXPERIENCE = "openrlhf.trainer.ppo_utils.experience_maker"
+_EXPERIENCE = openrlhf_worker.EXPERIENCE
 _GAE = "RemoteExperienceMaker.get_advantages_and_returns"
 _RETURNS = "RemoteExperienceMaker.get_cumulative_returns"
 _THEIRS = _HOST.load(
@@ -126,7 +128,10 @@ def compute_approx_kl(
 @or_host(_THEIRS["log_probs_from_logits"])
 def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     require_plain(logits, labels)
-    return rlhf_ext.token_logprobs(logits, labels).to(logits.dtype)
+    # On a GPU it hands wide logits to FlashAttention's kernel: float32, and -100 is ignored.
+    if logits.is_cuda and logits.element_size() > 2:
+        return rlhf_ext.token_logprobs(logits, labels, labels != -100).float()
+    return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
 
 
 def log_probs_from_logits(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
@@ -268,9 +273,8 @@ def patch() -> None:
         part.check()
     for part in patches:
         part.apply()
-    _ray.warn_if_too_late("openrlhf")
-    _ray.carry("openrlhf", after_importing=("openrlhf.models", _EXPERIENCE))
-    if not _ray.inherited("openrlhf"):
+    _ray.carry("openrlhf")
+    if not inherited("openrlhf"):
         announce(*patches)
 
 
@@ -293,5 +297,5 @@ if __name__ == "__main__":
     # Under its real name, by which the workers will look for these functions.
     importlib.import_module("rlhf_ext.integrations.openrlhf").patch()
     runpy.run_module("openrlhf.cli.train_ppo_ray", run_name="__main__", alter_sys=True)
-elif _ray.inherited("openrlhf"):
+elif inherited("openrlhf"):
     _patch_worker()

@@ -11,7 +11,7 @@ from torch import Tensor
 import rlhf_ext
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch, announce
-from rlhf_ext.integrations._serving import or_host, require_plain
+from rlhf_ext.integrations._serving import or_host, require_plain, softmax_dtype
 
 __all__ = [
     "entropy_from_logits",
@@ -41,12 +41,13 @@ def _compute(
     logprobs, entropy = rlhf_ext.token_logprobs_and_entropy(
         logits, index, row_mask, temperature=temperature
     )
-    # TRL's own kernel gives float32, and its other code the logits' dtype.
+    # TRL's own kernel gives float32, and its other code what `log_softmax` does.
     if hasattr(_utils, "_fused_logprob_entropy") and _utils._supports_trl_loss_kernel(
         logits, index, row_mask
     ):
         return logprobs, entropy
-    return logprobs.to(logits.dtype), entropy.to(logits.dtype)
+    dtype = softmax_dtype(logits)
+    return logprobs.to(dtype), entropy.to(dtype)
 
 
 @or_host(_THEIRS["selective_log_softmax"])

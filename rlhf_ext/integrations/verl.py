@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from _rlhf_ext_hooks import asked_for, inherited
 from rlhf_ext.integrations import _ray
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._overwriting import overwriting_logprobs
@@ -23,6 +24,7 @@ from rlhf_ext.integrations._serving import (
     require_flags,
     require_plain,
     require_wide,
+    softmax_dtype,
 )
 
 __all__ = [
@@ -196,11 +198,11 @@ def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
 
 @or_host(_THEIRS["logprobs_from_logits"])
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
-    """Where verl would use FlashAttention's kernel, as that does; else in the logits' dtype."""
+    """Where verl would use FlashAttention's kernel, as that does; else as `log_softmax` does."""
     require_plain(logits, labels)
     flash = _functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
     if not flash or os.environ.get("VERL_DISABLE_FLASH_ATTN_CE") == "1":
-        return rlhf_ext.token_logprobs(logits, labels).to(logits.dtype)
+        return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
     # That kernel gives float32, ignores a label of -100, and may overwrite the logits.
     compute = overwriting_logprobs if inplace_backward else rlhf_ext.token_logprobs
     return compute(logits, labels, labels != -100).float()
@@ -225,10 +227,8 @@ def patch() -> None:
     if _PATCH.applied:
         return
     _PATCH.apply()
-    if not _ray.asked_for("verl"):
-        _ray.warn_if_too_late("verl")
     _ray.carry("verl")
-    if not _ray.inherited("verl"):
+    if not inherited("verl"):
         announce(_PATCH)
 
 
@@ -239,5 +239,5 @@ def unpatch() -> None:
 
 
 _algorithms.register_policy_loss("rlhf_ext")(compute_policy_loss_vanilla)
-if _ray.asked_for("verl"):
+if asked_for("verl"):
     patch()

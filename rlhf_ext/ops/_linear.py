@@ -12,6 +12,8 @@ from rlhf_ext.ops._autograd import apply, save, saveable, twin_gradients
 from rlhf_ext.ops._vocabulary import fake_results, run_on_logits
 from rlhf_ext.reference._vocabulary import checked_linear_logprobs
 
+_WORTH_A_NODE = 1 << 20  # Elements of a weight whose copy costs more than a step of autograd.
+
 
 def linear_logprobs(
     hidden: Tensor,
@@ -97,6 +99,8 @@ def _at_once(
     given = (hidden, weight, bias)
     if trained:
         hidden, weight = saveable(hidden), saveable(weight)
+        if weight.requires_grad and weight.numel() > _WORTH_A_NODE:
+            weight = apply(_OwnGradient, weight)
     if mask is not None and (drop or trained):
         # What a masked position holds would otherwise reach the weight's gradient.
         mask = saveable(mask.bool())
@@ -113,6 +117,21 @@ def _at_once(
     if drop:
         results = tuple(x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in results)
     return tuple(x.to(result_dtype(*given)) for x in results) if mixed else results  # type: ignore[return-value]
+
+
+class _OwnGradient(torch.autograd.Function):
+    """`F.linear` gives the weight a view as its gradient, which autograd will not add to in place.
+
+    With tied embeddings that costs a third tensor of the weight's size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient if torch.is_grad_enabled() else gradient.detach()
 
 
 class _Differentiable(torch.autograd.Function):

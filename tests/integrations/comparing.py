@@ -28,6 +28,7 @@ def responses(seed, mask_dtype=torch.bool, shape=(12, 37)):
     new = old + 0.7 * torch.randn(shape)
     new[0, 5:9] += torch.tensor([25.0, -25, 12, -12])
     a, b, c = torch.randn(3, *shape)
+    a[0, 5:9] = torch.tensor([1.0, 1, 1, -1])  # Or two huge terms would hide all the others.
     return SimpleNamespace(keep=keep, mask=keep.to(mask_dtype), new=new, old=old, a=a, b=b, c=c)
 
 
@@ -68,5 +69,6 @@ def assert_agrees(ours, theirs, call, trained=None, *, served=True, where=None):
         x, y = torch.as_tensor(x), torch.as_tensor(y)
         assert x.requires_grad == y.requires_grad
         error = 0 if not served else 1e-5 if y.element_size() > 2 else 4 * torch.finfo(y.dtype).eps
-        scale = y.detach().nan_to_num(0, 0, 0).abs().max().item() if y.numel() else 0
-        torch.testing.assert_close(x, y, rtol=0, atol=error * scale, equal_nan=True)
+        # What cancels keeps the rounding of its terms, which the mean size stands for.
+        scale = y.detach().double().nan_to_num(0, 0, 0).abs().mean().item()
+        torch.testing.assert_close(x, y, rtol=error, atol=error * scale, equal_nan=True)

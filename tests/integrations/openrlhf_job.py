@@ -34,16 +34,21 @@ def patched_after(module, pickled=None):
     return report | {"patched": [f.__module__.startswith("rlhf_ext") for f in functions]}
 
 
-def own_hook():
-    import os
+@ray.remote
+def rejoin():
+    """As vLLM's engine does, from a new process with this worker's runtime environment."""
+    import subprocess
 
-    os.environ["OWN_HOOK"] = "ran"
+    context = ray.get_runtime_context()
+    code = f"import ray; ray.init({context.gcs_address!r}, runtime_env={dict(context.runtime_env)})"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":
     import pickle
 
     patch()
-    routes = [(EXPERIENCE,), ("openrlhf.models", pickle.dumps(compute_approx_kl))]
-    with local_ray(runtime_env={"worker_process_setup_hook": own_hook}):
+    with local_ray(runtime_env={"worker_process_setup_hook": "tests.integrations.processes.mark"}):
+        routes = [(EXPERIENCE,), ("openrlhf.models", pickle.dumps(compute_approx_kl))]
         print(json.dumps(ray.get([patched_after.remote(*route) for route in routes])))
+        ray.get(rejoin.remote())

@@ -4,6 +4,7 @@ import functools
 import json
 
 import pytest
+import ray
 import torch
 from openrlhf.models import actor, loss, utils
 from openrlhf.trainer.ppo_utils import experience_maker
@@ -81,6 +82,12 @@ def test_policy_loss(by_token, sizes, correction, dual_clip):
     rest = (batch.old, batch.a, batch.mask, batch.old + 0.6 * batch.b)
     call = lambda cls, leaf: cls(*options, **correction)(leaf, *rest, **sizes)  # noqa: E731
     assert_agrees(ours.PolicyLoss, loss.PolicyLoss, call, batch.new)
+
+
+def test_the_log_ratio_s_limit():
+    rest = (torch.zeros(1, 2), -torch.ones(1, 2), torch.ones(1, 2))
+    call = lambda cls, leaf: cls()(leaf, *rest)  # noqa: E731
+    assert_agrees(ours.PolicyLoss, loss.PolicyLoss, call, torch.tensor([[25.0, 19.0]]))
 
 
 @pytest.mark.parametrize(
@@ -179,6 +186,18 @@ def test_ray_workers_patch_when_they_import_openrlhf_and_no_sooner():
     common = {"torch_came_early": False, "own_hook": "ran"}
     assert reports == [common | {"patched": [True] * 6}, common | {"patched": [True] * 4}]
     assert (done.stdout + done.stderr).count("rlhf_ext: patched") == 1
+
+
+@pytest.mark.parametrize("submitted", [True, False])
+def test_a_hook_that_cannot_be_chained_is_left_alone_with_a_warning(monkeypatch, submitted):
+    key = "worker_process_setup_hook"
+    job = {"runtime_env": {key: "their.hook"} if submitted else {}}
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps(job))
+    monkeypatch.setattr(ray, "init", lambda runtime_env: runtime_env)
+    given = {"env_vars": {"A": "b"}} | ({} if submitted else {key: print})
+    ours.patch()
+    with pytest.warns(RuntimeWarning, match="workers may not be: the job has a"):
+        assert ray.init(runtime_env=given) == given
 
 
 def test_the_launcher_patches_and_runs_openrlhf_s_command():

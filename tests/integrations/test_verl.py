@@ -149,9 +149,11 @@ def test_kl(name, suffix):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("shape", [(7,), (3, 5)])
-def test_logprobs(dtype, shape):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logprobs(dtype, shape, autocast):
     logits, labels = torch.randn(*shape, 301).to(dtype), torch.randint(301, shape)
-    assert_agrees(*pair(NAMES[4]), lambda f, leaf: f(leaf, labels), logits)
+    with torch.autocast("cpu", enabled=autocast):
+        assert_agrees(*pair(NAMES[4]), lambda f, leaf: f(leaf, labels), logits)
 
 
 @pytest.mark.parametrize("overwrite", [True, False])
@@ -209,6 +211,7 @@ def test_patching_after_ray_has_started_warns(monkeypatch):
 def test_a_plain_import_of_verl_registers_the_loss_and_patches_nothing():
     done = run_python(
         "-c",
+        "import sys, verl; assert 'rlhf_ext' not in sys.modules\n"
         "from verl.trainer.ppo.core_algos import get_policy_loss_fn as find\n"
         "print(find('rlhf_ext').__module__, find('vanilla').__module__)",
     )
@@ -221,7 +224,7 @@ import os
 os.environ["VERL_USE_EXTERNAL_PLUGINS"] = "none"
 from verl.trainer.ppo import core_algos
 core_algos.agg_loss = core_algos.compute_rewards
-import rlhf_ext.integrations._verl_plugin
+import _rlhf_ext_hooks.verl_plugin
 print(core_algos.kl_penalty.__module__)
 try:
     core_algos.get_policy_loss_fn("rlhf_ext")()
@@ -235,6 +238,18 @@ def test_a_changed_verl_is_not_patched_and_says_why():
     assert theirs.__name__ in done.stdout
     for stream in (done.stdout, done.stderr):
         assert "verl 0.9.1 does not have the agg_loss that rlhf_ext was tested against" in stream
+
+
+def test_an_rlhf_ext_that_does_not_import_is_reported_and_breaks_nothing():
+    code = "from verl.trainer.ppo.core_algos import kl_penalty as f; print(f.__module__)"
+    done = run_python("-c", code, RLHF_EXT_PATCH="1", RLHF_EXT_CPU="abacus")
+    assert theirs.__name__ in done.stdout
+    assert "has not patched verl: RLHF_EXT_CPU is 'abacus'" in done.stderr
+
+
+def test_the_variable_alone_warns_if_ray_came_first():
+    code = "from tests.integrations.processes import *\nwith local_ray(): import verl"
+    assert "Ray's workers may not be" in run_python("-c", code, RLHF_EXT_PATCH="1").stderr
 
 
 @pytest.mark.parametrize("how", ["patch", "environment"])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import rlhf_ext
+from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext.ops import _chunks
 from tests.batches import NAN, Batch, assert_within, tolerance
 from tests.calls import arguments, assert_same_bits, results
@@ -152,3 +153,21 @@ def test_masks_that_torch_itself_can_do_little_with(dtype):
     unsigned = {**given, "mask": given["mask"].to(dtype)}
     found, expected = (results(rlhf_ext.linear_logprobs, name, x) for x in (unsigned, given))
     assert_same_bits(found, expected)
+
+
+def test_a_tied_embedding_s_two_gradients_add_up_in_place():
+    weight, tokens = torch.randn(50_000, 256, requires_grad=True), torch.arange(4)
+
+    def gradient(module, **options):
+        total = module.linear_logprobs(F.embedding(tokens, weight) / 256, weight, tokens).sum()
+        return torch.autograd.grad(total, weight, **options)[0]
+
+    torch.testing.assert_close(gradient(rlhf_ext), gradient(rlhf_ext.reference))
+    with peak_memory(weight.device) as peak:
+        gradient(rlhf_ext)
+    assert peak.bytes < 2.5 * weight.nbytes
+    found, expected = (
+        torch.autograd.grad(gradient(module, create_graph=True).square().sum(), weight)
+        for module in (rlhf_ext, rlhf_ext.reference)
+    )
+    torch.testing.assert_close(found, expected)

@@ -1,0 +1,33 @@
+"""The entry point that every `import verl` loads. verl hides its errors, so none is left to it."""
+
+import importlib
+import warnings
+from typing import NoReturn
+
+from _rlhf_ext_hooks import after_import, asked_for
+
+_ALGORITHMS = "verl.trainer.ppo.core_algos"
+
+
+def _load_adapter() -> None:
+    """The adapter registers its loss, and patches if the environment asks."""
+    try:
+        importlib.import_module("rlhf_ext.integrations.verl")
+        return
+    except Exception as error:
+        cause = str(error)
+    if asked_for("verl"):
+        warnings.warn(f"rlhf_ext has not patched verl: {cause}", RuntimeWarning, stacklevel=1)
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise ImportError(cause)
+
+    # Whatever went wrong must not break a run that never asks for this loss.
+    algorithms = importlib.import_module(_ALGORITHMS)
+    getattr(algorithms, "POLICY_LOSS_REGISTRY", {}).setdefault("rlhf_ext", refuse)
+
+
+if asked_for("verl"):
+    _load_adapter()
+else:
+    after_import(_ALGORITHMS, _load_adapter)
