@@ -177,7 +177,7 @@ def headline() -> str:
     return "\n".join(
         [
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
-            f"less than the usual Python loop, and {ratio(scan, CHUNKED)} times less than\n"
+            f"as fast as the usual Python loop, and {ratio(scan, CHUNKED)} times as fast as\n"
             "  the best plain PyTorch we can write.",
             f"- `ppo_loss` with backward, at 256 x 4,096, is {ratio(loss, EAGER)} times as fast as "
             f"eager and {ratio(loss, COMPILED)} times `torch.compile`.",
