@@ -69,7 +69,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, call: Loss, rest: tuple[Any, ...]) -> Any:
         name, inputs, options, mask, cu_seqlens, reduction, _ = call
         loss, *made = getattr(_backend.ops, name + "_training")(x, *rest)
-        stats = made.pop(0) if name in STATS else None
+        stats, made = (made[0], made[1:]) if name in STATS else (None, made)
         # `inputs` serve only a second derivative.
         save(ctx, (x, mask, cu_seqlens, *inputs, *made))
         ctx.constants = name, options, reduction, len(inputs)

@@ -37,7 +37,9 @@ def build(sanitizer):
     objects = graph.compile(name, [*targets.CUDA_SOURCES, HERE / "planted.cu"], flags)
     if sanitizer == "address":
         widest = targets.INSTRUCTION_SETS[_backend.cpu.instruction_sets()[-1]]
-        flags = ["-O1", *instrument, *widest, "-DRLHF_ISA=sanitized"]
+        # At -O1, GCC would not fuse the multiply-adds that it does in the real build.
+        fused = ["-ffp-contract=fast", "-fexpensive-optimizations"]
+        flags = ["-O1", *fused, *instrument, *widest, "-DRLHF_ISA=sanitized"]
         objects += graph.compile("address-cpu", targets.CPU_SOURCES, flags)
     output = graph.directory / f"{name}.so"
     graph.link(output, shared + objects, [*instrument, *targets.TORCH_LIBRARIES])
