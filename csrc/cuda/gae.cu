@@ -8,7 +8,6 @@ template <class T>
 class ResponseInputs {
  public:
   static constexpr Episodes kEpisodes = Episodes::kOnePerRow;
-  static constexpr int kBlocks = kBlocksAt80Registers;
 
   __device__ __forceinline__ ResponseInputs(const ScanArgs& args, const Pack& pack)
       : rewards_(args.rewards, pack), values_(args.values, pack), mask_(args.mask, pack) {}

@@ -10,7 +10,6 @@ template <class T, int kCount>
 class RolloutInputs {
  public:
   static constexpr Episodes kEpisodes = Episodes::kMany;
-  [[maybe_unused]] static constexpr int kBlocks = kBlocksAt128Registers;  // Along rows.
 
   // `where` is a Pack or a Stretch.
   template <class Where>

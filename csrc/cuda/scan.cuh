@@ -9,9 +9,13 @@
 
 namespace rlhf::cuda {
 
+template <class Inputs>
+constexpr int kScanBlocks =
+    Inputs::kEpisodes == Episodes::kOnePerRow ? kBlocksAt80Registers : kBlocksAt128Registers;
+
 // `Inputs` fetches a pack on construction, and later decodes it into steps.
 template <class T, class Inputs, bool kSummarise>
-__global__ void RLHF_ROW_BOUNDS(T, Inputs::kBlocks) scan_rows_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, kScanBlocks<Inputs>) scan_rows_kernel(
     const __grid_constant__ ScanArgs args, int lanes, CarryMap<Inputs::kEpisodes>* summaries) {
   using Map = CarryMap<Inputs::kEpisodes>;
   const Group group(lanes);
@@ -72,7 +76,7 @@ __global__ void RLHF_ROW_BOUNDS(T, Inputs::kBlocks) scan_rows_kernel(
 template <class T, class Inputs>
 void scan_rows(const ScanArgs& args, Context& context) {
   using Map = CarryMap<Inputs::kEpisodes>;
-  const Plan plan = plan_rows(args.rows, wave(context, Inputs::kBlocks));
+  const Plan plan = plan_rows(args.rows, wave(context, kScanBlocks<Inputs>));
   Map* summaries = nullptr;
   if (plan.parts > 1) {
     summaries = context.scratch<Map>(args.rows.count * plan.parts);
