@@ -69,6 +69,8 @@ def assert_agrees(ours, theirs, call, trained=None, *, served=True, where=None):
         x, y = torch.as_tensor(x), torch.as_tensor(y)
         assert x.requires_grad == y.requires_grad
         error = 0 if not served else 1e-5 if y.element_size() > 2 else 4 * torch.finfo(y.dtype).eps
-        # What cancels keeps the rounding of its terms, which the mean size stands for.
-        scale = y.detach().double().nan_to_num(0, 0, 0).abs().mean().item()
-        torch.testing.assert_close(x, y, rtol=error, atol=error * scale, equal_nan=True)
+        sizes = y.detach().double().nan_to_num(0, 0, 0).abs()
+        # A host that works in 16 bits rounds at the size of its largest term. Elsewhere that
+        # scale would let one huge token hide the rest.
+        rtol, scale = (error, sizes.mean()) if y.element_size() > 2 else (0, sizes.max())
+        torch.testing.assert_close(x, y, rtol=rtol, atol=error * scale.item(), equal_nan=True)
