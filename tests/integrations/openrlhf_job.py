@@ -13,11 +13,11 @@ EXPERIENCE = "openrlhf.trainer.ppo_utils.experience_maker"
 
 @ray.remote(max_calls=1)
 def patched_after(module, pickled=None):
+    import gc
     import importlib
-    import os
     import pickle
 
-    report = {"torch_came_early": "torch" in sys.modules, "own_hook": os.environ.get("OWN_HOOK")}
+    report = {"torch_came_early": "torch" in sys.modules, "own_hook_ran": not gc.isenabled()}
     if pickled:
         pickle.loads(pickled)
     importlib.import_module(module)
@@ -48,7 +48,8 @@ if __name__ == "__main__":
     import pickle
 
     patch()
-    with local_ray(runtime_env={"worker_process_setup_hook": "tests.integrations.processes.mark"}):
+    # A hook of the user's own, which must still run.
+    with local_ray(runtime_env={"worker_process_setup_hook": "gc.disable"}):
         routes = [(EXPERIENCE,), ("openrlhf.models", pickle.dumps(compute_approx_kl))]
         print(json.dumps(ray.get([patched_after.remote(*route) for route in routes])))
         ray.get(rejoin.remote())

@@ -43,8 +43,3 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done
-
-
-def mark():
-    """A user's own set-up hook."""
-    os.environ["OWN_HOOK"] = "ran"

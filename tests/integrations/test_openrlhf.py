@@ -183,7 +183,7 @@ def test_nothing_is_patched_over_someone_else_s_patch(monkeypatch):
 def test_ray_workers_patch_when_they_import_openrlhf_and_no_sooner():
     done = run_python("-m", "tests.integrations.openrlhf_job")
     reports = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("[{")))
-    common = {"torch_came_early": False, "own_hook": "ran"}
+    common = {"torch_came_early": False, "own_hook_ran": True}
     assert reports == [common | {"patched": [True] * 6}, common | {"patched": [True] * 4}]
     assert (done.stdout + done.stderr).count("rlhf_ext: patched") == 1
 
