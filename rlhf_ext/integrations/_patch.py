@@ -55,6 +55,7 @@ class Patch:
         for holder in (owner, *modules):
             if vars(holder).get(name) is old:
                 setattr(holder, name, new)
+        # What is registered under our own name is no part of the patch, and outlives it.
         for registry in self.registries:
             registry.update(
                 {key: new for key, held in registry.items() if held is old and key != "rlhf_ext"}
