@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-integrations lint format bench bench-memory bench-trainer bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-integrations lint format bench bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -49,6 +49,9 @@ bench-memory: $(VENV)/.test-tools
 bench-trainer: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.trainer $(ARGS)
 
+bench-trl: $(PEERS)/verl/.installed
+	$(PEERS)/verl/bin/python -m benchmarks.versus_trl $(ARGS)
+
 bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
 	$(PEERS)/torchrl/bin/python -m benchmarks.hosts torchrl sb3 rsl_rl $(if $(INTO),--results $(INTO)/hosts-torchrl-cpu.json)
@@ -59,6 +62,7 @@ bench-record:
 	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
+	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 

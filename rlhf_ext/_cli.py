@@ -5,7 +5,7 @@ import importlib.util
 import platform
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,10 @@ import torch
 from rlhf_ext import __version__, _backend
 from rlhf_ext import _cpu as cpu
 from rlhf_ext._bench import command as bench_command
+from rlhf_ext.train import _command, _options
+from rlhf_ext.train._settings import Training
+
+_Run = Callable[[argparse.Namespace], int | None]
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -51,50 +55,47 @@ def _route(device: torch.device) -> str:
     return f"plain PyTorch, as {cause}" if cause else "compiled CUDA kernels"
 
 
-def _train(args: argparse.Namespace) -> None:
-    for module in ("transformers", "tqdm"):
+def _require(extra: str, *modules: str) -> None:
+    for module in ("transformers", "accelerate", "tomlkit", *modules):
         if importlib.util.find_spec(module) is None:
-            raise ValueError(
-                f"training needs {module}: in the checkout, run pip install '.[train]'"
-            )
-    from rlhf_ext.train._command import run
+            raise ValueError(f"this needs {module}: in the checkout, run pip install '.[{extra}]'")
 
-    run(args.out, args.model, args.prompts, args.steps, args.seed)
+
+def _train(args: argparse.Namespace) -> int:
+    _require("train")
+    return _command.Run(_command.settings_of(Training, _options.given(Training, args)))()
+
+
+def _report(args: argparse.Namespace) -> None:
+    _require("train", "matplotlib")
+    from rlhf_ext.train._report import write_report
+
+    print(f"Wrote {write_report(args.runs, args.out)}")
 
 
 def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
     parser = argparse.ArgumentParser(prog="rlhf-ext", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    info = commands.add_parser("info", help="show the build, and which kernels each device gets")
-    info.set_defaults(run=_info)
+    def command(name: str, run: _Run, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
 
-    # No abbreviations: a later flag would make one ambiguous, and break the script that used it.
+    command("info", _info, "show the build, and which kernels each device gets")
     summary = "time each op against eager PyTorch and the memory floor, in about a minute"
-    bench = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
-    bench.set_defaults(run=bench_command.run)
-    bench_command.add_arguments(bench)
+    bench_command.add_arguments(command("bench", bench_command.run, summary))
 
-    summary = "teach a language model to write positive sentences, with PPO"
-    train = commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
-    train.set_defaults(run=_train)
-    train.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="gets metrics.jsonl and model/"
+    summary = "tune a language model with PPO; by default, to write positive sentences"
+    _options.add_flags(command("train", _train, summary), Training)
+
+    report = command("report", _report, "write one HTML page about one run or several")
+    report.add_argument("runs", type=Path, nargs="+", metavar="DIR")
+    report.add_argument(
+        "--out", type=Path, metavar="FILE", help="(default: report.html in the first DIR)"
     )
-    train.add_argument(
-        "--model",
-        metavar="M",
-        help="a causal LM's name or folder (default: distilgpt2 on CPU, gpt2 on a GPU)",
-    )
-    train.add_argument(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help="UTF-8 text, one prompt a line (default: 300 short openings)",
-    )
-    train.add_argument("--steps", type=int, metavar="N", help="PPO steps (default: 16)")
-    train.add_argument("--seed", type=int, default=0, metavar="S", help="(default: 0)")
     return parser
 
 
@@ -103,10 +104,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-            args.run(args)
+            return args.run(args) or 0
     except (ValueError, OSError, ArithmeticError) as error:
         print(f"rlhf-ext: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

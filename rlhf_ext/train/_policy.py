@@ -1,114 +1,85 @@
-"""A causal language model with a value head: sampling from it, and judging what it sampled.
+"""A causal language model with a value head.
 
 The log-prob and the value of a token both come from the position before it.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from rlhf_ext import linear_logprobs, token_logprobs
+from rlhf_ext import (
+    linear_logprobs,
+    linear_logprobs_and_entropy,
+    token_logprobs,
+    token_logprobs_and_entropy,
+)
+from rlhf_ext.train._config import Sampling
+from rlhf_ext.train._episodes import Episodes
 
 # transformers has renamed it. A model takes its cache back under the name it gave it.
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
-@dataclass(frozen=True)
-class Episodes:
-    """Prompts padded on the left, and their responses padded on the right."""
-
-    prompt_tokens: Tensor
-    prompt_mask: Tensor
-    tokens: Tensor
-    mask: Tensor  # By position, never by id: padding may well be EOS.
-    stops: list[str]  # "eos", "stop_token" or "length".
-
-
-@dataclass(frozen=True)
-class Sample:
-    episodes: Episodes
+class Judged(NamedTuple):
     logprobs: Tensor
     values: Tensor
-    truncated: Tensor
-    final_values: Tensor  # The critic's value after the last token, where truncated.
+    entropy: Tensor | None
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(self, model: Any, config: Sampling) -> None:
         super().__init__()
-        self.model = model.eval()
-        self.temperature = temperature
-        width = model.get_output_embeddings().weight.shape[1]
-        self.value_head = nn.Linear(width, 1, device=model.device)
+        if not hasattr(model, "generation_config"):
+            raise TypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
+        self.model, self.config = model.eval(), config
+        self.head_is_linear, width = _probe_head(model)
+        self.value_head = nn.Linear(width, 1, device=model.device, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
-        self.head_is_linear = _head_is_linear(model)
+        self.takes_padding = self._padding_is_ignored()
+        if config.gradient_checkpointing:
+            layers_of(model)
 
-    def forward(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
-        """The log-prob of each response token, and the value before it."""
+    def forward(self, episodes: Episodes, with_entropy: bool = False) -> Judged:
         tokens = torch.cat([episodes.prompt_tokens, episodes.tokens[:, :-1]], -1)
         seen = torch.cat([episodes.prompt_mask, episodes.mask[:, :-1]], -1)
         last, fused = episodes.tokens.shape[1], self.head_is_linear
-        hidden, logits, _ = self._run(tokens, seen, last, skip_head=fused, use_cache=False)
-        targets, temperature = (episodes.tokens, episodes.mask), self.temperature
-        if fused:
-            head = self.model.get_output_embeddings()
-            logprobs = linear_logprobs(
-                hidden, head.weight, *targets, bias=head.bias, temperature=temperature
-            )
-        else:
-            logprobs = token_logprobs(logits, *targets, temperature=temperature)
-        return logprobs, self._values(hidden)
+        targets, temperature = (episodes.tokens, episodes.mask), self.config.temperature
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+            hidden, logits, _ = self.run(tokens, seen, last, skip_head=fused, use_cache=False)
+            op: Any
+            if fused:
+                head = self.model.get_output_embeddings()
+                op = linear_logprobs_and_entropy if with_entropy else linear_logprobs
+                result = op(hidden, head.weight, *targets, bias=head.bias, temperature=temperature)
+            else:
+                op = token_logprobs_and_entropy if with_entropy else token_logprobs
+                result = op(logits, *targets, temperature=temperature)
+        logprobs, entropy = result if with_entropy else (result, None)
+        return Judged(logprobs, self.values(hidden), entropy)
 
     @torch.no_grad()
-    def sample(
-        self,
-        prompt_tokens: Tensor,
-        prompt_mask: Tensor,
-        limit: int,
-        eos_ids: Tensor,
-        stop_ids: Tensor,
-        generator: torch.Generator,
-    ) -> Sample:
-        """Samples from softmax(logits / temperature) and nothing else.
+    def logprobs(self, episodes: Episodes) -> Tensor:
+        result = torch.zeros_like(episodes.mask, dtype=torch.float32)
+        for at, some in episodes.split(self.rows_at_once(self.config.micro_batch_size)):
+            result[at] = self(some).logprobs.float()
+        return result
 
-        Not `generate`: a top-k or minimum length in the model's generation config would sample
-        from another distribution than the one whose log-probs PPO uses, and make the KL negative.
-        """
-        ending_ids = torch.cat([eos_ids, stop_ids])
-        going = torch.ones_like(prompt_mask[:, :1])
-        seen = prompt_mask
-        hidden, logits, cache = self._run(prompt_tokens, seen, 1, use_cache=True)
-        if not cache:
-            raise ValueError(f"{type(self.model).__name__} has no key-value cache to sample with")
-        steps = []
-        for _ in range(limit):
-            probabilities = (logits[:, 0].float() / self.temperature).softmax(-1)
-            token = torch.multinomial(probabilities, 1, generator=generator)
-            logprob = token_logprobs(logits, token, going, temperature=self.temperature)
-            steps.append((token, going, logprob, self._values(hidden)))
-            seen = torch.cat([seen, going], -1)
-            going = going & ~torch.isin(token, ending_ids)
-            if not going.any():
-                break
-            hidden, logits, cache = self._run(token, seen, 1, use_cache=True, **cache)
+    def rows_at_once(self, wanted: int | None) -> int | None:
+        return wanted if self.takes_padding else 1
 
-        tokens, mask, logprobs, values = (torch.cat(part, -1) for part in zip(*steps, strict=True))
-        truncated = going[:, 0]
-        at_eos = (torch.isin(tokens, eos_ids) & mask).any(-1)
-        stops = [
-            "length" if cut else "eos" if eos else "stop_token"
-            for cut, eos in zip(truncated.tolist(), at_eos.tolist(), strict=True)
-        ]
-        episodes = Episodes(prompt_tokens, prompt_mask, tokens, mask, stops)
-        return Sample(episodes, logprobs, values, truncated, self._values(hidden)[:, 0])
+    def values(self, hidden: Tensor) -> Tensor:
+        # In bfloat16 a value near 8 would move in steps of 0.06.
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.value_head(hidden.float()).squeeze(-1)
 
-    def _values(self, hidden: Tensor) -> Tensor:
-        return self.value_head(hidden.float()).squeeze(-1)
-
-    def _run(
+    def run(
         self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The head's input and the logits at the `last` positions, and the cache.
@@ -132,12 +103,56 @@ class Policy(nn.Module):
         cache = {name: held for name, held in output.items() if name in _CACHE_NAMES}
         return inputs[0], output.logits, cache
 
+    @torch.no_grad()
+    def _padding_is_ignored(self) -> bool:
+        """Some families take no notice of the mask, or of the positions that they are given."""
+        tokens = torch.tensor([[0, 0, 0, 1, 2]], device=self.model.device)
+        with torch.autocast(tokens.device.type, enabled=False):
+            padded, alone = (
+                self.run(some, some > 0, 1, use_cache=False)[0] for some in (tokens, tokens[:, 3:])
+            )
+        # A GPU may be set to multiply float32 with the precision of 16 bits.
+        rounding = max(1e-4 if alone.is_cpu else 1e-2, 16 * torch.finfo(alone.dtype).eps)
+        if (padded - alone).float().norm() > rounding * alone.float().norm():
+            warnings.warn(
+                f"Padding changes the results of {type(self.model).__name__}, so it will run one "
+                "row at a time, which is slow.",
+                stacklevel=4,
+            )
+            return False
+        return True
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    if not layers:
+        raise ValueError(f"gradient_checkpointing must be off, as {type(model).__name__} has none")
+    return layers
+
+
+@contextlib.contextmanager
+def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
+    """With dropout off. transformers' own gradient checkpointing only works with it on."""
+    model.eval()
+    with contextlib.ExitStack() as stack:
+        if bf16:
+            stack.enter_context(torch.autocast(model.device.type, torch.bfloat16))
+        for layer in layers_of(model) if recompute and torch.is_grad_enabled() else ():
+            if "forward" in vars(layer):  # As Accelerate's hooks leave it.
+                stack.callback(setattr, layer, "forward", layer.forward)
+            else:
+                stack.callback(delattr, layer, "forward")
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        yield
+
 
 @torch.no_grad()
-def _head_is_linear(model: Any) -> bool:
-    """Whether the logits are the output layer's product and nothing more: no cap, scale or adapter.
+def _probe_head(model: Any) -> tuple[bool, int]:
+    """Whether the logits are the output layer's product and nothing more, and its input's width.
 
-    Seen from a run, since every family of models names such things differently in its config.
+    Seen from a run, since every family names its caps, scales and adapters differently.
     """
     head, calls = model.get_output_embeddings(), []
     with head.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
@@ -146,8 +161,9 @@ def _head_is_linear(model: Any) -> bool:
         raise ValueError(f"{type(model).__name__} must call its output layer once a forward pass")
     hidden, output = calls[0]
     # A cap changes no bit of a small logit, but makes a new tensor; an in-place scale the reverse.
-    return (
+    linear = (
         type(head) is nn.Linear
         and logits is output
         and torch.equal(logits, nn.functional.linear(hidden, head.weight, head.bias))
     )
+    return linear, hidden.shape[-1]

@@ -2,48 +2,118 @@
 
 import itertools
 import random
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from rlhf_ext.train import _prose, _tables
 from rlhf_ext.train._config import PPOConfig
+from rlhf_ext.train._ranks import Ranks
 
 OPENINGS = Path(__file__).with_name("openings.txt")
 
-_STRUCTURED = (".json", ".jsonl", ".csv", ".tsv")
+_USUAL = ("prompt", "prompts")
+_OTHERS = ("query", "question", "instruction", "input", "text")
 _MOST_HELD_OUT = 64
+# JSON with a key for prompts, or a header with such a column among others.
+_TABLE_START = re.compile(r'(?i)[\[{].*"prompts?"\s*:|(?=.*[,;\t])(\w*[,;\t])*prompt([,;\t]\w*)*$')
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, in UTF-8. Blank lines and the space around a prompt are dropped."""
-    if path.suffix.lower() in _STRUCTURED:
-        raise ValueError(f"{path} must be plain text with one prompt a line, not {path.suffix}")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path} is not UTF-8 text (line {line}): save it as UTF-8") from error
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, as UTF-16 or binary data does: save it as UTF-8")
-    prompts = [line.strip() for line in text.split("\n") if line.strip()]
+def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = False) -> list[str]:
+    """A text file has one prompt a line. A table has them in `column`, or in one named as usual."""
+    if _tables.is_table(path):
+        prompts = _from_table(path, column)
+    elif column is not None:
+        raise ValueError(f"prompt_column needs a JSON, JSONL, CSV or TSV file, got {path}")
+    else:
+        prompts = _from_lines(path, may_be_wrapped)
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts
 
 
-def hold_out(prompts: Sequence[str], seed: int) -> tuple[list[str], list[str]]:
-    """(to train on, to evaluate on). A fifth of the distinct prompts, at most 64, are held out."""
+def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
+    text = _tables.read_text(path)
+    if not may_be_wrapped and (number := _prose.wrapped_at(text)):
+        raise ValueError(
+            f"{path}, line {number}: the sentence runs on into the next line, as in a book. Pass "
+            "--book to cut it into prompts, or --no-book if each line is one"
+        )
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if lines and _TABLE_START.match(lines[0]):
+        number = text.count("\n", 0, text.index(lines[0])) + 1
+        raise ValueError(
+            f"{path}, line {number}: this looks like a table, not like a prompt. Let the file's "
+            "name end in .jsonl, .json, .csv or .tsv"
+        )
+    return lines[1:] if lines and lines[0].rstrip(":").casefold() in _USUAL else lines
+
+
+def _from_table(path: Path, column: str | None) -> list[str]:
+    known = (*_USUAL, *_OTHERS) if column is None else (_tables.column_name(column),)
+    rows = _tables.read_rows(path, known)
+    rows = [row for row in rows if any(cell not in ("", None) for cell in row.cells.values())]
+    if not rows:
+        return []
+    present = [name for name in (*known, "") if name in rows[0].cells]
+    if not present or (len(present) > 1 and present[0] not in _USUAL):
+        raise rows[0].error(
+            f"cannot tell which of the columns {', '.join(rows[0].cells)} holds the prompts: "
+            "name it with --prompt-column"
+        )
+    cells = [(row, text_of(row, present[0])) for row in rows]
+    if blank := [row for row, text in cells if not text.strip()]:
+        warnings.warn(
+            f"Rows with a blank prompt are left out: {len(blank)}, the first at {blank[0].place}.",
+            stacklevel=2,
+        )
+    exact = not _tables.is_delimited(path)
+    return [text if exact else text.strip() for _, text in cells if text.strip()]
+
+
+def text_of(row: _tables.Row, name: str) -> str:
+    """A cell that holds text, or a conversation of one turn."""
+    if name not in row.cells:
+        raise row.error(f"there is no {name or 'bare string, as in the first row'}")
+    cell: Any = row.cells[name]
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
+        cell = cell[0].get("content", cell)
+    if not isinstance(cell, str | None):
+        raise row.error(f"{name or 'a prompt'} must be text or one message, got {cell!r:.60}")
+    if re.search("[\ud800-\udfff]", cell or ""):
+        raise row.error(f"{name or 'a prompt'} holds half of a Unicode character")
+    return cell or ""
+
+
+def hold_out(
+    prompts: Sequence[str], seed: int, most: int = _MOST_HELD_OUT
+) -> tuple[list[str], list[str]]:
+    """(to train on, to evaluate on). A fifth of the distinct prompts, or `most`, are held out."""
     distinct = list(dict.fromkeys(prompts))
-    held_out = random.Random(seed).sample(distinct, min(len(distinct) // 5, _MOST_HELD_OUT))
+    held_out = random.Random(seed).sample(distinct, min(len(distinct) // 5, most))
     excluded = set(held_out)
     return [prompt for prompt in prompts if prompt not in excluded], held_out
 
 
-def batches(prompts: Sequence[str], config: PPOConfig, first_step: int) -> Iterator[list[str]]:
-    """A batch for each step from `first_step` on, going through all prompts before any repeats."""
-    shuffler = random.Random(config.seed)
-    passes = (shuffler.sample(range(len(prompts)), len(prompts)) for _ in itertools.count())
-    order = itertools.islice(
-        itertools.chain.from_iterable(passes), first_step * config.batch_size, None
+def shuffled(prompts: Sequence[str], key: object, start: int = 0) -> Iterator[str]:
+    """Without end, going through all prompts before any repeats."""
+    done, within = divmod(start, len(prompts))
+    passes = (
+        random.Random(f"{key} {n}").sample(prompts, len(prompts)) for n in itertools.count(done)
     )
-    for _ in range(first_step, config.steps):
-        yield [prompts[i] for i in itertools.islice(order, config.batch_size)]
+    return itertools.islice(itertools.chain.from_iterable(passes), within, None)
+
+
+def batches(
+    prompts: Sequence[str], config: PPOConfig, first_step: int, ranks: Ranks
+) -> Iterator[Sequence[str]]:
+    """This rank's share of each step's batch, from `first_step` on."""
+    if config.batch_size < ranks.count:
+        raise ValueError(
+            f"batch_size must be at least the {ranks.count} processes, got {config.batch_size}"
+        )
+    order = shuffled(prompts, config.seed, first_step * config.batch_size)
+    steps = range(first_step, config.steps)
+    return (ranks.share(list(itertools.islice(order, config.batch_size))) for _ in steps)

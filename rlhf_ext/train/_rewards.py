@@ -1,14 +1,25 @@
-"""Scores: checking those of any reward, and the default one."""
+"""Rewards: checking the scores of any, and those that the command line can name."""
 
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Reward = Callable[[list[str], list[str]], Tensor | Sequence[float]]
 
-def checked_scores(given: Any, responses: list[str]) -> Tensor:
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+
+
+def scores_of(reward: Reward, prompts: list[str], responses: list[str]) -> Tensor:
+    given = reward(list(prompts), list(responses))
     try:
-        scores = torch.as_tensor(given, dtype=torch.float32).detach()
+        scores = torch.as_tensor(given, dtype=torch.float32).detach().clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"the reward must return numbers, got {given!r:.80}") from error
     if scores.shape != (len(responses),):
@@ -24,20 +35,50 @@ def checked_scores(given: Any, responses: list[str]) -> Tensor:
     return scores
 
 
-class Sentiment:
-    """A classifier's log-odds that prompt and response together are positive."""
+def names_function(name: str) -> bool:
+    return bool(_FUNCTION.fullmatch(name)) and not Path(name).is_dir()
 
-    MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model = model.eval()
-        self._tokenizer = tokenizer
-        tokenizer.truncation_side = "left"  # The response matters most.
+def _failure(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
-    @torch.no_grad()
-    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor:
-        texts = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
-        inputs = self._tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-        logits = self._model(**inputs.to(self._model.device)).logits
-        labels = self._model.config.label2id
-        return logits[:, labels["POSITIVE"]] - logits[:, labels["NEGATIVE"]]
+
+def imported(name: str) -> Callable[..., Any]:
+    """The function `module:function` or `file.py:function`. Its errors say whose they are."""
+    source, _, attributes = name.rpartition(":")
+    is_file = source.endswith(".py")
+    # As `python -m` and `python FILE` would have it. An installed command has neither.
+    home = str(Path(source).resolve().parent if is_file else Path.cwd())
+    if home not in sys.path:
+        sys.path.insert(0, home)
+    try:
+        function: Any = importlib.import_module(Path(source).stem if is_file else source)
+        for attribute in attributes.split("."):
+            function = getattr(function, attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise ValueError(f"could not import {name}: {error}") from error
+    except Exception as error:
+        raise ValueError(f"could not import {name}: {_failure(error)}") from error
+    if not callable(function):
+        raise ValueError(f"{name} must be a function, got {type(function).__name__}")
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise ValueError(f"{name} raised {_failure(error)}") from error
+
+    return call
+
+
+def function_reward(name: str) -> Reward:
+    function = imported(name)
+
+    def reward(prompts: list[str], responses: list[str]) -> Tensor:
+        try:
+            return scores_of(function, prompts, responses)
+        except TypeError as error:  # To the command line, this too is bad input.
+            raise ValueError(str(error)) from error
+
+    return reward

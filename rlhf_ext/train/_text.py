@@ -4,72 +4,118 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from rlhf_ext.train._config import Prompting
 
-from rlhf_ext.train._config import PPOConfig
+_CHECKED_AT_ONCE = 1024
+
+
+def as_prompts(prompts: Sequence[str]) -> list[str]:
+    # Iterating over a table gives its columns' names.
+    if (
+        isinstance(prompts, str | Mapping)
+        or not hasattr(prompts, "__getitem__")
+        or hasattr(prompts, "columns")
+    ):
+        raise TypeError(f"prompts must be a sequence of strings, got {type(prompts).__name__}")
+    listed = list(prompts)
+    for index, prompt in enumerate(listed):
+        if not isinstance(prompt, str):
+            raise TypeError(
+                f"prompts must be strings, got a {type(prompt).__name__} at index {index}"
+                + ": pass one column of the data set" * isinstance(prompt, Mapping)
+            )
+    if not listed:
+        raise ValueError("prompts must not be empty")
+    return listed
+
+
+def context_of(model: Any) -> int | None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return context if context and context > 0 else None
+
+
+def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
+    """What `keep` leaves of `text` in `limit` tokens."""
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(ids) <= limit:
+        return text
+    kept = ids[-limit:] if keep == "end" else ids[:limit]
+    # A cut may fall between the bytes of a character.
+    text = tokenizer.decode(kept, clean_up_tokenization_spaces=False).strip("\ufffd")
+    return (text.rpartition("\n")[0].rstrip() or text) if keep == "lines" else text
+
+
+def uses_chat(tokenizer: Any, config: Prompting) -> bool:
+    has_template = bool(getattr(tokenizer, "chat_template", None))
+    if config.chat_template and not has_template:
+        raise ValueError("chat_template must be off, as the tokenizer has no template")
+    return has_template and config.chat_template is not False
 
 
 class Text:
-    def __init__(self, model: Any, tokenizer: Any, config: PPOConfig) -> None:
-        self._tokenizer = tokenizer
-        self._device = model.device
-        context = getattr(model.config, "max_position_embeddings", None)
-        self._longest_prompt = config.max_prompt_tokens
+    def __init__(self, model: Any, tokenizer: Any, config: Prompting) -> None:
+        self.tokenizer, self._config = tokenizer, config
+        self.chat = uses_chat(tokenizer, config)
+        self._longest = config.max_prompt_tokens
+        self._room = context = context_of(model)
         if context is not None:
-            if config.max_response_tokens >= context:
+            self._room = context - config.max_response_tokens
+            self._longest = min(self._longest, self._room - len(self._framed("")))
+            if self._longest < 1:
                 raise ValueError(
                     f"max_response_tokens must leave room for a prompt in the model's {context} "
                     f"positions, got {config.max_response_tokens}"
                 )
-            self._longest_prompt = min(self._longest_prompt, context - config.max_response_tokens)
 
-        declared = model.generation_config.eos_token_id
-        eos = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
-        self.eos_ids = self._tensor(sorted(eos - {None}))
-        self.stop_ids = self._tensor(self._tokens_holding(config.stop_strings))
+    def _framed(self, prompt: str) -> list[int]:
+        text = self._config.prompt_prefix + prompt + self._config.prompt_suffix
+        if self.chat:
+            text = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+            )
+        # A template writes its own special tokens.
+        return self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"]
 
-    def _tensor(self, ids: object) -> Tensor:
-        return torch.tensor(ids, dtype=torch.long, device=self._device)
+    def encode(self, prompt: str) -> tuple[list[int], bool]:
+        """The model's input, and whether the prompt was cut. What frames it is never cut."""
+        for limit in range(self._longest, 0, -1):
+            kept = cut(self.tokenizer, prompt, limit, self._config.prompt_keep)
+            ids = self._framed(kept)
+            if not ids:
+                raise ValueError(f"a prompt has no tokens: {prompt!r:.80}")
+            # Cut and framed, a text may come to a few more tokens than its parts did.
+            if self._room is None or len(ids) <= self._room:
+                return ids, kept != prompt
+        raise ValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
 
-    def _tokens_holding(self, strings: Sequence[str]) -> list[int]:
+    def check(self, prompts: list[str]) -> None:
+        """Raises now for what would fail when its batch comes up, and counts the long prompts."""
+        long = 0
+        for start in range(0, len(prompts), _CHECKED_AT_ONCE):
+            some = prompts[start : start + _CHECKED_AT_ONCE]
+            rows = self.tokenizer(some, add_special_tokens=False, verbose=False)["input_ids"]
+            if [] in rows and not self._framed(""):
+                index = start + rows.index([])
+                raise ValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
+            long += sum(len(row) > self._longest for row in rows)
+        if long:
+            part = {"end": "last", "start": "first", "lines": "whole lines in the first"}
+            warnings.warn(
+                f"{long} of {len(prompts)} prompts are too long, and are cut to their "
+                f"{part[self._config.prompt_keep]} {self._longest} tokens.",
+                stacklevel=3,
+            )
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return self.tokenizer.batch_decode(
+            rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def tokens_holding(self, strings: Sequence[str]) -> list[int]:
         if not strings:
             return []
-        pieces = self._tokenizer.batch_decode([[i] for i in range(len(self._tokenizer))])
+        pieces = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])
         for string in strings:
             if not any(string in piece for piece in pieces):
                 raise ValueError(f"stop_strings must each fit in one token, got {string!r}")
         return [i for i, piece in enumerate(pieces) if any(string in piece for string in strings)]
-
-    def tokenize(self, prompts: Sequence[str]) -> list[list[int]]:
-        """Raises for any prompt that cannot start a response."""
-        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__getitem__"):
-            raise TypeError(f"prompts must be a sequence of strings, got {type(prompts).__name__}")
-        for prompt in prompts:
-            if not isinstance(prompt, str):
-                raise TypeError(f"prompts must be strings, got a {type(prompt).__name__}")
-        if len(prompts) == 0:
-            raise ValueError("prompts must not be empty")
-        rows: list[list[int]] = self._tokenizer(list(prompts), verbose=False)["input_ids"]
-        if [] in rows:
-            raise ValueError(f"prompt {rows.index([])} has no tokens: {prompts[rows.index([])]!r}")
-        if any(len(row) > self._longest_prompt for row in rows):
-            warnings.warn(
-                f"Prompts of more than {self._longest_prompt} tokens are cut to their last "
-                f"{self._longest_prompt}.",
-                stacklevel=1,
-            )
-        return [row[-self._longest_prompt :] for row in rows]
-
-    def encode(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Tokens padded on the left, and their mask. The padding's id never matters."""
-        rows = self.tokenize(prompts)
-        width = max(map(len, rows))
-        tokens = self._tensor([[0] * (width - len(row)) + row for row in rows])
-        padding = self._tensor([width - len(row) for row in rows])
-        return tokens, torch.arange(width, device=self._device) >= padding.unsqueeze(-1)
-
-    def decode(self, tokens: Tensor, mask: Tensor) -> list[str]:
-        lengths = mask.sum(-1).tolist()
-        rows = [row[:length] for row, length in zip(tokens.tolist(), lengths, strict=True)]
-        return self._tokenizer.batch_decode(rows, skip_special_tokens=True)

@@ -1,71 +1,102 @@
+import dataclasses
 import io
 import json
+import re
+from pathlib import Path
 
 import pytest
+import tomlkit
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlhf_ext._cli import main
-from rlhf_ext.train import PPOTrainer, _command
-from rlhf_ext.train._rewards import Sentiment
+from build_tools.graph import ROOT
+from rlhf_ext._cli import _parser, main
+from rlhf_ext.train import PPOConfig, _options, _samples
+from rlhf_ext.train._settings import Training
 from tests.train import toys
+from tests.train.toys import metrics_of
 
 
-@pytest.fixture
-def train(tmp_path, monkeypatch):
-    """Runs the command on a toy model in a folder, with a toy reward."""
-    toys.model().save_pretrained(tmp_path / "toy")
-    toys.tokenizer().save_pretrained(tmp_path / "toy")
-    (tmp_path / "prompts.txt").write_text("\n".join(toys.PROMPTS))
-    monkeypatch.setattr(_command, "_sentiment", lambda _: toys.goodness)
-    monkeypatch.setattr(_command, "_SENTENCE_ENDS", (".",))
-    monkeypatch.chdir(tmp_path)
-    usual = ["train", "--out", "run", "--model", "toy", "--prompts", "prompts.txt", "--steps", "3"]
-    return lambda *flags: main([*usual, *flags])
-
-
-def steps_logged(out):
-    return [json.loads(line)["step"] for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-def differs(folder, other):
-    trained, start = (AutoModelForCausalLM.from_pretrained(f) for f in (folder, other))
-    return not torch.equal(trained.lm_head.weight, start.lm_head.weight)
+def settings_of(*flags):
+    args = _parser().parse_args(["train", "--out=run", *flags])
+    return _options.built(Training, _options.given(Training, args))
 
 
 def test_a_run(train, tmp_path, capsys):
     assert train() == 0
     out, progress = capsys.readouterr()
-    assert steps_logged(tmp_path / "run") == [1, 2, 3]
-    assert differs("run/model", "toy")
+    assert [row["step"] for row in metrics_of(tmp_path / "run")] == [1, 2, 3]
+    trained, start = (AutoModelForCausalLM.from_pretrained(f) for f in ("run/model", "toy"))
+    assert not torch.equal(trained.lm_head.weight, start.lm_head.weight)
     assert "3/3" in progress
     assert "KL" in progress
-    assert "responses to the training prompts" in out
+    assert "8 responses to the training prompts" in out
     assert out.count("before") == out.count("after") == 7
 
 
-def test_another_run_is_never_overwritten(train, tmp_path, capsys):
-    train()
-    assert train("--steps", "1") == 1
-    assert "run already holds a run" in capsys.readouterr().err
-    assert steps_logged(tmp_path / "run") == [1, 2, 3]
+def test_the_saved_config_repeats_the_run(train, tmp_path):
+    assert train("--target-kl=none", "--prompt-suffix", r" the\n", "--seed=5") == 0
+    saved = tomlkit.parse(Path("run/config.toml").read_text())
+    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 1)
+    assert main(["train", "--config=run/config.toml", "--out=again"]) == 0
+    assert metrics_of(tmp_path / "again") == metrics_of(tmp_path / "run")
 
 
-@pytest.mark.parametrize(("trouble", "status"), [(KeyboardInterrupt, 130), (ValueError, 1)])
-def test_a_run_that_stops_early_keeps_what_it_learned(
-    train, tmp_path, monkeypatch, trouble, status
-):
-    update = PPOTrainer.update
+def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
+    lines = 'preset = "tldr"\r\nbatch-size = 4\r\nepochs = 3\r\nvalue_clip = "none"\r\nbf16 = true'
+    (tmp_path / "run.toml").write_bytes(lines.encode("utf-8-sig"))
+    settings = settings_of(f"--config={tmp_path}/run.toml", "--epochs=1", "--no-bf16")
+    wanted = PPOConfig.preset("tldr", batch_size=4, epochs=1, value_clip=None)
+    assert PPOConfig._among(dataclasses.asdict(settings)) == wanted
+    assert settings_of().stop_strings == (".", "!", "?")
+    assert settings_of("--stop-strings").stop_strings == ()
+    assert settings_of("--stop-strings", r"\n", r"\\n").stop_strings == ("\n", r"\n")
 
-    def fail_third(self, rollout):
-        if self._step == 2:
-            raise trouble
-        return update(self, rollout)
 
-    monkeypatch.setattr(PPOTrainer, "update", fail_third)
-    assert train() == status
-    assert steps_logged(tmp_path / "run") == [1, 2]
-    assert differs("run/model", "toy")
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("learning_rat = 1", "no setting learning_rat: did you mean learning_rate?"),
+        ("[train]\nsteps = 1", "under no heading"),
+        ('steps = "many"', "steps must be an int, got 'many'"),
+        ('steps = "none"', "steps must be an int"),
+        ("\nsteps = ", "line 2"),
+        ("batch_size = 1\nbatch-size = 2", "set twice"),
+        ('preset = "poetry"', "preset must be one of"),
+        ("format = 2", "format version 2"),
+    ],
+)
+def test_a_bad_config_file(train, capsys, line, message):
+    Path("bad.toml").write_text(line)
+    assert train("--config=bad.toml") == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_presets_are_the_papers():
+    names = ("sentiment", "descriptiveness", "tldr", "cnndm")
+    for key, values in {
+        "max_prompt_tokens": (64, 64, 500, 500),
+        "max_response_tokens": (24, 24, 75, 75),
+        "stop_from": (16, 16, 55, 55),
+        "temperature": (0.7, 0.7, 0.7, 0.5),
+        "beta": (0.15, 0.15, 0.03, 0.1),
+        "target_kl": (10, 6, None, None),
+        "whiten_rewards": (True, True, False, False),
+        "batch_size": (1024, 1024, 512, 512),
+        "learning_rate": (1.41e-5, 1.41e-5, 7.07e-6, 7.07e-6),
+        "adam": ("tensorflow",) * 4,
+        "cut_off": ("penalty",) * 4,
+    }.items():
+        assert tuple(getattr(PPOConfig.preset(name), key) for name in names) == values
+    with pytest.raises(ValueError, match="one of 'sentiment'"):
+        PPOConfig.preset("poetry")
+
+
+def test_the_docs_have_every_setting():
+    page = (ROOT / "docs" / "settings.md").read_text("utf-8")
+    assert {field.name for field in dataclasses.fields(Training)} <= set(
+        re.findall(r"`(\w+)`", page)
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,6 +106,12 @@ def test_a_run_that_stops_early_keeps_what_it_learned(
         (["--prompts", "missing.txt"], "missing.txt"),
         (["--out", "prompts.txt"], "--out must be a folder"),
         (["--model", "./missing/model/"], "could not load the model ./missing/model/"),
+        (["--reward", "missing:score"], "No module named 'missing'"),
+        (["--reward", "math:missing"], "has no attribute 'missing'"),
+        (["--reward", "math:pi"], "math:pi must be a function"),
+        (["--reward", "math:sqrt"], "math:sqrt raised TypeError"),
+        (["--reward", "toy"], "must be a classifier, but is a GPT2LMHeadModel"),
+        (["--book"], "no run of whole sentences of 32 to 64 tokens"),
     ],
 )
 def test_bad_input_leaves_the_folder_usable(train, capsys, flags, message):
@@ -83,35 +120,60 @@ def test_bad_input_leaves_the_folder_usable(train, capsys, flags, message):
     assert train() == 0
 
 
+@pytest.mark.parametrize("name", ["mine_a:score", "inner/mine_b.py:score"])
+def test_a_reward_of_the_users_own(train, tmp_path, name):
+    Path("inner").mkdir()
+    for path in ("mine_a.py", "inner/mine_b.py"):
+        Path(path).write_text("def score(prompts, responses):\n    return [7] * len(prompts)")
+    assert train("--reward", name) == 0
+    assert metrics_of(tmp_path / "run")[0]["score"] == 7
+
+
+def test_a_classifier_as_the_reward(train, tmp_path):
+    toys.save(tmp_path / "judge", toys.classifier(["sad", "glad"]))
+    for label in ("sad", "GLAD"):
+        assert train("--reward=judge", f"--reward-label={label}", f"--out={label}") == 0
+    sad, glad = (metrics_of(tmp_path / label)[0]["score"] for label in ("sad", "GLAD"))
+    assert sad == pytest.approx(-glad) != 0
+
+
+def test_tensorboard_goes_on_where_the_run_does(train, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    assert train("--log-with=tensorboard") == train("--resume", "--steps=4") == 0
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("kl")
+    wanted = [(row["step"], pytest.approx(row["kl"])) for row in metrics_of(tmp_path / "run")]
+    assert [(event.step, event.value) for event in events] == wanted
+
+
+@pytest.mark.slow
+def test_weights_and_biases_offline(train, tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    import wandb
+
+    assert train("--log-with=wandb") == 0
+    wandb.teardown()
+    (log,) = Path("run/wandb").glob("offline-*/*.wandb")
+    assert tomlkit.parse(Path("run/config.toml").read_text())["run"]["id"] in log.name
+    assert repr(metrics_of(tmp_path / "run")[-1]["kl"]).encode() in log.read_bytes()
+
+
 @pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "é"), ("ascii", r"\xe9")])
 def test_model_text_cannot_upset_the_terminal(monkeypatch, encoding, shown):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding))
-    assert _command._printable(" é\x1b[2J\nx ") == shown + r"\x1b[2J\nx"
+    assert _samples.printable(" é\x1b[2J\nx ") == shown + r"\x1b[2J\nx"
 
 
 @pytest.mark.slow
 @pytest.mark.download
-def test_the_default_run_on_the_real_models(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(_command, "_EVALUATION_BATCHES", 1)
-    assert main(["train", "--out", str(tmp_path), "--steps", "2"]) == 0
+def test_the_default_run_on_the_real_models(tmp_path, capsys):
+    assert main(["train", f"--out={tmp_path}", "--steps=2", "--eval-episodes=8"]) == 0
     assert "responses to 60 prompts held out" in capsys.readouterr().out
-    metrics = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    metrics = metrics_of(tmp_path)
     assert abs(metrics[0]["kl"]) < 1e-3 < metrics[-1]["kl"]
     assert metrics[0]["stopped_token"] > 0.3
     assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.model_type == "gpt2"
-
-
-@pytest.mark.slow
-@pytest.mark.download
-def test_the_sentiment_of_a_text_does_not_depend_on_its_batch():
-    reward = _command._sentiment("cpu")
-    assert isinstance(reward, Sentiment)
-    alone = reward(["It was"], [" wonderful."])
-    together = reward(["It was", "It was"], [" wonderful.", " truly and utterly awful."])
-    assert alone[0] > 5
-    assert abs(together[0] - alone[0]) < 1e-3
-    assert together[1] < -5
-    # Past the classifier's length, it is the prompt that gets cut.
-    good, bad = reward(["the day " * 400 + "was"] * 2, [" wonderful.", " awful."])
-    assert good > bad + 1
+    for response in json.loads((tmp_path / "samples-after.json").read_text())["responses"]:
+        assert "".join(response["tokens"]).removesuffix("<|endoftext|>") == response["response"]

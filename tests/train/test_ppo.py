@@ -4,14 +4,9 @@ import math
 import pytest
 import torch
 
-from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.batches import assert_is, assert_within
 from tests.train import toys
-from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_samples
-
-
-def trainer_of(model=None, reward=toys.goodness, **settings):
-    return PPOTrainer(model or toys.model(), toys.tokenizer(), reward, PPOConfig(**settings))
+from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_samples, trainer_of
 
 
 def critic_by_position(trainer, values):
@@ -50,13 +45,50 @@ def test_every_eos_of_the_generation_config_ends_a_response(monkeypatch):
     assert trainer_of(model).rollout(["the"] * 3).stops == ["eos"] * 3
 
 
+def test_the_papers_stop_rule(monkeypatch):
+    script_samples(monkeypatch, [[STOP, EOS, STOP, A], [A, STOP, A, EOS], [A, A, A, STOP]])
+    settings = {"stop_strings": (".",), "stop_from": 2, "stop_at_eos": False, "lam": 1.0}
+    trainer = trainer_of(
+        reward=lambda *_: [5, 5, 5], max_response_tokens=4, cut_off="penalty", **settings
+    )
+    rollout = trainer.rollout(["the"] * 3)
+    assert rollout.mask.sum(-1).tolist() == [3, 4, 4]
+    assert rollout.stops == ["stop_token", "length", "stop_token"]
+    assert_is(rollout.returns[:, 0], [5, -1, 5])
+
+
+def test_the_metrics_of_a_step(monkeypatch):
+    script_samples(monkeypatch, [[A, EOS], [A, A], [STOP, A]])
+    settings = {"max_response_tokens": 2, "stop_strings": (".",), "max_prompt_tokens": 2}
+    trainer = trainer_of(reward=lambda *_: [1, 2, 6], cut_off="score", lam=1.0, **settings)
+    critic_by_position(trainer, [0.0, 1.0, 2.0, 3.0])
+    rollout = trainer.rollout(["the cat", "the bad cat", "a dog"])
+    metrics = trainer.update(rollout)
+    # The returns are 1, 1, 2, 2, 6 and the values 1, 2, 1, 2, 1.
+    assert metrics["explained_variance"] == pytest.approx(1 - 4.4 / 3.44, abs=1e-5)
+    assert metrics["entropy"] == pytest.approx(-rollout.logprobs.sum().item() / 5)
+    assert (metrics["score"], metrics["response_tokens"]) == (3, 5 / 3)
+    for share in ("stopped_eos", "stopped_token", "cut_off", "prompts_cut"):
+        assert metrics[share] == 1 / 3
+
+
+def test_an_entropy_bonus_flattens_the_policy():
+    model, found = toys.model(0.5), []
+    for weight in (0, 1):
+        settings = {"learning_rate": 0.02, "beta": 0, "target_kl": None, "entropy_weight": weight}
+        trainer = trainer_of(copy.deepcopy(model), lambda p, _: [0] * len(p), **settings)
+        found.append([metrics["entropy"] for metrics in trainer.train(PROMPTS)][-1])
+    assert found[0] < 0.8 * math.log(len(toys.WORDS))
+    assert found[1] > 0.95 * math.log(len(toys.WORDS))
+
+
 def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     script_samples(monkeypatch, [[A, EOS]])
     trainer = trainer_of(reward=lambda *_: [1.0], lam=1.0)
     critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
     rollout = trainer.rollout(["the the"])
     assert_is(rollout.advantages, [[0.8, 0.7]])
-    assert_is(trainer._policy(rollout._episodes)[1], [[0.2, 0.3]])
+    assert_is(trainer._policy(rollout._sample.episodes)[1], [[0.2, 0.3]])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +148,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(
     trainer = trainer_of(model, temperature=0.7)
     assert trainer._policy.head_is_linear == linear
     rollout = trainer.rollout(["cat", "the bad dog"])
-    recomputed = trainer._policy(rollout._episodes)[0][0]
+    recomputed = trainer._policy(rollout._sample.episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
     expected = logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]]
     assert_within(rollout.logprobs[0], expected.detach(), 1e-5)
@@ -124,6 +156,30 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(
     weights = list(model.parameters())
     found, wanted = (torch.autograd.grad(x.sum(), weights) for x in (recomputed, expected))
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Padding changes")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("opt", {"ffn_dim": 16, "word_embed_proj_dim": 8}),  # A head narrower than the trunk.
+        ("bloom", {}),  # No positions.
+        ("mistral", {"sliding_window": 3}),
+        ("mixtral", {}),
+        ("openai-gpt", {}),  # No cache.
+        ("mamba", {}),
+        ("rwkv", {"num_hidden_layers": 2}),  # No mask.
+    ],
+)
+def test_other_families_sample_as_they_would_each_row_alone(family, options):
+    model = toys.of_family(family, **options)
+    trainer = trainer_of(model, max_response_tokens=6, epochs=1, stop_at_eos=False, cut_off="score")
+    rollout = trainer.rollout(PROMPTS)
+    for prompt, tokens, found in zip(PROMPTS, rollout.tokens, rollout.logprobs, strict=True):
+        ids = toys.tokenizer()(prompt)["input_ids"] + tokens.tolist()
+        logits = model(torch.tensor([ids])).logits[0, -7:-1].detach()
+        assert_within(found, logits.log_softmax(-1)[range(6), tokens], 1e-5)
+    assert trainer.update(rollout)["approx_kl"] < 1e-10
 
 
 def test_sampling_ignores_the_generation_config():
@@ -207,18 +263,23 @@ def test_an_enclosing_autocast_sees_the_new_weights():
     assert histories[0] == histories[1]
 
 
+def test_a_datasets_column_gives_prompts():
+    from datasets import Dataset
+
+    model, column = toys.model(), Dataset.from_dict({"prompt": PROMPTS})["prompt"]
+    found, wanted = (
+        list(trainer_of(copy.deepcopy(model), steps=2).train(given)) for given in (column, PROMPTS)
+    )
+    assert found == wanted
+
+
 def test_a_model_that_cannot_be_trained():
+    with pytest.warns(UserWarning, match="16-bit weights"):
+        trainer_of(toys.model().bfloat16())
     with pytest.raises(TypeError, match="model must be a loaded causal LM, got str"):
         trainer_of("gpt2")
     with pytest.raises(ValueError, match="all are frozen"):
         trainer_of(toys.model().requires_grad_(False))
-
-
-def test_a_long_prompt_keeps_its_end():
-    with pytest.warns(UserWarning, match="cut to their last 28"):
-        rollout = trainer_of().rollout(["the " * 100 + "dog"])
-    assert rollout._episodes.prompt_tokens.shape == (1, 28)
-    assert rollout._episodes.prompt_tokens[0, -1] == DOG
 
 
 @pytest.mark.parametrize(
@@ -240,6 +301,7 @@ def test_a_bad_reward(scores, error, message):
     [
         ("the cat", "sequence of strings"),
         ({"a"}, "got set"),
+        ([{"prompt": "a"}], "pass one column"),
         (["a", 1], "strings, got a"),
         ([], "must not be empty"),
         (["a", ""], "prompt 1 has no"),
@@ -266,6 +328,11 @@ def test_bad_prompts_fail_before_the_first_step(prompts, message):
         {"whiten_rewards": "no"},
         {"stop_strings": ("the end",)},
         {"max_response_tokens": 48},
+        {"micro_batch_size": 0},
+        {"chat_template": True},
+        {"stop_from": 20, "stop_strings": (".",)},
+        {"adam": "sgd"},
+        {"entropy_weight": -1},
     ],
     ids=str,
 )

@@ -1,14 +1,21 @@
 """Models small enough to build in a test, with no download."""
 
+import json
+import random
+
+import numpy
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     GPT2Config,
+    GPT2ForSequenceClassification,
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
 )
+
+from rlhf_ext.train import PPOConfig, PPOTrainer, _sampling
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
@@ -38,21 +45,19 @@ def model(spread=0.02):
 
 
 def of_family(family, **options):
-    config = AutoConfig.for_model(
-        family,
-        vocab_size=len(WORDS),
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        initializer_range=0.4,
-        bos_token_id=EOS,
-        eos_token_id=EOS,
-        pad_token_id=None,
-        **options,
-    )
-    return AutoModelForCausalLM.from_config(config)
+    usual = {
+        "vocab_size": len(WORDS),
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.4,
+        "bos_token_id": EOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **usual | options))
 
 
 def goodness(prompts, responses):
@@ -62,4 +67,53 @@ def goodness(prompts, responses):
 def script_samples(monkeypatch, rows):
     """Makes the sampler draw `rows`, one column at a time."""
     columns = iter(torch.tensor(rows).T)
-    monkeypatch.setattr(torch, "multinomial", lambda *_, **__: next(columns).unsqueeze(-1))
+    monkeypatch.setattr(_sampling, "draw", lambda *_: next(columns).unsqueeze(-1))
+
+
+def trainer_of(start=None, reward=goodness, **settings):
+    return PPOTrainer(start or model(), tokenizer(), reward, PPOConfig(**settings))
+
+
+def weights_of(trainer):
+    return {name: weight.detach().clone() for name, weight in trainer._policy.named_parameters()}
+
+
+def noisy(prompts, responses):
+    """Draws from every global generator."""
+    noise = random.random() + numpy.random.rand() + torch.rand(len(prompts))
+    return noise + torch.tensor(goodness(prompts, responses))
+
+
+def classifier(labels, spread=0.3):
+    config = model(spread).config
+    config.id2label = dict(enumerate(labels))
+    return GPT2ForSequenceClassification(config)
+
+
+def save(folder, made=None):
+    (made or model()).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def flags(folder):
+    """For `rlhf-ext train` on a toy model, which this puts in `folder`. All but --out."""
+    (folder / "prompts.txt").write_text("\n".join(PROMPTS))
+    named = {
+        "model": save(folder / "toy", model(0.2)),
+        "prompts": folder / "prompts.txt",
+        "reward": "tests.train.toys:goodness",
+        "stop-strings": ".",
+        "steps": 3,
+        "batch-size": 6,
+        "eval-episodes": 8,
+        "max-response-tokens": 6,
+        "learning-rate": 0.01,
+    }
+    return ["train", *(f"--{name}={value}" for name, value in named.items())]
+
+
+def metrics_of(out):
+    """Without the timings."""
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]

@@ -1,0 +1,175 @@
+"""Our PPO trainer and TRL 1.12's on the same work. Each side runs in a process of its own."""
+
+import argparse
+import collections
+import copy
+import itertools
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
+
+from benchmarks.recording import DEVICE, MB, machine
+from benchmarks.shares import now
+from rlhf_ext._bench import results
+from rlhf_ext.train import PPOConfig, PPOTrainer
+from rlhf_ext.train._classifier import Classifier
+from rlhf_ext.train._prompts import OPENINGS, read_prompts
+
+LEARNING_RATE, TEMPERATURE = 1e-6, 0.7
+
+
+def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
+    """The policy, its tokenizer, a reward model of its size, and prompts all of one length."""
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    policy = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    reward = AutoModelForSequenceClassification.from_pretrained(
+        args.model, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
+    )
+    ids = tokenizer(" ".join(read_prompts(OPENINGS)), verbose=False)["input_ids"]
+    prompts = [ids[start : start + args.prompt_tokens] for start in range(args.batch_size)]
+    return policy.to(DEVICE), tokenizer, reward.to(DEVICE), prompts
+
+
+def ours(args: argparse.Namespace) -> dict[str, Any]:
+    policy, tokenizer, scorer, prompts = setting(args)
+    config = PPOConfig(
+        steps=args.steps + 1,
+        batch_size=args.batch_size,
+        epochs=args.epochs,
+        learning_rate=LEARNING_RATE,
+        temperature=TEMPERATURE,
+        max_response_tokens=args.response_tokens,
+        stop_at_eos=False,  # TRL always samples to the limit.
+        cut_off="score",
+    )
+    trainer = PPOTrainer(policy, tokenizer, Classifier(scorer, tokenizer, config), config)
+    spent: dict[str, float] = collections.defaultdict(float)
+
+    def clock(owner: object, name: str, part: str) -> None:
+        function = getattr(owner, name)
+
+        def timed(*arguments: Any, **options: Any) -> Any:
+            start, result = now(), function(*arguments, **options)
+            spent[part] += now() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    clock(trainer._sampler, "_continue", "sampling")
+    clock(trainer, "_reward", "the reward model")
+    clock(trainer._reference, "logprobs", "the reference's log-probs")
+    clock(trainer._policy, "forward", "forward")
+    clock(torch.Tensor, "backward", "backward")
+    clock(trainer._adam, "step", "Adam and the gradient's norm")
+
+    ends, parts = [], []
+    for metrics in trainer.train(tokenizer.batch_decode(prompts)):
+        assert metrics["response_tokens"] == args.response_tokens
+        ends.append(now())
+        parts.append(dict(spent))
+        spent.clear()
+    profile = {part: round(statistics.fmean(p[part] for p in parts[1:]), 3) for part in parts[0]}
+    return {"ends": ends, "profile": profile}
+
+
+def trl(args: argparse.Namespace) -> dict[str, Any]:
+    import trl
+    from datasets import Dataset
+    from trl.experimental import ppo
+
+    policy, tokenizer, scorer, prompts = setting(args)
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(now())
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = ppo.PPOConfig(
+            output_dir=folder,
+            use_cpu=DEVICE.type == "cpu",
+            bf16=False,
+            gradient_checkpointing=False,
+            report_to="none",
+            save_strategy="no",
+            num_sample_generations=0,
+            total_episodes=args.batch_size * (args.steps + 1),
+            per_device_train_batch_size=args.batch_size,
+            local_rollout_forward_batch_size=args.batch_size,
+            num_ppo_epochs=args.epochs,
+            learning_rate=LEARNING_RATE,
+            temperature=TEMPERATURE,
+            response_length=args.response_tokens,
+        )
+        data = Dataset.from_dict({"input_ids": prompts})
+        reference, critic = copy.deepcopy(policy), copy.deepcopy(scorer)
+        models = {"model": policy, "ref_model": reference, "reward_model": scorer}
+        ppo.PPOTrainer(
+            config,
+            tokenizer,
+            **models,
+            value_model=critic,
+            train_dataset=data,
+            eval_dataset=data,
+            callbacks=[Clock()],
+        ).train()
+    return {"ends": ends, "version": trl.__version__}
+
+
+SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {"rlhf_ext": ours, "TRL": trl}
+
+
+def measured(side: str, args: argparse.Namespace) -> dict[str, Any]:
+    row = SIDES[side](args)
+    ends = row.pop("ends")  # The first step, which also makes Adam's state, only starts the clock.
+    steps = [end - start for start, end in itertools.pairwise(ends)]
+    resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
+    work = {key: value for key, value in vars(args).items() if key not in ("side", "results")}
+    seconds = [round(step, 2) for step in steps]
+    return {"by": side, **work, "seconds": seconds, "peak_mb": round(peak / MB), **row}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    sizes = {"batch-size": 16, "prompt-tokens": 32, "response-tokens": 24, "epochs": 4, "steps": 3}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    parser.add_argument("--results", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    if args.side:
+        print("\n" + json.dumps(measured(args.side, args)))
+        return
+
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    rows = []
+    for side in SIDES:
+        command = [sys.executable, "-m", "benchmarks.versus_trl", *sys.argv[1:], "--side", side]
+        output = subprocess.check_output(command, env=quiet, text=True)
+        rows.append(json.loads(output.splitlines()[-1]))
+        print(rows[-1])
+    if args.results:
+        results.write(args.results, machine(), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The report's charts, each an SVG image."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_CHARTS = (
+    ("step", "score", "Score", "The mean over each batch."),
+    ("step", "kl", "KL", "In nats a response. A dashed line is the target."),
+    ("step", "beta", "Beta", "The price of a nat of KL."),
+    ("step", "clip_fraction", "Clip fraction", "Of the tokens, in the last epoch."),
+    ("step", "explained_variance", "Explained variance", "Of the returns, by the critic."),
+    ("step", "cut_off", "Share cut off", "Responses that reached the length limit."),
+    ("kl", "score", "Score against KL", "A dot is a step. Up and to the left is better."),
+    ("step", "entropy", "Entropy", "In nats a token. Near 0, the text no longer varies."),
+)
+
+
+class Series(NamedTuple):
+    metrics: list[dict[str, Any]]
+    colour: str
+    target_kl: float | None
+
+
+def _image(runs: Sequence[Series], x: str, y: str) -> str:
+    figure = Figure(figsize=(3.7, 2.5), layout="constrained")
+    axes = figure.subplots()
+    for run in runs:
+        points = [(row[x], row[y]) for row in run.metrics if x in row and y in row]
+        style = "." if x != "step" or len(points) == 1 else "-"
+        axes.plot(*zip(*points, strict=True), style, color=run.colour, linewidth=1.3, markersize=5)
+        if y == "kl" and run.target_kl is not None:
+            axes.axhline(run.target_kl, color=run.colour, linestyle="--", linewidth=0.9)
+    if y in ("clip_fraction", "cut_off"):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if y == "explained_variance":  # It has no lower bound, and one bad step would hide the rest.
+        axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=x == "step"))
+    axes.set_xlabel("KL" if x == "kl" else x)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def charts(runs: Sequence[Series]) -> list[dict[str, str]]:
+    return [
+        {"title": title, "note": note, "image": _image(runs, x, y)} for x, y, title, note in _CHARTS
+    ]

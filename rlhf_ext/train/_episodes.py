@@ -1,0 +1,44 @@
+"""A batch of episodes as tensors, and its micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str) -> tuple[Tensor, Tensor]:
+    """Tokens and their mask. The mask goes by position, never by id: padding may well be EOS."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    tokens = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side).to(device)
+    return tokens.clamp(min=0), tokens >= 0
+
+
+def by_length(lengths: Sequence[int], size: int | None) -> list[list[int]]:
+    """Indices in groups of at most `size`. Like lengths go together, which saves padding."""
+    indices = list(range(len(lengths)))
+    if size is None or size >= len(lengths):
+        return [indices]
+    indices.sort(key=lengths.__getitem__)
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Prompts padded on the left, and their responses padded on the right."""
+
+    prompt_tokens: Tensor
+    prompt_mask: Tensor
+    tokens: Tensor
+    mask: Tensor
+
+    def split(self, size: int | None) -> Iterator[tuple[tuple[Tensor, slice], "Episodes"]]:
+        """Micro-batches with no column of padding, each with its index in per-token tensors."""
+        before, after = self.prompt_mask.sum(-1).tolist(), self.mask.sum(-1).tolist()
+        for group in by_length([a + b for a, b in zip(before, after, strict=True)], size):
+            rows = torch.tensor(group, device=self.mask.device)
+            prompt = rows, slice(-max(before[i] for i in group), None)
+            at = rows, slice(max(after[i] for i in group))
+            parts = self.prompt_tokens[prompt], self.prompt_mask[prompt]
+            yield at, Episodes(*parts, self.tokens[at], self.mask[at])

@@ -1,0 +1,53 @@
+"""Loading, placing and saving the models of transformers."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf_ext.train._files import replacing
+from rlhf_ext.train._ranks import Ranks
+
+
+def default_model(device: torch.device) -> str:
+    return "openai-community/gpt2" if device.type == "cuda" else "distilbert/distilgpt2"
+
+
+def load(auto_class: str, name: str, device: torch.device, **options: Any) -> tuple[Any, Any]:
+    """The model in float32, and its tokenizer."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ValueError(f"could not load the model {name}: there is no such folder")
+    try:
+        loader = getattr(transformers, auto_class)
+        model = loader.from_pretrained(name, dtype=torch.float32, **options)
+        return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"could not load the model {name}: {str(error)[:400]}") from error
+
+
+def export(model: Any, tokenizer: Any, path: Path) -> None:
+    with replacing(path) as new:
+        model.save_pretrained(new)
+        tokenizer.save_pretrained(new)
+
+
+def trainable(model: Any, ranks: Ranks) -> Any:
+    """`model`, checked, and the same on every rank."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
+    dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad}
+    if not dtypes:
+        raise ValueError("model must have a weight to train, but all are frozen")
+    if dtypes & {torch.bfloat16, torch.float16}:
+        warnings.warn(
+            "The model has 16-bit weights, in which most of PPO's small updates are lost. Load it "
+            "with dtype=torch.float32, and set bf16=True for the speed.",
+            stacklevel=3,
+        )
+    if ranks.count > 1:
+        ranks.copy_first(model.to(ranks.device))
+    return model

@@ -1,0 +1,109 @@
+"""Drawing responses from softmax(logits / temperature), and nothing else.
+
+Not `generate`: a top-k or minimum length in the model's generation config would sample from another
+distribution than the one whose log-probs PPO uses, and make the KL negative.
+"""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf_ext import token_logprobs
+from rlhf_ext.train._episodes import Episodes, by_length, padded
+from rlhf_ext.train._policy import Policy, running
+from rlhf_ext.train._text import Text
+
+
+@dataclass(frozen=True)
+class Sample:
+    episodes: Episodes
+    responses: list[str]
+    stops: list[str]  # "eos", "stop_token" or "length".
+    prompts_cut: int
+    logprobs: Tensor
+    values: Tensor
+    truncated: Tensor
+    final_values: Tensor  # The critic's value after the last token, where truncated.
+
+
+def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> Tensor:
+    """By the inverse of the distribution function: one random number a token, not one a logit."""
+    probabilities = (logits.float() / temperature).softmax(-1)
+    # In float32 a sum near 1 would swallow the rare tokens.
+    edges = probabilities.cumsum(-1, dtype=uniforms.dtype)
+    tokens = torch.searchsorted(edges, uniforms * edges[:, -1:], right=True)
+    return tokens.clamp(max=logits.shape[-1] - 1)  # Only NaN gets past the end.
+
+
+class Sampler:
+    def __init__(self, policy: Policy, tokenizer: Any) -> None:
+        self.policy, self._config = policy, policy.config
+        self.text = Text(policy.model, tokenizer, self._config)
+        declared = policy.model.generation_config.eos_token_id
+        eos = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
+        self._eos = sorted(eos - {None}) if self._config.stop_at_eos else []
+        self._stops = self.text.tokens_holding(self._config.stop_strings)
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[str], key: object, first: int = 0) -> Sample:
+        """Row i's random numbers depend on the seed, `key` and `first + i` alone.
+
+        So a batch gets the same responses however it is split over passes and processes.
+        """
+        config, device = self._config, self.policy.model.device
+        rows, cuts = zip(*map(self.text.encode, prompts), strict=True)
+        streams = (random.Random(f"{config.seed} {key} {first + i}") for i in range(len(rows)))
+        uniforms = torch.tensor(
+            [[stream.random() for _ in range(config.max_response_tokens)] for stream in streams],
+            dtype=torch.float32 if device.type == "mps" else torch.float64,
+            device=device,
+        )
+
+        drawn: dict[int, tuple[Tensor, ...]] = {}
+        size = self.policy.rows_at_once(config.sampling_batch_size)
+        with running(self.policy.model, config.bf16):
+            for group in by_length([len(row) for row in rows], size):
+                start = padded([rows[i] for i in group], device, "left")
+                results = self._continue(*start, uniforms[group])
+                drawn.update(zip(group, zip(*results, strict=True), strict=True))
+        columns = zip(*(drawn[i] for i in range(len(rows))), strict=True)
+        tokens, mask, logprobs, values, truncated, final_values = (
+            pad_sequence(list(column), batch_first=True) for column in columns
+        )
+        if not logprobs.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite")
+
+        ids = [row[:n] for row, n in zip(tokens.tolist(), mask.sum(-1).tolist(), strict=True)]
+        stops = [
+            "length" if cut_off else "eos" if row[-1] in self._eos else "stop_token"
+            for row, cut_off in zip(ids, truncated[:, 0].tolist(), strict=True)
+        ]
+        episodes = Episodes(*padded(rows, device, "left"), tokens, mask)
+        texts = self.text.decode(ids)
+        return Sample(
+            episodes, texts, stops, sum(cuts), logprobs, values, truncated[:, 0], final_values[:, 0]
+        )
+
+    def _continue(self, tokens: Tensor, seen: Tensor, uniforms: Tensor) -> tuple[Tensor, ...]:
+        policy, temperature = self.policy, self._config.temperature
+        early, late = (tokens.new_tensor(ids) for ids in (self._eos, self._eos + self._stops))
+        going = torch.ones_like(seen[:, :1])
+        hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=True)
+        steps = []
+        for index, uniform in enumerate(uniforms.split(1, -1)):
+            token = draw(logits[:, 0], temperature, uniform)
+            logprob = token_logprobs(logits, token, going, temperature=temperature)
+            steps.append((token, going, logprob.float(), policy.values(hidden)))
+            seen = torch.cat([seen, going], -1)
+            going = going & ~torch.isin(token, early if index < self._config.stop_from else late)
+            if not going.any():
+                break
+            # A model with no key-value cache reads the whole text again.
+            tokens = token if cache else torch.cat([tokens, token], -1)
+            hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=True, **cache)
+        per_token = (torch.cat(part, -1) for part in zip(*steps, strict=True))
+        return *per_token, going, policy.values(hidden)

@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rlhf_ext._cli import main
+from tests.browser import chromium
+
+MARKUP = "</td></script><img src=x onerror=alert(1)>'\"{{ 7 }}"
+
+
+@pytest.mark.slow
+def test_the_page_in_a_browser(train, tmp_path):
+    assert train() == train("--out=<b>$other$", "--target-kl=none", "--cut-off=penalty") == 0
+    samples = json.loads(Path("run/samples-after.json").read_text())
+    samples["responses"][0] |= {
+        "prompt": MARKUP,
+        "response": MARKUP,
+        "tokens": [MARKUP, " b"],
+        "rewards": [0.0, -0.5],
+        "values": [1.0, 0.25],
+        "bootstrap_value": 2.0,
+        "cut_off": True,
+    }
+    Path("run/samples-after.json").write_text(json.dumps(samples))
+    assert main(["report", "run", "<b>$other$", "--out=page.html"]) == 0
+
+    with chromium() as browser:
+        page, requests, errors = browser.new_page(), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto((tmp_path / "page.html").as_uri())
+        assert (
+            page.locator("img").evaluate_all("all => all.map(i => i.naturalWidth > 0)")
+            == [True] * 8
+        )
+        assert page.locator("h3").all_inner_texts() == ["run", "<b>$other$"] * 2
+        cell = page.locator("[data-advantages]").first
+        assert cell.inner_text() == f"{MARKUP}{MARKUP} bcut off: the critic expects +2.00"
+        token, colours = cell.locator(".token").first, []
+        for lam, advantage in [("0", "-0.750"), ("0.5", "-0.125"), ("1", "0.500")]:
+            page.locator("#lam").fill(lam)
+            assert token.get_attribute("title").startswith(f"advantage {advantage},")
+            colours.append(token.evaluate("token => token.style.background"))
+        assert "213, 94, 0" in colours[0]
+        assert "0, 114, 178" in colours[2]
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert errors == []
+
+
+def test_a_run_that_is_still_going(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "score": 2.0}\n{"step": 2, "sco')
+    assert main(["report", str(tmp_path)]) == 0
+    assert "No samples from before" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (None, [], "holds no run"),
+        ('{"step": 1}\n{\n', [], "line 2: not valid JSON"),
+        ("[]\n", [], "line 1: expected a step's metrics"),
+        ("", ["--out=metrics.jsonl"], "must name an .html file"),
+    ],
+)
+def test_bad_input(tmp_path, capsys, content, flags, message):
+    if content is not None:
+        (tmp_path / "metrics.jsonl").write_text(content)
+    assert main(["report", str(tmp_path), *flags]) == 1
+    assert message in capsys.readouterr().err
