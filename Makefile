@@ -89,7 +89,7 @@ INSTALL := $(BIN)/pip install -q --no-build-isolation -e
 
 $(VENV)/.installed: $(VENV)/.build-tools pyproject.toml setup.py $(wildcard build_tools/*.py) $(filter csrc/%,$(NATIVE))
 	@echo "Compiling the kernels: a few minutes the first time."
-	$(INSTALL) '.[train]'
+	$(INSTALL) '.[feedback]'
 	$(BIN)/rlhf-ext info
 	touch $@
 

@@ -2,20 +2,30 @@
 
 import argparse
 import importlib.util
+import os
 import platform
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from rlhf_ext import __version__, _backend
 from rlhf_ext import _cpu as cpu
 from rlhf_ext._bench import command as bench_command
-from rlhf_ext.train import _command, _options
-from rlhf_ext.train._settings import Training
+from rlhf_ext.feedback._evaluate import EvaluationRun, with_run
+from rlhf_ext.feedback._export import export
+from rlhf_ext.feedback._online import run_of
+from rlhf_ext.feedback._settings import Evaluation, RewardTraining, Supervised, Tuning
+from rlhf_ext.feedback._sft import SupervisedRun
+from rlhf_ext.feedback._train_reward import RewardRun
+from rlhf_ext.train import _options
+from rlhf_ext.train._job import settings_of
+from rlhf_ext.train._settings import Command
 
+_S = TypeVar("_S", bound=Command)
 _Run = Callable[[argparse.Namespace], int | None]
 
 
@@ -61,9 +71,38 @@ def _require(extra: str, *modules: str) -> None:
             raise ValueError(f"this needs {module}: in the checkout, run pip install '.[{extra}]'")
 
 
+def _settings(kind: type[_S], args: argparse.Namespace) -> _S:
+    return settings_of(kind, _options.given(kind, args))
+
+
 def _train(args: argparse.Namespace) -> int:
     _require("train")
-    return _command.Run(_command.settings_of(Training, _options.given(Training, args)))()
+    return run_of(_settings(Tuning, args))()
+
+
+def _train_reward(args: argparse.Namespace) -> int:
+    _require("feedback")
+    return RewardRun(_settings(RewardTraining, args))()
+
+
+def _label(args: argparse.Namespace) -> None:
+    if args.export:
+        print(f"Wrote {export(args.folder, args.export)} labels to {args.export}")
+        return
+    _require("feedback", "flask", "waitress")
+    from rlhf_ext.feedback._page import serve
+
+    serve(args.folder, args.host, args.port, args.token)
+
+
+def _sft(args: argparse.Namespace) -> int:
+    _require("feedback")
+    return SupervisedRun(_settings(Supervised, args))()
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    _require("feedback")
+    return EvaluationRun(settings_of(Evaluation, with_run(_options.given(Evaluation, args))))()
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -89,13 +128,32 @@ def _parser() -> argparse.ArgumentParser:
     bench_command.add_arguments(command("bench", bench_command.run, summary))
 
     summary = "tune a language model with PPO; by default, to write positive sentences"
-    _options.add_flags(command("train", _train, summary), Training)
+    _options.add_flags(command("train", _train, summary), Tuning)
 
     report = command("report", _report, "write one HTML page about one run or several")
     report.add_argument("runs", type=Path, nargs="+", metavar="DIR")
     report.add_argument(
         "--out", type=Path, metavar="FILE", help="(default: report.html in the first DIR)"
     )
+
+    summary = "train a reward model on preferences"
+    _options.add_flags(command("train-reward", _train_reward, summary), RewardTraining)
+
+    label = command("label", _label, "serve the page on which people label a run's queries")
+    label.add_argument("folder", type=Path, metavar="DIR")
+    label.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    label.add_argument("--port", type=int, default=8000, help="0 picks one (default: %(default)s)")
+    label.add_argument(
+        "--token",
+        default=os.environ.get("RLHF_EXT_TOKEN"),
+        help="labelers must have it (default: RLHF_EXT_TOKEN; off loopback, else a random one)",
+    )
+    label.add_argument("--export", type=Path, metavar="FILE", help="write the labels as JSONL")
+
+    summary = "fine-tune on prompts and completions, or on a book"
+    _options.add_flags(command("sft", _sft, summary), Supervised)
+    summary = "compare two models by win rate, score and KL, or by their summaries"
+    _options.add_flags(command("evaluate", _evaluate, summary), Evaluation)
     return parser
 
 
@@ -107,6 +165,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return args.run(args) or 0
     except (ValueError, OSError, ArithmeticError) as error:
         print(f"rlhf-ext: error: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError as error:
+        advice = (
+            "lower --micro-batch-size or --sampling-batch-size, or add --gradient-checkpointing"
+        )
+        print(f"rlhf-ext: error: out of memory: {advice}\n{error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -17,13 +17,13 @@ class Adam:
     def __init__(self, module: nn.Module, form: str, max_norm: float | None, ranks: Ranks) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         self.steps = 0
-        self._form, self._max_norm, self._ranks = form, max_norm, ranks
+        self._form, self._max_norm, self.ranks = form, max_norm, ranks
         self._inner = torch.optim.Adam(self.weights.values(), betas=_BETAS, fused=True)
 
     def step(self, learning_rate: float) -> float:
         """Returns the norm of the gradient, before any clipping."""
         weights = list(self.weights.values())
-        self._ranks.sum_gradients(weights)
+        self.ranks.sum_gradients(weights)
         norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if not norm.isfinite():
             raise FloatingPointError(f"the gradient is not finite: its norm is {norm.item()}")

@@ -33,6 +33,8 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
     axes = figure.subplots()
     for run in runs:
         points = [(row[x], row[y]) for row in run.metrics if x in row and y in row]
+        if not points:
+            continue
         style = "." if x != "step" or len(points) == 1 else "-"
         axes.plot(*zip(*points, strict=True), style, color=run.colour, linewidth=1.3, markersize=5)
         if y == "kl" and run.target_kl is not None:

@@ -38,7 +38,7 @@ class Classifier:
         chat: bool = False,
     ) -> None:
         """`chat` says that a response answers its prompt, and does not continue it."""
-        self.model, self.tokenizer, self._config, self._chat = model, tokenizer, config, chat
+        self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
         self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
         self._longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
@@ -47,6 +47,7 @@ class Classifier:
         inner = model.config.get_text_config()
         known = (inner.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self._padding = inner.pad_token_id = next(i for i in known if i is not None)
+        inner.use_cache = False
 
     @classmethod
     def named(
@@ -59,8 +60,8 @@ class Classifier:
         return cls(model, tokenizer, config, label, chat)
 
     def encode(self, prompt: str, response: str) -> list[int]:
-        templated = self._chat and bool(self.tokenizer.chat_template)
-        text = prompt + "\n" * self._chat + response
+        templated = self.chat and bool(self.tokenizer.chat_template)
+        text = prompt + "\n" * self.chat + response
         if templated:
             turns = [
                 {"role": "user", "content": prompt},
@@ -74,8 +75,7 @@ class Classifier:
     def scores(self, rows: list[list[int]]) -> Tensor:
         """In one pass, and with gradients if they are on."""
         tokens, mask = padded(rows, self.model.device, "right")
-        recompute = self._config.gradient_checkpointing and torch.is_grad_enabled()
-        with running(self.model, self._config.bf16, recompute):
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
             tokens = tokens.masked_fill(~mask, self._padding)
             logits = self.model(input_ids=tokens, attention_mask=mask.long()).logits.float()
         chosen = logits[:, self._index]
@@ -89,7 +89,7 @@ class Classifier:
     def __call__(self, prompts: list[str], responses: list[str]) -> Tensor:
         rows = list(map(self.encode, prompts, responses))
         result = torch.zeros(len(rows), device=self.model.device)
-        size = self._config.micro_batch_size or _ROWS_AT_ONCE
+        size = self.config.micro_batch_size or _ROWS_AT_ONCE
         for group in by_length([len(row) for row in rows], size):
             result[group] = self.scores([rows[i] for i in group])
         return result

@@ -4,10 +4,11 @@ import dataclasses
 import math
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from rlhf_ext._arguments import number, option, positive
+from rlhf_ext.train._presets import PRESETS
 
 _T = TypeVar("_T")
 
@@ -44,9 +45,15 @@ def kind_of(field: dataclasses.Field[Any]) -> tuple[type, bool]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    _ignored: ClassVar[Collection[str]] = ()  # In a file that also serves other commands.
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+
+    @classmethod
+    def _preset(cls, name: str) -> Mapping[str, Any]:
+        return PRESETS[name]
 
     @classmethod
     def _among(cls: type[_T], values: Mapping[str, Any]) -> _T:

@@ -48,7 +48,7 @@ def write_text(path: Path, text: str) -> None:
         new.write_text(text, encoding="utf-8")
 
 
-def check_version(path: Path, found: object, known: int) -> None:
+def check_version(path: object, found: object, known: int) -> None:
     if found != known:
         raise ValueError(
             f"{path} has format version {found}, and this release of rlhf_ext reads version {known}"

@@ -16,7 +16,7 @@ CONFIG, METRICS, CHECKPOINT, MODEL = (
     "checkpoint.safetensors",
     "model",
 )
-BEFORE, AFTER = "samples-before.json", "samples-after.json"
+BEFORE, AFTER, SUMMARY = "samples-before.json", "samples-after.json", "summary.json"
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None:
-    for name in (CONFIG, METRICS, CHECKPOINT, MODEL, BEFORE, AFTER, *names):
+    for name in (CONFIG, METRICS, CHECKPOINT, MODEL, BEFORE, AFTER, SUMMARY, *names):
         if (out / name).exists():
             raise ValueError(f"{out} already holds a run ({name}): choose another --out{advice}")
 

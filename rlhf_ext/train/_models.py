@@ -1,12 +1,15 @@
 """Loading, placing and saving the models of transformers."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlhf_ext.train._files import replacing
+from rlhf_ext.train._folder import MODEL
 from rlhf_ext.train._ranks import Ranks
 
 
@@ -14,19 +17,44 @@ def default_model(device: torch.device) -> str:
     return "openai-community/gpt2" if device.type == "cuda" else "distilbert/distilgpt2"
 
 
-def load(auto_class: str, name: str, device: torch.device, **options: Any) -> tuple[Any, Any]:
-    """The model in float32, and its tokenizer."""
+def _pretrained(auto_class: str, name: str, **options: Any) -> Any:
     import transformers
+    from safetensors import SafetensorError
 
     transformers.logging.disable_progress_bar()
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise ValueError(f"could not load the model {name}: there is no such folder")
+    if (Path(name) / MODEL).is_dir() and not (Path(name) / "config.json").exists():
+        name = str(Path(name) / MODEL)  # The folder of a run stands for its result.
     try:
-        loader = getattr(transformers, auto_class)
-        model = loader.from_pretrained(name, dtype=torch.float32, **options)
-        return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+        return getattr(transformers, auto_class).from_pretrained(name, **options)
+    except (OSError, ValueError, SafetensorError) as error:
         raise ValueError(f"could not load the model {name}: {str(error)[:400]}") from error
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = _pretrained("AutoTokenizer", name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of no files.
+        raise ValueError(f"could not load the model {name}: it has no tokenizer files")
+    return tokenizer
+
+
+def load(auto_class: str, name: str, device: torch.device, **options: Any) -> tuple[Any, Any]:
+    """The model in float32, and its tokenizer."""
+    model = _pretrained(auto_class, name, dtype=torch.float32, **options)
+    return model.to(device), load_tokenizer(name)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def export(model: Any, tokenizer: Any, path: Path) -> None:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from rlhf_ext.train._fields import Settings, checked, kind_of
 from rlhf_ext.train._files import check_version
-from rlhf_ext.train._presets import PRESETS
 from rlhf_ext.train._tables import read_text
 
 _S = TypeVar("_S", bound=Settings)
@@ -79,7 +78,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 def from_toml(settings: type[Settings], path: Path) -> dict[str, Any]:
     fields, values = {field.name: field for field in dataclasses.fields(settings)}, {}
     for key, value in read_toml(path).items():
-        if (name := key.replace("-", "_")) == "run":
+        name = key.replace("-", "_")
+        if name not in fields and name in ("run", *settings._ignored):
             continue
         if name not in fields:
             near = difflib.get_close_matches(name, fields, 1)
@@ -135,7 +135,8 @@ def given(settings: type[Settings], args: argparse.Namespace) -> dict[str, Any]:
 
 def built(settings: type[_S], values: Mapping[str, Any]) -> _S:
     """Over the preset that `values` names, if any."""
+    preset = settings._preset(values["preset"]) if values.get("preset") else {}
     try:
-        return settings._among(PRESETS.get(values.get("preset") or "", {}) | dict(values))
+        return settings._among({**preset, **values})
     except TypeError as error:
         raise ValueError(str(error)) from error

@@ -19,6 +19,7 @@ from rlhf_ext import (
     token_logprobs,
     token_logprobs_and_entropy,
 )
+from rlhf_ext.train import _probing
 from rlhf_ext.train._config import Sampling
 from rlhf_ext.train._episodes import Episodes
 
@@ -38,11 +39,17 @@ class Policy(nn.Module):
         if not hasattr(model, "generation_config"):
             raise TypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
         self.model, self.config = model.eval(), config
-        self.head_is_linear, width = _probe_head(model)
+        self.head_is_linear, width = _probing.head_of(model)
         self.value_head = nn.Linear(width, 1, device=model.device, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
-        self.takes_padding = self._padding_is_ignored()
+        self.takes_padding, self.has_cache = _probing.shortcuts_of(self.run, model.device)
+        if not self.takes_padding:
+            warnings.warn(
+                f"Padding changes the results of {type(model).__name__}, so it will run one row at "
+                "a time, which is slow.",
+                stacklevel=3,
+            )
         if config.gradient_checkpointing:
             layers_of(model)
 
@@ -103,25 +110,6 @@ class Policy(nn.Module):
         cache = {name: held for name, held in output.items() if name in _CACHE_NAMES}
         return inputs[0], output.logits, cache
 
-    @torch.no_grad()
-    def _padding_is_ignored(self) -> bool:
-        """Some families take no notice of the mask, or of the positions that they are given."""
-        tokens = torch.tensor([[0, 0, 0, 1, 2]], device=self.model.device)
-        with torch.autocast(tokens.device.type, enabled=False):
-            padded, alone = (
-                self.run(some, some > 0, 1, use_cache=False)[0] for some in (tokens, tokens[:, 3:])
-            )
-        # A GPU may be set to multiply float32 with the precision of 16 bits.
-        rounding = max(1e-4 if alone.is_cpu else 1e-2, 16 * torch.finfo(alone.dtype).eps)
-        if (padded - alone).float().norm() > rounding * alone.float().norm():
-            warnings.warn(
-                f"Padding changes the results of {type(self.model).__name__}, so it will run one "
-                "row at a time, which is slow.",
-                stacklevel=4,
-            )
-            return False
-        return True
-
 
 def layers_of(model: Any) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
@@ -133,13 +121,10 @@ def layers_of(model: Any) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
-    """With dropout off. transformers' own gradient checkpointing only works with it on."""
-    model.eval()
+def recomputing(model: Any, on: bool) -> Iterator[None]:
+    """Gradient checkpointing. That of transformers only works with dropout on."""
     with contextlib.ExitStack() as stack:
-        if bf16:
-            stack.enter_context(torch.autocast(model.device.type, torch.bfloat16))
-        for layer in layers_of(model) if recompute and torch.is_grad_enabled() else ():
+        for layer in layers_of(model) if on and torch.is_grad_enabled() else ():
             if "forward" in vars(layer):  # As Accelerate's hooks leave it.
                 stack.callback(setattr, layer, "forward", layer.forward)
             else:
@@ -148,22 +133,11 @@ def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
         yield
 
 
-@torch.no_grad()
-def _probe_head(model: Any) -> tuple[bool, int]:
-    """Whether the logits are the output layer's product and nothing more, and its input's width.
-
-    Seen from a run, since every family names its caps, scales and adapters differently.
-    """
-    head, calls = model.get_output_embeddings(), []
-    with head.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
-        logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device)).logits
-    if len(calls) != 1:
-        raise ValueError(f"{type(model).__name__} must call its output layer once a forward pass")
-    hidden, output = calls[0]
-    # A cap changes no bit of a small logit, but makes a new tensor; an in-place scale the reverse.
-    linear = (
-        type(head) is nn.Linear
-        and logits is output
-        and torch.equal(logits, nn.functional.linear(hidden, head.weight, head.bias))
+@contextlib.contextmanager
+def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
+    """With dropout off. An enclosing autocast stays on."""
+    precision = (
+        torch.autocast(model.device.type, torch.bfloat16) if bf16 else contextlib.nullcontext()
     )
-    return linear, hidden.shape[-1]
+    with precision, recomputing(model.eval(), recompute):
+        yield

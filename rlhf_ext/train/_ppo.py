@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -173,10 +174,31 @@ class PPOTrainer:
                 sums[name] += stats[name] * stats["tokens"] / tokens
         return {name: total.item() for name, total in sums.items()}
 
+    def _is_whole(self) -> bool:
+        return self._adam.steps == self._step * self.config.epochs
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `load` needs to the file `path`, whole or not at all."""
-        _checkpoint.save(self, Path(path))
+        if not self._is_whole():
+            raise RuntimeError("an update failed halfway, so there is no whole step to save")
+        _checkpoint.save(
+            Path(path),
+            self._adam,
+            starting_model=_checkpoint.fingerprint(self._reference.model),
+            config=dataclasses.asdict(self.config),
+            step=self._step,
+            rollouts=self._rollouts,
+            beta=self._controller.beta,
+        )
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint. Build the trainer on the run's *starting* model first."""
-        _checkpoint.load(self, Path(path))
+        start = _checkpoint.fingerprint(self._reference.model)
+        state = _checkpoint.load(
+            Path(path),
+            self._adam,
+            start,
+            lambda saved: self.config._check_continues(saved["config"]),
+        )
+        self._step, self._rollouts = state["step"], state["rollouts"]
+        self._controller.beta = state["beta"]

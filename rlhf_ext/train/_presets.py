@@ -54,3 +54,4 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"prompt_keep": "lines", "prompt_prefix": "Article:\n\n", "temperature": 0.5, "beta": 0.1},
 }
 BOOK_PRESETS = ("sentiment", "descriptiveness")
+SUMMARY_PRESETS = ("tldr", "cnndm")

@@ -17,14 +17,16 @@ OPENINGS = Path(__file__).with_name("openings.txt")
 _USUAL = ("prompt", "prompts")
 _OTHERS = ("query", "question", "instruction", "input", "text")
 _MOST_HELD_OUT = 64
-# JSON with a key for prompts, or a header with such a column among others.
-_TABLE_START = re.compile(r'(?i)[\[{].*"prompts?"\s*:|(?=.*[,;\t])(\w*[,;\t])*prompt([,;\t]\w*)*$')
+# The start of JSON, or a header with a column for prompts among others.
+_TABLE_START = re.compile(
+    r'(?i)\[?\s*\{\s*"|[\[{]$|\["[^"]*",|(?=.*[,;\t]\w)(\w*[,;\t])*prompt([,;\t](\w[\w ]*)?)*$'
+)
 
 
 def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = False) -> list[str]:
     """A text file has one prompt a line. A table has them in `column`, or in one named as usual."""
     if _tables.is_table(path):
-        prompts = _from_table(path, column)
+        prompts = [prompt for prompt, _ in rows_with_prompts(path, column)]
     elif column is not None:
         raise ValueError(f"prompt_column needs a JSON, JSONL, CSV or TSV file, got {path}")
     else:
@@ -34,43 +36,46 @@ def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = F
     return prompts
 
 
-def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
+def read_prose(path: Path) -> str:
     text = _tables.read_text(path)
+    if _TABLE_START.match(text.lstrip().partition("\n")[0].rstrip()):
+        number = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
+        raise ValueError(
+            f"{path}, line {number}: this looks like a table, not like plain text. Let the file's "
+            "name end in .jsonl, .json, .csv or .tsv"
+        )
+    return text
+
+
+def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
+    text = read_prose(path)
     if not may_be_wrapped and (number := _prose.wrapped_at(text)):
         raise ValueError(
             f"{path}, line {number}: the sentence runs on into the next line, as in a book. Pass "
             "--book to cut it into prompts, or --no-book if each line is one"
         )
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    if lines and _TABLE_START.match(lines[0]):
-        number = text.count("\n", 0, text.index(lines[0])) + 1
-        raise ValueError(
-            f"{path}, line {number}: this looks like a table, not like a prompt. Let the file's "
-            "name end in .jsonl, .json, .csv or .tsv"
-        )
     return lines[1:] if lines and lines[0].rstrip(":").casefold() in _USUAL else lines
 
 
-def _from_table(path: Path, column: str | None) -> list[str]:
+def rows_with_prompts(path: Path, column: str | None) -> list[tuple[str, _tables.Row]]:
     known = (*_USUAL, *_OTHERS) if column is None else (_tables.column_name(column),)
-    rows = _tables.read_rows(path, known)
-    rows = [row for row in rows if any(cell not in ("", None) for cell in row.cells.values())]
-    if not rows:
+    if not (rows := _tables.read_rows(path, known)):
         return []
-    present = [name for name in (*known, "") if name in rows[0].cells]
+    bare = [""] if list(rows[0].cells) == [""] else []
+    present = [name for name in known if name in rows[0].cells] or bare
     if not present or (len(present) > 1 and present[0] not in _USUAL):
         raise rows[0].error(
-            f"cannot tell which of the columns {', '.join(rows[0].cells)} holds the prompts: "
-            "name it with --prompt-column"
+            f"cannot tell which of the columns {', '.join(filter(None, rows[0].cells))} holds the "
+            "prompts: name it with --prompt-column"
         )
-    cells = [(row, text_of(row, present[0])) for row in rows]
-    if blank := [row for row, text in cells if not text.strip()]:
+    cells = [(text_of(row, present[0]), row) for row in rows]
+    if blank := [row for text, row in cells if not text.strip()]:
         warnings.warn(
             f"Rows with a blank prompt are left out: {len(blank)}, the first at {blank[0].place}.",
             stacklevel=2,
         )
-    exact = not _tables.is_delimited(path)
-    return [text if exact else text.strip() for _, text in cells if text.strip()]
+    return [(text.strip() if row.is_text else text, row) for text, row in cells if text.strip()]
 
 
 def text_of(row: _tables.Row, name: str) -> str:
@@ -80,11 +85,7 @@ def text_of(row: _tables.Row, name: str) -> str:
     cell: Any = row.cells[name]
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         cell = cell[0].get("content", cell)
-    if not isinstance(cell, str | None):
-        raise row.error(f"{name or 'a prompt'} must be text or one message, got {cell!r:.60}")
-    if re.search("[\ud800-\udfff]", cell or ""):
-        raise row.error(f"{name or 'a prompt'} holds half of a Unicode character")
-    return cell or ""
+    return row.checked_text(name or "a prompt", "" if cell is None else cell)
 
 
 def hold_out(

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 _T = TypeVar("_T")
+_SHARED = "_raised_in_all_ranks"
 
 
 class Ranks:
-    """Every method but `share` must be called by all of them, in the same order."""
+    """All must call every method but `share` and `all_raised`, in the same order."""
 
     def __init__(self) -> None:
         self.index, self.count = 0, 1
@@ -60,10 +61,16 @@ class Ranks:
             yield
         except Exception as error:
             self.gather(f"process {self.index} stopped: {error}")
+            vars(error)[_SHARED] = True
             raise
         for message in self.gather(""):
             if message:
-                raise ChildProcessError(message)
+                vars(theirs := ChildProcessError(message))[_SHARED] = True
+                raise theirs
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Only then may a handler call on the other ranks."""
+        return self.count == 1 or _SHARED in vars(error)
 
     def on_main(self, action: Callable[[], _T]) -> _T:
         """Runs in the first rank alone. All get its result, or its error."""

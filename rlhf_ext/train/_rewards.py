@@ -1,6 +1,6 @@
 """Rewards: checking the scores of any, and those that the command line can name."""
 
-import importlib
+import importlib.util
 import re
 import sys
 import traceback
@@ -44,19 +44,34 @@ def _failure(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 
+def _module(source: str) -> Any:
+    is_file = source.endswith(".py")
+    path = Path(source).resolve()
+    # As `python -m` and `python FILE` would have it. An installed command has neither.
+    if (home := str(path.parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, home)
+    if not is_file:
+        return importlib.import_module(source)
+    # Under a name of its own, or a file called math.py would be Python's.
+    if (name := str(path).replace(".", "_")) not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
 def imported(name: str) -> Callable[..., Any]:
     """The function `module:function` or `file.py:function`. Its errors say whose they are."""
     source, _, attributes = name.rpartition(":")
-    is_file = source.endswith(".py")
-    # As `python -m` and `python FILE` would have it. An installed command has neither.
-    home = str(Path(source).resolve().parent if is_file else Path.cwd())
-    if home not in sys.path:
-        sys.path.insert(0, home)
     try:
-        function: Any = importlib.import_module(Path(source).stem if is_file else source)
+        function = _module(source)
         for attribute in attributes.split("."):
             function = getattr(function, attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
+    except (ImportError, AttributeError, SyntaxError, FileNotFoundError) as error:
         raise ValueError(f"could not import {name}: {error}") from error
     except Exception as error:
         raise ValueError(f"could not import {name}: {_failure(error)}") from error

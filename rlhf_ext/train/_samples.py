@@ -41,8 +41,10 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
         }
         if row < _KEPT:
             bootstrapped = cut_off and config.cut_off == "bootstrap"
+            first, *rest = _pieces(tokenizer, rollout.tokens[row, :length].tolist())
+            lost_space = response["response"].startswith(" ") and not first.startswith(" ")
             response |= {
-                "tokens": _pieces(tokenizer, rollout.tokens[row, :length].tolist()),
+                "tokens": [" " * (lost_space and bool(first)) + first, *rest],
                 "rewards": rollout.rewards[row, :length].tolist(),
                 "values": rollout.values[row, :length].tolist(),
                 "bootstrap_value": rollout._sample.final_values[row].item()

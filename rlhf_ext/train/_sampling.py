@@ -83,7 +83,7 @@ class Sampler:
             for row, cut_off in zip(ids, truncated[:, 0].tolist(), strict=True)
         ]
         episodes = Episodes(*padded(rows, device, "left"), tokens, mask)
-        texts = self.text.decode(ids)
+        texts = self.text.continuations(rows, ids)
         return Sample(
             episodes, texts, stops, sum(cuts), logprobs, values, truncated[:, 0], final_values[:, 0]
         )
@@ -92,7 +92,7 @@ class Sampler:
         policy, temperature = self.policy, self._config.temperature
         early, late = (tokens.new_tensor(ids) for ids in (self._eos, self._eos + self._stops))
         going = torch.ones_like(seen[:, :1])
-        hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=True)
+        hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache)
         steps = []
         for index, uniform in enumerate(uniforms.split(1, -1)):
             token = draw(logits[:, 0], temperature, uniform)
@@ -102,8 +102,10 @@ class Sampler:
             going = going & ~torch.isin(token, early if index < self._config.stop_from else late)
             if not going.any():
                 break
-            # A model with no key-value cache reads the whole text again.
-            tokens = token if cache else torch.cat([tokens, token], -1)
-            hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=True, **cache)
+            # A model with no cache to rely on reads the whole text again.
+            tokens, cache = (
+                (token, cache) if policy.has_cache else (torch.cat([tokens, token], -1), {})
+            )
+            hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache, **cache)
         per_token = (torch.cat(part, -1) for part in zip(*steps, strict=True))
         return *per_token, going, policy.values(hidden)

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop at the next safe moment."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop at the next safe moment."""
 
 import contextlib
 import os
@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 
 from rlhf_ext.train._ranks import Ranks
 
+Stop = Callable[[], int]
+_NOTICE = b"\nSaving and stopping. A second Ctrl-C may lose the steps since the last checkpoint.\n"
+
 
 @contextlib.contextmanager
-def stop_requests(ranks: Ranks) -> Iterator[Callable[[], int]]:
+def stop_requests(ranks: Ranks) -> Iterator[Stop]:
     """Gives a function that tells all ranks the signal that any has had, or 0."""
     received: list[int] = []
 
@@ -18,10 +21,14 @@ def stop_requests(ranks: Ranks) -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received.append(number)
         if ranks.is_main:
-            with contextlib.suppress(OSError):  # Not print: the signal may have interrupted one.
-                os.write(2, b"\nSaving and stopping after this step. Ctrl-C again drops it.\n")
+            # Not print: the signal may have interrupted one.
+            with contextlib.suppress(OSError):
+                os.write(2, _NOTICE)
 
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    heeded = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        heeded.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, note) for number in heeded}
     try:
         yield lambda: max(ranks.gather(max(received, default=0)))
     finally:

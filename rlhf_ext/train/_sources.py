@@ -10,7 +10,7 @@ from rlhf_ext.train import _prose, _tables
 from rlhf_ext.train._classifier import SENTIMENT, Classifier
 from rlhf_ext.train._config import Computing
 from rlhf_ext.train._presets import BOOK_PRESETS
-from rlhf_ext.train._prompts import OPENINGS, read_prompts
+from rlhf_ext.train._prompts import OPENINGS, read_prompts, read_prose
 from rlhf_ext.train._rewards import Reward, function_reward, names_function
 from rlhf_ext.train._settings import PromptSource
 
@@ -28,7 +28,7 @@ def prompts_of(settings: PromptSource, preset: str | None) -> Callable[[Any], li
     if not book:
         prompts = read_prompts(path, settings.prompt_column, may_be_wrapped=book is False)
         return lambda _: prompts
-    text, lengths = _tables.read_text(path), (settings.book_min_tokens, settings.book_max_tokens)
+    text, lengths = read_prose(path), (settings.book_min_tokens, settings.book_max_tokens)
 
     def cut(tokenizer: Any) -> list[str]:
         if not (passages := _prose.passages(text, tokenizer, *lengths)):

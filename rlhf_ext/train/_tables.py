@@ -7,10 +7,10 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
@@ -24,6 +24,14 @@ class Row:
 
     place: str
     cells: dict[str, Any]
+    is_text: bool = False  # As every cell of a spreadsheet is.
+
+    def checked_text(self, name: str, cell: Any) -> str:
+        if not isinstance(cell, str):
+            raise self.error(f"{name} must be text, got {cell!r:.60}")
+        if re.search("[\ud800-\udfff]", cell):
+            raise self.error(f"{name} holds half of a Unicode character")
+        return cell
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.place}: {problem}")
@@ -61,29 +69,31 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def read_rows(path: Path, known: Collection[str]) -> list[Row]:
-    """A header, or a JSON object that is a row, has one of the `known` columns."""
+def read_rows(path: Path, known: Sequence[str]) -> list[Row]:
+    """A header, or a JSON object that is a row, has a `known` column: most likely the first."""
     if not is_table(path):
         raise ValueError(f"{path} must end in .json, .jsonl, .csv or .tsv, with or without .gz")
     reader = _delimited_rows if is_delimited(path) else _json_rows
-    return list(reader(path, read_text(path), known))
+    rows = reader(path, read_text(path), known)
+    filled = (row for row in rows if any(cell not in ("", None) for cell in row.cells.values()))
+    return [Row(row.place, row.cells, is_delimited(path)) for row in filled]
 
 
-def _named(place: str, names: list[str], values: list[Any], known: Collection[str]) -> Row:
+def _named(place: str, names: list[str], values: list[Any], known: Sequence[str]) -> Row:
     names = [column_name(name) for name in names]
     row = Row(place, dict(zip(names, values, strict=False)))
     for name in known:
-        if name and names.count(name) > 1:
+        if names.count(name) > 1:
             raise row.error(f"two columns are named {name}")
     return row
 
 
-def _delimited_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
+def _delimited_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
     if not text.strip():
         return
     lines = io.StringIO(text).readlines()
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    start, delimiter = _header(path, lines, known)
+    start, delimiter, _ = _header(path, lines, known)
     try:
         records = _records(path, lines, start, delimiter, csv.QUOTE_MINIMAL)
     except ValueError:
@@ -92,7 +102,14 @@ def _delimited_rows(path: Path, text: str, known: Collection[str]) -> Iterator[R
         # TSV is as often written with no quoting, and a quote is then part of the text.
         records = _records(path, lines, start, delimiter, csv.QUOTE_NONE)
     (place, header), *body = records
-    _named(place, header, header, known)
+    tabs = {line.count("\t") for line in lines[start:] if line.strip()}
+    if delimiter == "\t" and len(tabs) == 1:
+        for at, cells in body:
+            if any("\n" in cell for cell in cells):
+                raise ValueError(
+                    f"{at}: a quote runs on over lines that look like rows of their own"
+                )
+    _named(place, header, header, known)  # Refuses a name that comes twice.
     for place, cells in body:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(
@@ -103,34 +120,54 @@ def _delimited_rows(path: Path, text: str, known: Collection[str]) -> Iterator[R
             yield _named(place, header, cells + [""] * (len(header) - len(cells)), ())
 
 
-def _header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    """The index of the first line that names a known column, and its delimiter."""
-    filled = ((index, line) for index, line in enumerate(lines) if line.strip())
-    first = list(itertools.islice(filled, _HEADER_WITHIN))
-    found = []
-    for index, line in first:
-        splits = {
-            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
-        }
-        fitting = [d for d, cells in splits.items() if set(map(column_name, cells)) & set(known)]
-        if fitting:
-            best = max(fitting, key=lambda d: len(splits[d]))
-            names = [cell for cell in splits[best] if cell.strip()]
-            found.append((index, best if len(splits[best]) > 1 else _NO_DELIMITER, len(names)))
-    if not found:
-        raise ValueError(
-            f"{path}, line {first[0][0] + 1}: expected a header with one of the columns "
-            f"{', '.join(filter(None, known))}, got {first[0][1].strip()!r:.80}"
-        )
-    # A title such as "Prompts" looks like a header of one column, but the real one follows it.
-    is_title = (
-        len(found) > 1
-        and found[0][2] == 1
-        and not any(
-            line.strip(_DELIMITERS + ' "\n') for line in lines[found[0][0] + 1 : found[1][0]]
-        )
+def _cells(line: str, delimiter: str) -> list[str]:
+    return list(
+        map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
     )
-    return found[is_title][:2]
+
+
+class _Header(NamedTuple):
+    at: int
+    delimiter: str
+    names: list[str]  # Without the blank ones.
+
+
+def _are_names(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(re.fullmatch(r"[^\W\d][\w -]{0,30}", cell) for cell in cells)
+
+
+def _header(path: Path, lines: list[str], known: Sequence[str]) -> _Header:
+    """A line that names a known column. A title may do so too, and so may a row of data."""
+    filled = (at for at, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
+    first, found = list(itertools.islice(filled, _HEADER_WITHIN)), []
+    for at in first:
+        splits = [
+            (cells, d) for d in _DELIMITERS if set(cells := _cells(lines[at], d)) & set(known)
+        ]
+        if splits:
+            cells, delimiter = max(splits, key=lambda split: len(split[0]))
+            found.append(
+                _Header(at, delimiter if cells[1:] else _NO_DELIMITER, list(filter(None, cells)))
+            )
+
+    def missing(at: int) -> ValueError:
+        return ValueError(
+            f"{path}, line {at + 1}: expected a header with one of the columns {', '.join(known)}, "
+            f"got {lines[at].strip()!r:.80}"
+        )
+
+    if not found:
+        raise missing(first[0] if first else 0)
+    header = found[0]
+    if not (header.names[1:] and (known[0] in header.names or _are_names(header.names))):
+        surer = (h for h in found[1:] if known[0] in h.names and _are_names(h.names))
+        follows = (h for h in found[1:2] if first.index(h.at) == first.index(header.at) + 1)
+        header = next(itertools.chain(surer, follows), header)
+    for at in first[: first.index(header.at)]:
+        cells = list(filter(None, _cells(lines[at], header.delimiter)))
+        if len(cells) == len(header.names) and _are_names(cells) and lines[at + 1].strip():
+            raise missing(at)  # That is the header, and ours a row under it.
+    return header
 
 
 def _records(
@@ -189,14 +226,14 @@ class _Json:
             at = self._skip(end, marks)
 
 
-def _json_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
+def _json_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
     source = _Json(path, text)
     found = list(source.values())
     if len(found) == 1 and isinstance(whole := found[0][1], dict):
         inner = list(source.values(found[0][0], inside=True))[1::2]
         lists = [(at, value) for at, value in inner if isinstance(value, list)]
         named = [value for name, value in whole.items() if column_name(name) in known]
-        if not named and len(lists) == 1:  # {"data": [row, row]}
+        if not named and len(lists) == 1 and _suffix(path) == ".json":  # {"data": [row, row]}
             found = lists
         elif named and all(map(_is_column, named)):  # {"prompt": [cell, cell]}
             yield from _transposed(path, whole, known)
@@ -215,7 +252,7 @@ def _is_column(value: Any) -> bool:
     return isinstance(cells, list) and any(isinstance(cell, str) for cell in cells)
 
 
-def _transposed(path: Path, whole: dict[str, Any], known: Collection[str]) -> Iterator[Row]:
+def _transposed(path: Path, whole: dict[str, Any], known: Sequence[str]) -> Iterator[Row]:
     columns = {
         name: cells if isinstance(cells, dict) else dict(enumerate(cells))
         for name, cells in whole.items()

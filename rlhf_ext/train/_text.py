@@ -7,6 +7,7 @@ from typing import Any
 from rlhf_ext.train._config import Prompting
 
 _CHECKED_AT_ONCE = 1024
+_CONTEXT_TOKENS = 4
 
 
 def as_prompts(prompts: Sequence[str]) -> list[str]:
@@ -110,6 +111,16 @@ class Text:
         return self.tokenizer.batch_decode(
             rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+
+    def continuations(self, prompts: Sequence[list[int]], rows: list[list[int]]) -> list[str]:
+        """What each row adds to its prompt. Decoded alone, a row may lose its first space."""
+        alone = self.decode(rows)
+        if self.chat:
+            return alone
+        ends = [prompt[-_CONTEXT_TOKENS:] for prompt in prompts]
+        joined = self.decode([end + row for end, row in zip(ends, rows, strict=True)])
+        parts = zip(self.decode(ends), joined, alone, strict=True)
+        return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
 
     def tokens_holding(self, strings: Sequence[str]) -> list[int]:
         if not strings:

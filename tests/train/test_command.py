@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import _parser, main
+from rlhf_ext.feedback._settings import Evaluation, RewardTraining, Supervised, Tuning
 from rlhf_ext.train import PPOConfig, _options, _samples
 from rlhf_ext.train._settings import Training
 from tests.train import toys
@@ -31,7 +32,7 @@ def test_a_run(train, tmp_path, capsys):
     assert "3/3" in progress
     assert "KL" in progress
     assert "8 responses to the training prompts" in out
-    assert out.count("before") == out.count("after") == 7
+    assert out.count("  before") == out.count("  after") == 7
 
 
 def test_the_saved_config_repeats_the_run(train, tmp_path):
@@ -92,11 +93,10 @@ def test_the_presets_are_the_papers():
         PPOConfig.preset("poetry")
 
 
-def test_the_docs_have_every_setting():
+@pytest.mark.parametrize("kind", [Tuning, RewardTraining, Supervised, Evaluation])
+def test_the_docs_have_every_setting(kind):
     page = (ROOT / "docs" / "settings.md").read_text("utf-8")
-    assert {field.name for field in dataclasses.fields(Training)} <= set(
-        re.findall(r"`(\w+)`", page)
-    )
+    assert {field.name for field in dataclasses.fields(kind)} <= set(re.findall(r"`(\w+)`", page))
 
 
 @pytest.mark.parametrize(
@@ -120,10 +120,21 @@ def test_bad_input_leaves_the_folder_usable(train, capsys, flags, message):
     assert train() == 0
 
 
-@pytest.mark.parametrize("name", ["mine_a:score", "inner/mine_b.py:score"])
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("tokenizer*", "no tokenizer files"), ("*.safetensors", "could not load")],
+)
+def test_a_damaged_model(train, capsys, pattern, message):
+    for path in Path("toy").glob(pattern):
+        path.write_bytes(b"half") if path.suffix == ".safetensors" else path.unlink()
+    assert train() == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mine_a:score", "inner/math.py:score"])
 def test_a_reward_of_the_users_own(train, tmp_path, name):
     Path("inner").mkdir()
-    for path in ("mine_a.py", "inner/mine_b.py"):
+    for path in ("mine_a.py", "inner/math.py"):
         Path(path).write_text("def score(prompts, responses):\n    return [7] * len(prompts)")
     assert train("--reward", name) == 0
     assert metrics_of(tmp_path / "run")[0]["score"] == 7

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import math
 import os
@@ -73,10 +74,42 @@ def test_a_signal_saves_and_stops(train, tmp_path, monkeypatch, number):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_second_ctrl_c_stops_at_once(train, monkeypatch):
-    during_step(monkeypatch, 3, lambda _: [signal.raise_signal(signal.SIGINT) for _ in "ab"])
-    assert train("--save-every=1") == 130
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [(KeyboardInterrupt, 130), (BrokenPipeError, 1), (torch.OutOfMemoryError, 1)],
+)
+def test_steps_that_are_whole_are_saved_whatever_stops_the_next(
+    train, tmp_path, monkeypatch, trouble, status
+):
+    def fail(_):
+        if trouble is not KeyboardInterrupt:
+            raise trouble
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    assert train("--out=unbroken") == 0
+    with monkeypatch.context() as patch:
+        during_step(patch, 3, fail)
+        assert train() == status
     assert step_of(CHECKPOINT) == 2
+    assert train("--resume") == 0
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_signal_during_sampling_drops_that_batch(train, tmp_path, monkeypatch):
+    assert train("--out=unbroken") == 0
+    goodness, calls = toys.goodness, itertools.count(1)
+
+    def reward(*texts):
+        if next(calls) == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return goodness(*texts)
+
+    monkeypatch.setattr(toys, "goodness", reward)
+    assert train() == 143
+    assert step_of(CHECKPOINT) == 1
+    assert train("--resume") == 0
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +237,7 @@ def test_what_cannot_be_loaded_changes_nothing(tmp_path):
         (trainer_of(frozen), "state", "other weights than this model does: model.transformer.wpe"),
         (trainer_of(model), "half", "not a whole checkpoint"),
         (trainer_of(model), "later", "format version 2"),
-        (trainer_of(model), "bare", "not a checkpoint of PPOTrainer"),
+        (trainer_of(model), "bare", "not a checkpoint of rlhf_ext"),
     ]:
         before = weights_of(trainer)
         with pytest.raises(ValueError, match=message):

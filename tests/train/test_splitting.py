@@ -1,16 +1,11 @@
 """However a batch is split over passes and processes, the result is the same."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from tests.train import one_update, toys
+from tests.train.launching import launch
 from tests.train.toys import PROMPTS, trainer_of
 
 
@@ -38,26 +33,6 @@ def test_in_one_process(settings):
     assert 0 < whole["metrics"]["cut_off"] < 1
     assert 0 < whole["metrics"]["clip_fraction"] < 1
     assert_same_update(one_update.run(**settings), whole)
-
-
-def launch(launcher, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = {
-        "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "
-        "--master-port",
-        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 "
-        "--main_process_port",
-    }[launcher]
-    return subprocess.run(
-        [sys.executable, "-m", *command.split(), str(port), "-m", *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
 
 
 @pytest.mark.slow

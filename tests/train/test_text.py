@@ -34,6 +34,17 @@ def test_a_chat_template_is_used_if_there_is_one():
     assert text_of(template, chat_template=False).encode("the cat") == ([THE, CAT], False)
 
 
+def test_a_response_keeps_the_space_that_parts_it_from_its_prompt(monkeypatch):
+    toys.script_samples(monkeypatch, [[GOOD, DOG]])
+    rollout = trainer_of(max_response_tokens=2).rollout(["the cat"])
+    assert toys.tokenizer().decode([GOOD, DOG]) == "good dog"
+    assert rollout.responses == [" good dog"]
+    assert _samples.responses_of(rollout, toys.tokenizer(), PPOConfig())[0]["tokens"] == [
+        " good",
+        " dog",
+    ]
+
+
 def test_the_reward_gets_the_prompt_as_the_user_gave_it():
     seen = []
     settings = {"max_prompt_tokens": 1, "prompt_suffix": " ."}

@@ -1,0 +1,28 @@
+"""A store's labels as JSONL."""
+
+import json
+from pathlib import Path
+
+from rlhf_ext.feedback._label_files import FORMAT_VERSION
+from rlhf_ext.feedback._store import Store
+from rlhf_ext.train._files import write_text
+
+
+def export(folder: Path, path: Path) -> int:
+    if path.exists():
+        raise ValueError(f"{path} exists: choose another name for --export")
+    rows = [
+        {
+            "format": FORMAT_VERSION,
+            "query_id": answer.query.id,
+            "prompt": answer.query.prompt,
+            "responses": answer.query.responses,
+            "sources": answer.query.sources,
+            "best": answer.best,
+            "kind": answer.kind,
+            "labeler": answer.labeler,
+        }
+        for answer in Store(folder).answers()
+    ]
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    return len(rows)

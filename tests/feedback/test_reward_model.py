@@ -1,0 +1,178 @@
+import json
+import math
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
+
+from build_tools.graph import ROOT
+from rlhf_ext._cli import main
+from rlhf_ext.feedback import _fitting, load_reward
+from rlhf_ext.feedback._reward_model import RewardModel
+from rlhf_ext.train import PPOConfig
+from rlhf_ext.train._adam import Adam
+from tests.batches import assert_is, assert_within
+from tests.feedback.helpers import preferences, summary_of, write_rows
+from tests.train import toys
+from tests.train.launching import launch
+from tests.train.toys import metrics_of
+
+FLAGS = [
+    "train-reward",
+    "--labels=l.jsonl",
+    "--model=toy",
+    "--stop-strings=.",
+    "--learning-rate=0.01",
+]
+
+
+@pytest.fixture
+def fit(train):
+    write_rows("l.jsonl", preferences(60))
+    return lambda *flags: main([*FLAGS, "--out=rm", *flags])
+
+
+def test_the_loss():
+    assert_is(
+        _fitting.best_of_k_loss(torch.tensor([1.0, 2, 3, 4]).log(), [0, 0, 1, 0]), math.log(10 / 3)
+    )
+    pairwise = -torch.nn.functional.logsigmoid(torch.tensor(2.0 - 0.5))
+    assert_is(_fitting.best_of_k_loss(torch.tensor([2.0, 0.5]), [1, 0]), pairwise.item())
+
+
+def test_the_new_head(tmp_path):
+    name = toys.save(tmp_path, toys.of_family("llama", hidden_size=1024))
+    first, again, other = (
+        RewardModel.untrained(name, PPOConfig(), torch.device("cpu"), key).model.score.weight
+        for key in (0, 0, 1)
+    )
+    assert first.std().item() == pytest.approx(1025**-0.5, rel=0.1)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_it_learns_and_ppo_learns_from_it(fit, train, tmp_path, monkeypatch):
+    tie = {"prompt": "a", "responses": ["cat", "dog"], "best": "tie"}
+    write_rows("l.jsonl", [*preferences(600), tie, tie | {"responses": ["a", "a"], "best": 0}])
+    normalized, normalize = [], RewardModel.normalize
+
+    def note(self, prompts, responses, ranks):
+        normalize(self, prompts, responses, ranks)
+        normalized.append((prompts, responses, self(prompts, responses)))
+
+    monkeypatch.setattr(RewardModel, "normalize", note)
+    assert fit("--max-response-tokens=3", "--epochs=2") == 0
+    summary = summary_of("rm")
+    assert (summary["labels"], summary["ties"], summary["identical"]) == (602, 1, 1)
+    assert summary["held_out"] + summary["trained_on"] == 600
+    assert summary["accuracy"] > 0.8 > 0.3 > summary["chance"]
+
+    (_, _, before), (prompts, responses, after) = normalized
+    assert_within(load_reward("rm")(prompts, responses), after, 1e-5)
+    for scores in (before, after):
+        assert_within(torch.stack([scores.mean(), scores.std(correction=0)]), [0, 1], 1e-4)
+    assert AutoModelForSequenceClassification.from_pretrained("rm/model").num_labels == 1
+
+    flags = [
+        "--steps=20",
+        "--batch-size=32",
+        "--max-response-tokens=3",
+        "--cut-off=score",
+        "--beta=0.05",
+    ]
+    assert train("--reward=rm", *flags) == 0
+    assert abs(metrics_of(tmp_path / "run")[0]["score"]) < 0.6
+    texts = [
+        r["response"] for r in json.loads(Path("run/samples-after.json").read_text())["responses"]
+    ]
+    assert sum(toys.goodness([], texts)) / len(texts) > 2
+
+
+def test_it_reads_prompts_as_it_was_trained_to(fit):
+    assert fit("--max-prompt-tokens=2", "--prompt-keep=start", "--prompt-suffix= .") == 0
+    long, short, glued = load_reward("rm")(
+        ["the cat bad bad", "the cat", "the cat"], [" dog", " dog", "dog"]
+    )
+    assert long == short == glued
+
+
+def assert_same_model(first, second, tolerance=0):
+    found, wanted = (load_file(f"{out}/model/model.safetensors") for out in (first, second))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance)
+    assert summary_of(first) == summary_of(second)
+
+
+def test_stopped_and_resumed(fit, monkeypatch, capsys):
+    assert fit("--out=unbroken") == 0
+    step = Adam.step
+
+    def interrupted(self, rate):
+        if self.steps == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, rate)
+
+    monkeypatch.setattr(Adam, "step", interrupted)
+    assert fit() == 143
+    assert fit() == 1
+    assert "already holds a run" in capsys.readouterr().err
+    assert main(["train", "--out=rm", "--resume"]) == 1
+    assert "holds no run of `rlhf-ext train`" in capsys.readouterr().err
+    assert main(["train-reward", "--out=rm", "--resume"]) == 0
+    assert_same_model("rm", "unbroken")
+
+
+@pytest.mark.slow
+def test_split_over_passes_and_processes(fit, tmp_path):
+    assert fit() == fit("--out=micro", "--micro-batch-size=9", "--gradient-checkpointing") == 0
+    assert_same_model("micro", "rm", 1e-4)
+    done = launch(
+        "torchrun",
+        "rlhf_ext",
+        "train-reward",
+        f"--config={tmp_path}/rm/config.toml",
+        f"--out={tmp_path}/two",
+    )
+    assert done.returncode == 0, done.stderr
+    assert_same_model("two", "rm", 1e-4)
+
+
+def test_bad_labels_leave_the_folder_free(fit, capsys):
+    write_rows("bad.jsonl", [*preferences(2), preferences(1)[0] | {"best": 4}])
+    write_rows("ties.jsonl", [preferences(1)[0] | {"best": "tie"}])
+    for name, message in [
+        ("bad.jsonl", "line 3: best must be"),
+        ("ties.jsonl", "all 1 labels are ties"),
+        ("", "required"),
+    ]:
+        assert fit(f"--labels={name}") == 1
+        assert message in capsys.readouterr().err
+    assert not Path("rm").exists()
+
+
+@pytest.mark.download
+def test_the_papers_ids_are_gpt2s_whatever_the_model(fit, monkeypatch):
+    row = {"query": [464, 3797, 50259], "sample0": [922, 13], "sample1": [2089, 50259], "best": 0}
+    Path("paper.json").write_text(json.dumps([row]))
+    seen, of = [], _fitting.Data.of
+    monkeypatch.setattr(
+        _fitting.Data, "of", lambda labels, *rest: seen.extend(labels) or of(labels, *rest)
+    )
+    assert fit("--labels=paper.json") == 0
+    assert (seen[0].prompt, seen[0].responses) == ("The cat", (" good.", " bad"))
+
+
+def test_what_format_1_stored_still_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / "feedback_v1", tmp_path / "v1"))
+    wanted = json.loads(Path("scores.json").read_text())
+    assert_within(
+        load_reward("reward")(wanted["prompts"], wanted["responses"]), wanted["scores"], 1e-4
+    )
+    assert main(["label", ".", "--export=again.jsonl"]) == 0
+    assert Path("again.jsonl").read_text() == Path("labels.jsonl").read_text()
+    toys.save("toy")
+    assert main([*FLAGS, "--labels=labels.jsonl", "--out=rm"]) == 0
+    assert summary_of("rm")["kinds"] == {"function": 4, "person": 1}

@@ -1,0 +1,28 @@
+"""Runs a module in two CPU processes."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from build_tools.graph import ROOT
+
+
+def launch(launcher, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = {
+        "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "
+        "--master-port",
+        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 "
+        "--main_process_port",
+    }[launcher]
+    return subprocess.run(
+        [sys.executable, "-m", *command.split(), str(port), "-m", *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
