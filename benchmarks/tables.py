@@ -1,6 +1,7 @@
 """The docs' tables and figures as Markdown, from benchmarks/results. Each has a block's name."""
 
 import json
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,30 @@ def step() -> str:
     return _markdown(["ms a step", "with the ops", "with log-probs from `log_softmax`"], rows, 1)
 
 
+def _episodes_a_second(side: Result) -> float:
+    return side["batch_size"] / statistics.median(side["seconds"])
+
+
+def trl() -> str:
+    def row(side: Result) -> list[str]:
+        times = (f(side["seconds"]) for f in (statistics.median, min, max))
+        step = "{} ({} to {})".format(*map(figure, times))
+        name = f"{side['by']} {side.get('version', '')}".strip()
+        return [name, step, figure(_episodes_a_second(side), 2), f"{side['peak_mb']:,}"]
+
+    sides = load("trl-cpu")["results"]
+    table = _markdown(["", "seconds a step", "episodes a second", "peak MB"], map(row, sides), 1)
+    return f"{_described('trl-cpu')}\n\n{table}"
+
+
+def profile() -> str:
+    ours = load("trl-cpu")["results"][0]
+    whole = statistics.fmean(ours["seconds"])
+    parts = ours["profile"] | {"all else": whole - sum(ours["profile"].values())}
+    rows = ([name, f"{seconds:.2f}", f"{seconds / whole:.1%}"] for name, seconds in parts.items())
+    return _markdown(["part of our step", "seconds", "share"], rows, 1)
+
+
 def gpu() -> str:
     if not (RESULTS / "speed-cuda.json").exists():
         return "**GPU speed is unmeasured.** The CUDA kernels have not run on a real GPU."
@@ -174,6 +199,8 @@ def headline() -> str:
     logits = find("vocabulary", "token_logprobs_and_entropy", (1024, 50_257))
     ours, plain = load("memory-cpu")["results"][:2]
     fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
+    trainer, peer = load("trl-cpu")["results"]
+    gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
     return "\n".join(
         [
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
@@ -186,6 +213,9 @@ def headline() -> str:
             f"{plain['forward_mb']:,.0f} MB.",
             "- A training step is mostly the model: the ops make a distilgpt2 step "
             f"{figure(unfused / fused, 2)} times as fast.",
+            f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
+            f"{trainer['peak_mb'] / peer['peak_mb']:.0%} of the memory, mostly as its critic\n"
+            "  shares the policy's trunk.",
         ]
     )
 
@@ -196,4 +226,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "losses": lambda: _against_all("losses"),
     "vocabulary": lambda: _against_all("vocabulary"),
     **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
+    **{f.__name__: f for f in (trl, profile)},
 }

@@ -19,7 +19,10 @@ def read_completions(
     if not present and not required and not column:
         return []
     if not present or (len(present) > 1 and present[0] != _USUAL[0]):
-        raise first.error(f"expected a column {column or _USUAL[0]}, got {', '.join(first.cells)}")
+        raise first.error(
+            f"expected a column {column or _USUAL[0]}, got {', '.join(first.cells)}: "
+            "name it with --completion-column"
+        )
     pairs = []
     for prompt, row in rows:
         if not (completion := text_of(row, present[0])).strip():

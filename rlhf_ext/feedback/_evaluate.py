@@ -14,17 +14,19 @@ from torch import Tensor
 from rlhf_ext.feedback import _statistics, _store, _summaries
 from rlhf_ext.feedback._completions import read_completions
 from rlhf_ext.feedback._labelers import Labeler, shuffled_query
+from rlhf_ext.feedback._online import REWARD
 from rlhf_ext.feedback._reward_model import as_trained
 from rlhf_ext.feedback._settings import Evaluation, Tuning
 from rlhf_ext.feedback._verdict import printed
 from rlhf_ext.feedback._writer import Writer, Written
 from rlhf_ext.train import _models, _tables
+from rlhf_ext.train._classifier import SENTIMENT
 from rlhf_ext.train._config import Sampling
 from rlhf_ext.train._folder import MODEL, SUMMARY
 from rlhf_ext.train._job import Job, saved_settings
 from rlhf_ext.train._policy import Policy
 from rlhf_ext.train._prompts import hold_out, shuffled
-from rlhf_ext.train._rewards import scores_of
+from rlhf_ext.train._rewards import names_function, scores_of
 from rlhf_ext.train._sampling import Sampler
 from rlhf_ext.train._settings import PromptSource, Scoring
 from rlhf_ext.train._signals import stop_requests
@@ -53,6 +55,12 @@ def with_run(given: dict[str, Any]) -> dict[str, Any]:
         if name in saved
     }
     models = {"model": str(run / MODEL), "against": saved["model"]}
+    if (labeler := saved.get("labeler", "mock")) != "mock" and "reward" not in given:
+        # The labeler's own scores if it has any, and else what was learned from it.
+        if labeler == "people" or names_function(labeler):
+            taken["reward"] = str(run.resolve() / REWARD)
+        else:
+            taken |= {"reward": labeler, "reward_label": saved.get("labeler_label")}
     return taken | models | {"held_out_only": "prompts" not in given} | given
 
 
@@ -71,7 +79,10 @@ class EvaluationRun(Job[Evaluation]):
             self._load()
             self.check_same("prompts", listed := source(self._samplers[0].text.tokenizer))
         if settings.held_out_only or (settings.held_out_only is None and settings.prompts is None):
-            listed = hold_out(listed, settings.seed)[1] or listed
+            run = saved_settings(Tuning, Path(settings.from_run)) if settings.from_run else {}
+            if not (held_out := hold_out(listed, run.get("seed", settings.seed))[1]):
+                self.say("The prompts are too few for any to be held out: using all of them.")
+            listed = held_out or listed
         self._samplers[0].text.check(listed)
 
         # A query has two samples of each model. No text is summarised in two queries.
@@ -81,6 +92,8 @@ class EvaluationRun(Job[Evaluation]):
         self.say(f"Sampling {len(twice)} responses of each model.")
         written = [self._write(side, twice, "evaluation") for side in range(2)]
         summary: dict[str, Any] = {"prompts": len(set(prompts)), "samples": len(twice)}
+        if self._reward:
+            summary["reward"] = settings.reward or SENTIMENT
         for side, name, some in zip(_SIDES, self._names, written, strict=True):
             summary[side] = {"name": name, **self._measured(twice, some, references)}
         if settings.summaries:
@@ -115,7 +128,7 @@ class EvaluationRun(Job[Evaluation]):
             raise ValueError("summaries need --prompts: the texts to summarise")
         if not _tables.is_table(path := Path(settings.prompts)):
             return {}
-        pairs = read_completions(path, settings.prompt_column, settings.reference_column, False)
+        pairs = read_completions(path, settings.prompt_column, settings.completion_column, False)
         if pairs and importlib.util.find_spec("rouge_score") is None:
             raise ValueError(
                 "ROUGE needs rouge-score: in the checkout, run pip install '.[feedback]'"
@@ -205,23 +218,19 @@ class EvaluationRun(Job[Evaluation]):
                 writer.mended(twice, some, f"evaluation {side}", bool(settings.resample))
                 for side, (writer, some) in enumerate(zip(self._writers, written, strict=True))
             )
+            parts = ((twice[i], new[i : i + 2], old[i : i + 2]) for i in range(0, len(twice), 2))
             labeler.ask(
-                [
-                    shuffled_query(
-                        i // 2,
-                        twice[i],
-                        new[i : i + 2],
-                        old[i : i + 2],
-                        settings.answers,
-                        settings.seed,
-                    )
-                    for i in range(0, len(twice), 2)
-                ]
+                [shuffled_query(i, *part, 1, settings.seed) for i, part in enumerate(parts)]
+            )
+        self.ranks.on_main(lambda: labeler.store.want(settings.answers))
+        if labeler.kind == "person" and settings.answers > 1:
+            self.say(
+                f"This takes {settings.answers} people. With fewer, resume with lower --answers."
             )
         with stop_requests(self.ranks) as stop:
             labeler.work(stop)
-            while not stop() and labeler.counts().waiting:
-                labeler.wait(lambda counts: counts.waiting, stop)
+            while not stop() and (counts := labeler.counts()).waiting:
+                labeler.wait(counts, lambda now: now.waiting, stop)
             return stop()
 
     def _win_rate(self, labeler: Labeler) -> dict[str, Any]:

@@ -4,12 +4,14 @@ import ast
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rlhf_ext.feedback._labels import KINDS, Label
 from rlhf_ext.train._files import check_version
+from rlhf_ext.train._prompts import PROMPT_COLUMNS
 from rlhf_ext.train._tables import Row, read_rows
 
 FORMAT_VERSION = 1
@@ -27,10 +29,15 @@ def read_labels(path: Path, decode: Decode) -> list[Label]:
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
     samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
-    return [
+    labels = [
         _pair(row) if {"chosen", "rejected"} & set(row.cells) else _best_of(row, samples, decode)
         for row in rows
     ]
+    if bare := [row for row, label in zip(rows, labels, strict=True) if not label.prompt]:
+        warnings.warn(
+            f"Labels with no prompt: {len(bare)}, the first at {bare[0].place}.", stacklevel=1
+        )
+    return labels
 
 
 def _cell(row: Row, name: str, listed: str | None = None) -> Any:
@@ -41,16 +48,18 @@ def _cell(row: Row, name: str, listed: str | None = None) -> Any:
     if listed and row.is_text and re.fullmatch(listed, cell.strip(), re.DOTALL):
         if ids := re.fullmatch(r"\[([\d,\s]+)\]", cell.strip()):
             return [int(number) for number in re.findall(r"\d+", ids[1])]
-        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
+        # pandas writes a list as Python does, or as NumPy does: with line breaks for commas.
+        as_python = cell.strip().replace("\n", ",")
+        for parse, text in ((json.loads, cell), (ast.literal_eval, as_python)):
             try:
-                return parse(cell.strip())
+                return parse(text)
             except (ValueError, SyntaxError):
                 continue
         raise row.error(f"{name} looks like a list, but is not one: {cell!r:.60}")
     return cell
 
 
-def turns_in(row: Row, name: str) -> str | list[tuple[str, str]]:
+def _turns(row: Row, name: str) -> str | list[tuple[str, str]]:
     """Text, or a conversation as (role, content)."""
     cell = _cell(row, name, r"""\[\s*\{\s*['"](role|content)['"].*\]""")
     if (
@@ -73,13 +82,15 @@ def _flat(turns: str | list[tuple[str, str]]) -> str:
 
 
 def _pair(row: Row) -> Label:
-    chosen, rejected = turns_in(row, "chosen"), turns_in(row, "rejected")
-    name = next((n for n in ("prompt", "question", "instruction", "query") if row.cells.get(n)), "")
-    prompt = _flat(turns_in(row, name)) if name else None
+    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
+    names = [name for name in PROMPT_COLUMNS if name in row.cells]
+    if names[1:] and names[0] != PROMPT_COLUMNS[0]:
+        raise row.error(f"cannot tell which of {', '.join(names)} is the prompt: rename it prompt")
+    prompt = _flat(_turns(row, names[0])) if names else None
     if isinstance(chosen, str) and isinstance(rejected, str):
         if prompt is None:
             prompt = _shared_start(chosen, rejected)
-        if chosen.startswith(prompt) and rejected.startswith(prompt):
+        if _repeats(chosen, prompt) and _repeats(rejected, prompt):
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     elif isinstance(chosen, list) and isinstance(rejected, list):
         shared = min(len(chosen), len(rejected)) - 1
@@ -91,6 +102,12 @@ def _pair(row: Row) -> Label:
     scores = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
     tie = scores[0] not in (None, "") and scores[0] == scores[1]
     return Label(prompt, (chosen, rejected), None if tie else 0, _kind(row))
+
+
+def _repeats(response: str, prompt: str) -> bool:
+    """The prompt "No" is not the start of "Nobody"."""
+    border = prompt[-1:] + response[len(prompt) : len(prompt) + 1]
+    return response.startswith(prompt) and not re.fullmatch(r"\w\w", border)
 
 
 def _shared_start(first: str, second: str) -> str:
@@ -107,11 +124,11 @@ def _best_of(row: Row, samples: int, decode: Decode) -> Label:
         cell = _cell(row, name, r"\[[\d,\s]+\]")
         if not isinstance(cell, list):
             return row.checked_text(name, cell)
-        if bad := [
-            i for i in cell if type(i) is not int or not (0 <= i < _GPT2_TOKENS or i == _PADDING)
-        ]:
-            raise row.error(f"{name} must hold GPT-2's token ids, got {bad[0]!r:.40}")
-        return decode([i for i in cell if i != _PADDING])
+        ids = list(map(_whole, cell))
+        for given, id in zip(cell, ids, strict=True):
+            if id is None or (id >= _GPT2_TOKENS and id != _PADDING):
+                raise row.error(f"{name} must hold GPT-2's token ids, got {given!r:.40}")
+        return decode([id for id in ids if id is not None and id != _PADDING])
 
     if "responses" in row.cells:
         check_version(row.place, _whole(row.cells.get("format") or FORMAT_VERSION), FORMAT_VERSION)

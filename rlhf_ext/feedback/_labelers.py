@@ -60,12 +60,12 @@ class Labeler:
         while self.kind != "person" and not stop() and self._ranks.on_main(self._answer_some):
             pass
 
-    def wait(self, missing: Callable[[Counts], int], stop: Stop) -> None:
-        """Until no labels are `missing`, or someone skips a query, which may call for another."""
-        first = counts = self.counts()
+    def wait(self, first: Counts, missing: Callable[[Counts], int], stop: Stop) -> None:
+        """Until none are `missing`, or a skip since `first` may call for another query."""
+        counts = self.counts()
         if missing(counts) > 0 and self._ranks.is_main:
             print(
-                f"\nWaiting for {missing(counts)} more labels: rlhf-ext label {self._folder}",
+                f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}",
                 flush=True,
             )
         while missing(counts) > 0 and counts.skipped <= first.skipped and not stop():

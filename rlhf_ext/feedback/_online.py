@@ -76,7 +76,7 @@ class OnlineRun(Run[Tuning]):
             if short <= 0 and counts.answered >= due:
                 break
             if short <= 0:
-                labeler.wait(lambda now: due - now.answered, stop)
+                labeler.wait(counts, lambda now: due - now.answered, stop)
         if not stop() and self._summary["round"] < self._schedule.round(step):
             self._retrain(self._schedule.round(step), stop)
         return self.ranks.on_main(self._metrics)

@@ -1,8 +1,11 @@
 """`rlhf-ext label`: the server of the labelling page."""
 
+import hashlib
 import hmac
 import ipaddress
+import json
 import random
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,6 @@ from werkzeug.exceptions import HTTPException
 
 from rlhf_ext.feedback._store import Query, Store
 
-_COOKIE = "rlhf_ext_token"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -35,6 +37,12 @@ def token_for(host: str, given: str | None) -> str | None:
     return given or (None if is_loopback(host) else secrets.token_urlsafe(24))
 
 
+def name_of(query: Query) -> str:
+    """With a digest, or a tab left open from another folder would label a query it never showed."""
+    shown = json.dumps([query.prompt, query.responses]).encode()
+    return f"{query.id}-{hashlib.sha256(shown).hexdigest()[:16]}"
+
+
 def order_of(query: Query, who: str) -> list[int]:
     """Each person sees their own order, and the same one after a restart."""
     return random.Random(f"{query.id} {who}").sample(
@@ -48,8 +56,10 @@ def _guard(token: str | None) -> flask.Response | None:
         if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
             abort(403, "Without a token, this page answers only at localhost.")
     else:
+        # Browsers share cookies among the ports of a host.
+        cookie = f"rlhf_ext_{request.environ['SERVER_PORT']}"
         bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        shown = request.args.get("token") or bearer or request.cookies.get(_COOKIE, "")
+        shown = request.args.get("token") or bearer or request.cookies.get(cookie, "")
         if not hmac.compare_digest(shown.encode(), token.encode()):
             abort(
                 401,
@@ -57,11 +67,15 @@ def _guard(token: str | None) -> flask.Response | None:
             )
         if "token" in request.args and request.method == "GET":  # Out of the address bar with it.
             response = flask.make_response(flask.redirect("/"))
-            response.set_cookie(_COOKIE, token, httponly=True, samesite="Lax")
+            response.set_cookie(cookie, token, httponly=True, samesite="Lax")
             return response
     # A form cannot send JSON, and another site's script may not without a leave that we never give.
     origin = request.headers.get("Origin")
-    if request.method == "POST" and origin is not None and urlsplit(origin).netloc != request.host:
+    if (
+        request.method == "POST"
+        and origin is not None
+        and origin.partition("://")[2] != request.host
+    ):
         abort(403, "Other sites may not submit labels.")
     if request.method == "POST" and not request.is_json:
         abort(415, "Expected JSON.")
@@ -101,10 +115,12 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
         return flask.Response(f"Not saved: {error}", 503, mimetype="text/plain")
 
     def named_query() -> Query:
-        id = _sent("query", int)
-        return (store.query(id) if 0 <= id < 2**63 else None) or abort(
-            404, "There is no such query."
-        )
+        name = _sent("query", str)
+        id = re.match(r"\d{1,18}-", name)
+        query = store.query(int(id[0][:-1])) if id else None
+        if query is None or name_of(query) != name:
+            abort(404, "That query is not among those now being served, so nothing was saved.")
+        return query
 
     def record(query: Query, best: int | None) -> dict[str, Any]:
         if not store.answer(query.id, "person", _who(), best):
@@ -120,7 +136,7 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
         who = _who()
         query, (mine, last), counts = store.next_for(who), store.progress_of(who), store.counts()
         shown = query and {
-            "id": query.id,
+            "id": name_of(query),
             "prompt": query.prompt,
             "responses": [query.responses[i] for i in order_of(query, who)],
         }
@@ -129,7 +145,8 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
             "answered": counts.answered,
             "asked": counts.made - counts.skipped,
         }
-        return {"query": shown, "last": last, **progress}
+        previous = None if last is None else store.query(last)
+        return {"query": shown, "last": previous and name_of(previous), **progress}
 
     @app.post("/api/label")
     def label() -> dict[str, Any]:

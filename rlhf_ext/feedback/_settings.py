@@ -112,6 +112,8 @@ class Supervised(Command, Computing, Prompting):
     data: str = setting(
         "", "prompt and completion rows, or a book (required)", may_change=True, metavar="FILE"
     )
+    prompt_column: str | None = setting(None, "the column that holds the prompts")
+    completion_column: str | None = setting(None, "the column that holds the completions")
     batch_size: int = setting(8, "examples a step, over all processes", low=1)
     epochs: int = setting(1, "passes over the data", low=1)
     learning_rate: float = setting(1e-4, "it decays to 0 along a cosine", above_zero=True)
@@ -139,11 +141,11 @@ class Evaluation(Labeling, Scoring, PromptSource, Writing):
         None, "use only the prompts that `train` holds out (default: unless --prompts is given)"
     )
     queries: int = setting(256, "comparisons of two samples from each model", low=1)
-    answers: int = setting(1, "to each query; their majority decides", low=1)
+    answers: int = setting(1, "to each query, by different people", low=1, may_change=True)
     frontier_prompts: int = setting(16, "prompts for the best possible frontier", low=0)
     frontier_samples: int = setting(64, "of the other model, for each of those prompts", low=2)
     summaries: bool = setting(False, "report ROUGE, lead-3 and copying")
-    reference_column: str | None = setting(None, "the column that holds the true summaries")
+    completion_column: str | None = setting(None, "the column that holds the true summaries")
 
     @classmethod
     def _preset(cls, name: str) -> Mapping[str, Any]:

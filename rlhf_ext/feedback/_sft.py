@@ -71,7 +71,11 @@ class SupervisedRun(Job[Supervised]):
             raise ValueError("--data is required: prompts with completions, or a book")
         path = Path(settings.data)
         with ranks.together():
-            pairs = read_completions(path, None, None) if _tables.is_table(path) else []
+            pairs = (
+                read_completions(path, settings.prompt_column, settings.completion_column)
+                if _tables.is_table(path)
+                else []
+            )
             book = "" if pairs else "\n".join(_prose.paragraphs(read_prose(path)))
         self.claim()
         self.check_same("data", pairs or [book])
@@ -126,7 +130,10 @@ class SupervisedRun(Job[Supervised]):
         ids = tokenizer(book, add_special_tokens=False, verbose=False)["input_ids"]
         if len(ids) < 2:
             raise ValueError(f"{self.settings.data} holds no text to learn from")
-        return [(ids[start : start + size], 1) for start in range(0, len(ids) - 1, size)]
+        # A block starts as a prompt will.
+        bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
+        size -= len(bos)
+        return [(bos + ids[start : start + size], 1) for start in range(0, len(ids) - 1, size)]
 
     def _pass_size(self) -> tuple[int, int]:
         """Examples in one pass on one rank, and the passes in a step."""

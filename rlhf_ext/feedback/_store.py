@@ -116,6 +116,10 @@ class Store:
         with self._open(write=True) as db:
             db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?)", rows)
 
+    def want(self, answers: int) -> None:
+        with self._open(write=True) as db:
+            db.execute("UPDATE queries SET wanted = ?", (answers,))
+
     def query(self, id: int) -> Query | None:
         with self._open() as db:
             row = db.execute("SELECT * FROM queries WHERE id = ?", (id,)).fetchone()

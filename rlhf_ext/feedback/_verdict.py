@@ -26,8 +26,9 @@ def _table(rows: dict[str, dict[str, Any]], columns: dict[str, tuple[str, str]])
 
 
 def printed(summary: dict[str, Any]) -> str:
-    rows = {name: summary[name] for name in ("model", "against", "lead_3") if name in summary}
+    rows = {name: row for name, row in summary.items() if name in ("model", "against", "lead_3")}
     lines = ["", *(f"{side}: {summary[side]['name']}" for side in ("model", "against"))]
+    lines += [f"scored by: {summary['reward']}"] if "reward" in summary else []
     lines += ["{samples} responses of each, to {prompts} prompts:".format(**summary)]
     lines += _table(rows, _COLUMNS)
     if "kl" not in summary["model"]:

@@ -27,7 +27,8 @@ class Writer:
         self, prompts: Sequence[str], key: str, reference: Policy | None = None
     ) -> list[Written]:
         """Every rank gets all the responses. The same `key` gives the same ones."""
-        rows, written = self._ranks.share(range(len(prompts))), []
+        rows = self._ranks.share(range(len(prompts)))
+        written: list[Written] = []
         size = self._sampler.policy.config.sampling_batch_size or _AT_ONCE
         with self._ranks.together():
             for start in range(0, len(rows), size):

@@ -16,6 +16,7 @@ OPENINGS = Path(__file__).with_name("openings.txt")
 
 _USUAL = ("prompt", "prompts")
 _OTHERS = ("query", "question", "instruction", "input", "text")
+PROMPT_COLUMNS = (*_USUAL, *_OTHERS)
 _MOST_HELD_OUT = 64
 # The start of JSON, or a header with a column for prompts among others.
 _TABLE_START = re.compile(
@@ -59,7 +60,7 @@ def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
 
 
 def rows_with_prompts(path: Path, column: str | None) -> list[tuple[str, _tables.Row]]:
-    known = (*_USUAL, *_OTHERS) if column is None else (_tables.column_name(column),)
+    known = PROMPT_COLUMNS if column is None else (_tables.column_name(column),)
     if not (rows := _tables.read_rows(path, known)):
         return []
     bare = [""] if list(rows[0].cells) == [""] else []

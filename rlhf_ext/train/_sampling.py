@@ -5,6 +5,7 @@ distribution than the one whose log-probs PPO uses, and make the KL negative.
 """
 
 import random
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,8 @@ class Sampler:
         self.text = Text(policy.model, tokenizer, self._config)
         declared = policy.model.generation_config.eos_token_id
         eos = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
-        self._eos = sorted(eos - {None}) if self._config.stop_at_eos else []
+        self._any_eos = eos - {None}
+        self._eos = sorted(self._any_eos) if self._config.stop_at_eos else []
         self._stops = self.text.tokens_holding(self._config.stop_strings)
 
     @torch.no_grad()
@@ -82,6 +84,11 @@ class Sampler:
             "length" if cut_off else "eos" if row[-1] in self._eos else "stop_token"
             for row, cut_off in zip(ids, truncated[:, 0].tolist(), strict=True)
         ]
+        if not self._eos and sum(not self._any_eos.isdisjoint(row) for row in ids) > len(ids) / 2:
+            warnings.warn(
+                "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
+                stacklevel=1,
+            )
         episodes = Episodes(*padded(rows, device, "left"), tokens, mask)
         texts = self.text.continuations(rows, ids)
         return Sample(

@@ -233,7 +233,8 @@ def _json_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
         inner = list(source.values(found[0][0], inside=True))[1::2]
         lists = [(at, value) for at, value in inner if isinstance(value, list)]
         named = [value for name, value in whole.items() if column_name(name) in known]
-        if not named and len(lists) == 1 and _suffix(path) == ".json":  # {"data": [row, row]}
+        is_wrapper = len(lists) == 1 and (not named or _are_rows(lists[0][1]))
+        if is_wrapper and _suffix(path) == ".json":  # {"data": [row, row]}
             found = lists
         elif named and all(map(_is_column, named)):  # {"prompt": [cell, cell]}
             yield from _transposed(path, whole, known)
@@ -246,10 +247,14 @@ def _json_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
         yield _named(place, list(cells), list(cells.values()), known)
 
 
+def _are_rows(values: list[Any]) -> bool:
+    return all(isinstance(value, dict) and "content" not in value for value in values)
+
+
 def _is_column(value: Any) -> bool:
-    """As `datasets` and pandas write one. A list of token ids, or of messages, is a cell."""
-    cells = list(value.values()) if isinstance(value, dict) else value
-    return isinstance(cells, list) and any(isinstance(cell, str) for cell in cells)
+    """As `datasets` and pandas write one. A list of messages is a cell."""
+    is_list = isinstance(value, list) and not any(isinstance(cell, dict) for cell in value)
+    return is_list or isinstance(value, dict)
 
 
 def _transposed(path: Path, whole: dict[str, Any], known: Sequence[str]) -> Iterator[Row]:

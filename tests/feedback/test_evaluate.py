@@ -63,6 +63,7 @@ def test_a_run_is_judged_on_the_prompts_it_held_out(train):
             [
                 "evaluate",
                 "--from-run=run",
+                "--seed=4",
                 "--out=e",
                 JUDGES[0],
                 "--queries=6",
@@ -78,14 +79,23 @@ def test_a_run_is_judged_on_the_prompts_it_held_out(train):
     assert summary["frontier"]["best_score_at_its_kl"] is None
 
 
+def test_a_run_that_learned_its_reward_is_scored_by_that(train, tmp_path):
+    flags = [flag for flag in toys.flags(tmp_path) if not flag.startswith("--reward")]
+    assert main([*flags, JUDGES[0], "--total-labels=8", "--out=run"]) == 0
+    assert (
+        main(["evaluate", "--from-run=run", "--out=e", "--queries=4", "--frontier-prompts=0"]) == 0
+    )
+    assert summary_of("e")["reward"] == str(tmp_path / "run" / "reward")
+
+
 def test_people_can_come_back_another_day(evaluate, monkeypatch):
     monkeypatch.setattr(_labelers.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
     assert evaluate("--labeler=people", JUDGES[1], "--queries=2", "--answers=3") == 130
     store = Store(Path("e"))
-    for who in "abc":
+    for who in "ab":
         while query := store.next_for(who):
             store.answer(query.id, "person", who, None if query.id else 0)
-    assert main(["evaluate", "--out=e", "--resume"]) == 0
+    assert main(["evaluate", "--out=e", "--resume", "--answers=2"]) == 0
     wins = summary_of("e")["win_rate"]
     assert (wins["queries"], wins["kinds"], wins["agreement"]) == (1, ["person"], 1)
 

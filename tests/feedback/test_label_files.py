@@ -33,6 +33,8 @@ ANSWERS = Label("Well?", ("Yes", "No"), 0)
 ROWS = [
     ({"prompt": "It is", "chosen": " good", "rejected": " grim"}, PAIR),
     ({"chosen": "It is good", "rejected": "It is grim"}, PAIR),
+    ({"input": "It is", "chosen": " good", "rejected": " grim"}, PAIR),
+    ({"prompt": "No", "chosen": "None", "rejected": "Not"}, Label("No", ("None", "Not"), 0)),
     ({"prompt": "It is", "chosen": "It is good", "rejected": "It is grim"}, PAIR),
     ({"chosen": HH + " I am", "rejected": HH + " I was"}, Label(HH, (" I am", " I was"), 0)),
     ({"chosen": turns("Well?", "Yes"), "rejected": turns("Well?", "No")}, ANSWERS),
@@ -71,7 +73,9 @@ def test_every_form_in_every_kind_of_file(tmp_path, row, label):
         "l.json": json.dumps([row, row], indent=1),
         "l.jsonl": f"{json.dumps(row)}\r\n\r\n" * 2,
         "l.jsonl.gz": gzip.compress(f"{json.dumps(row)}\n".encode() * 2),
+        "columns.json": json.dumps({name: {"0": cell, "1": cell} for name, cell in row.items()}),
         "l.csv": sheet([row, row], ";"),
+        "numpy.csv": sheet([row, row], ",", lambda cell: str(cell).replace("}, {", "}\n {")),
         "l.tsv": sheet([row, row], "\t", json.dumps),
     }.items():
         assert read(tmp_path, name, content) == [label, label], name
@@ -92,6 +96,7 @@ PAPER = {"query": [97], "sample0": [97], "sample1": [98], "sample2": [99], "best
         (GOOD | {"format": 2}, "format version 2"),
         (PAPER | {"sample1": None}, "sample1 is missing"),
         (PAPER | {"sample1": [60000]}, "sample1 must hold GPT-2's token ids, got 60000"),
+        ({"prompt": "", "chosen": "a", "rejected": "b"}, "prompt is missing"),
         ({"prompt": "p", "chosen": "a"}, "rejected is missing"),
         ({"prompt": "p", "chosen": " ", "rejected": "b"}, "chosen is missing"),
         ({"chosen": "a", "rejected": turns("b")}, "must both be text"),

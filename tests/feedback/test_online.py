@@ -141,7 +141,8 @@ def test_training_waits_for_one_person_who_skips_some(online, tmp_path):
 
 @pytest.mark.slow
 def test_in_two_processes(online, tmp_path):
-    assert online(PICK, *SMALL) == 0
+    # With seed 0 one random number falls within rounding of the border between two tokens.
+    assert online(PICK, *SMALL, "--seed=1") == 0
     done = launch(
         "torchrun",
         "rlhf_ext",

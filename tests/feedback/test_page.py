@@ -12,7 +12,7 @@ import pytest
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from rlhf_ext.feedback import _store
-from rlhf_ext.feedback._page import create_app, token_for
+from rlhf_ext.feedback._page import create_app, name_of, token_for
 from rlhf_ext.feedback._store import Counts, Query, Store
 from tests.browser import chromium
 from tests.feedback.helpers import store_of
@@ -20,9 +20,12 @@ from tests.feedback.helpers import store_of
 
 def client_of(store, token=None):
     client = create_app(store, token).test_client()
-    client.act = lambda action, who="a", **body: client.post(
-        f"/api/{action}", json={"labeler": who, **body}
-    )
+
+    def act(action, who="a", query=None, **body):
+        named = {} if query is None else {"query": name_of(store.query(query))}
+        return client.post(f"/api/{action}", json={"labeler": who, **named, **body})
+
+    client.act = act
     return client
 
 
@@ -34,10 +37,11 @@ def test_label_undo_and_skip(tmp_path):
     client = client_of(store := store_of(tmp_path, 3))
     shown = client.act("next").json["query"]
     assert set(shown) == {"id", "prompt", "responses"}
-    assert client.act("next", "b").json["query"]["id"] == 1
+    assert client.act("next", "b").json["query"]["prompt"] == "prompt 1"
     for _ in range(2):
         state = client.act("label", query=0, choice=2).json
-    assert (state["query"]["id"], state["last"], state["mine"], state["asked"]) == (2, 0, 1, 3)
+    assert (state["query"]["prompt"], state["last"]) == ("prompt 2", shown["id"])
+    assert (state["mine"], state["asked"]) == (1, 3)
     assert client.act("label", query=0, choice=1).status_code == 409
     client.act("undo", "b", query=0)
     assert chosen(store) == [("a", shown["responses"][2])]
@@ -46,7 +50,7 @@ def test_label_undo_and_skip(tmp_path):
     assert client.act("skip", query=2).json["query"] is None
     assert store.counts() == Counts(made=3, answered=1, skipped=1, waiting=1)
     for _ in range(2):
-        assert client.act("undo", query=2).json["query"]["id"] == 2
+        assert client.act("undo", query=2).json["query"]["prompt"] == "prompt 2"
     assert client.act("undo", query=0).json["query"] == shown
     assert store.answers() == []
 
@@ -83,20 +87,22 @@ def test_many_at_once_share_the_queries(tmp_path):
         ({"headers": {"Origin": "null"}}, 403),
         ({"headers": {"Host": "site.example", "Origin": "http://site.example"}}, 403),
         ({"content_type": "text/plain"}, 415),
+        ({"headers": {"Origin": "http://["}}, 403),
         ({"data": "[]"}, 400),
-        ({"data": '{"labeler": "a", "query": 0, "choice": 4}'}, 400),
-        ({"data": '{"labeler": " ", "query": 0, "choice": 0}'}, 400),
-        ({"data": '{"labeler": "a", "query": 99999999999999999999, "choice": 0}'}, 404),
+        ({"choice": 4}, 400),
+        ({"labeler": " "}, 400),
+        ({"query": "99999999999999999999-0"}, 404),
+        ({"query": name_of(Query(0, "of another folder", tuple("abcd"), ()))}, 404),
         ({}, 200),
     ],
 )
 def test_only_a_sound_request_from_the_page_is_stored(tmp_path, request_, status):
     client = client_of(store := store_of(tmp_path, 1))
-    usual = {
-        "data": '{"labeler": "a", "query": 0, "choice": 0}',
-        "content_type": "application/json",
-    }
-    assert client.post("/api/label", **usual | request_).status_code == status
+    body = {"labeler": "a", "query": name_of(store.query(0)), "choice": 0}
+    data = json.dumps({key: request_.get(key, value) for key, value in body.items()})
+    options = {key: value for key, value in request_.items() if key not in body}
+    usual = {"data": data, "content_type": "application/json"}
+    assert client.post("/api/label", **usual | options).status_code == status
     assert len(store.answers()) == (status == 200)
 
 
@@ -156,7 +162,8 @@ def test_two_people_in_a_browser_and_a_server_that_is_killed(tmp_path):
         with server(tmp_path, 0) as address:
             people = first, second = [Person(browser, address, name) for name in ("a", "<b>")]
             picked = [person.press(key) for key in "123" for person in people]
-            first.press("4")
+            first.settle()
+            first.page.locator("#responses button").first.click(click_count=2, delay=300)
             first.press("u")
             first.settle()
             second.settle()
@@ -197,7 +204,9 @@ def assert_other_sites_cannot_submit(browser, address, folder):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as other:
         threading.Thread(target=other.serve_forever, daemon=True).start()
         (page := browser.new_page()).goto(f"http://127.0.0.1:{other.server_port}/")
-        body = json.dumps({"labeler": "other", "query": 12, "choice": 0})
+        body = json.dumps(
+            {"labeler": "other", "query": name_of(Store(folder).query(12)), "choice": 0}
+        )
         for options in ({"mode": "no-cors"}, {"headers": {"Content-Type": "application/json"}}):
             send = "([url, options]) => fetch(url, options).then(() => 0, () => 0)"
             page.evaluate(

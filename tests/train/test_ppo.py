@@ -57,6 +57,12 @@ def test_the_papers_stop_rule(monkeypatch):
     assert_is(rollout.returns[:, 0], [5, -1, 5])
 
 
+def test_the_user_is_told_when_the_model_ends_with_an_eos_that_does_not_count(monkeypatch):
+    script_samples(monkeypatch, [[EOS, A]])
+    with pytest.warns(UserWarning, match="go on after EOS"):
+        trainer_of(max_response_tokens=2, stop_at_eos=False).rollout(["the"])
+
+
 def test_the_metrics_of_a_step(monkeypatch):
     script_samples(monkeypatch, [[A, EOS], [A, A], [STOP, A]])
     settings = {"max_response_tokens": 2, "stop_strings": (".",), "max_prompt_tokens": 2}

@@ -40,6 +40,7 @@ def read(tmp_path, name, content, **options):
         ("p.json", json.dumps(WANTED)),
         ("p.json", json.dumps({"name": "mine", "data": ROWS})),
         ("p.json", json.dumps({"prompts": WANTED})),
+        ("p.json", json.dumps({"prompts": ROWS})),
         ("p.json", json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": ONE, "1": TWO}})),
         ("p.csv", f"id,prompt\n1,{ONE}\n2,{QUOTED}\n"),
         ("p.csv", f"id, prompt\n1, {ONE}\n2, {QUOTED}\n"),

@@ -8,12 +8,17 @@ let labeler = sessionStorage.getItem("labeler");
 let state = null;
 let busy = false;
 
+// The second half of a double click would fall on the next query.
+function onClick(target, action) {
+  target.addEventListener("click", (event) => event.detail > 1 || action());
+}
+
 function button(text, choice) {
   const made = document.createElement("button");
   made.append(document.createElement("kbd"), document.createElement("span"));
   made.firstChild.textContent = choice + 1;
   Object.assign(made.lastChild, { textContent: text, className: "text", dir: "auto" });
-  made.addEventListener("click", () => choose(choice));
+  onClick(made, () => choose(choice));
   return made;
 }
 
@@ -26,7 +31,6 @@ function show() {
   Object.assign(element("bar"), { max: Math.max(asked, 1), value: answered });
   element("idle").hidden = Boolean(query);
   element("query").hidden = element("skip").disabled = !query;
-  element("query").dataset.id = query?.id ?? "";
   element("undo").disabled = last === null;
   element("prompt").textContent = query?.prompt ?? "";
   element("responses").replaceChildren(...(query?.responses ?? []).map(button));
@@ -70,8 +74,8 @@ function choose(choice) {
   if (choice < state?.query?.responses.length) act("label", { query: state.query.id, choice });
 }
 
-element("skip").addEventListener("click", () => act("skip", { query: state.query.id }));
-element("undo").addEventListener("click", () => act("undo", { query: state.last }));
+onClick(element("skip"), () => act("skip", { query: state.query.id }));
+onClick(element("undo"), () => act("undo", { query: state.last }));
 element("leave").addEventListener("click", () => {
   sessionStorage.removeItem("labeler");
   location.reload();
