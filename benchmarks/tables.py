@@ -214,7 +214,7 @@ def headline() -> str:
             "- A training step is mostly the model: the ops make a distilgpt2 step "
             f"{figure(unfused / fused, 2)} times as fast.",
             f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
-            f"{trainer['peak_mb'] / peer['peak_mb']:.0%} of the memory, mostly as its critic\n"
+            f"{trainer['peak_mb'] / peer['peak_mb']:.0%} of the memory, partly as its critic\n"
             "  shares the policy's trunk.",
         ]
     )
