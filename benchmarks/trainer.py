@@ -16,7 +16,7 @@ from benchmarks.recording import DEVICE, MB, machine
 from benchmarks.shares import Stopwatch, now
 from rlhf_ext._bench import results
 from rlhf_ext._bench.memory import peak_memory
-from rlhf_ext.train import PPOConfig, PPOTrainer, _policy, _ppo
+from rlhf_ext.train import PPOConfig, PPOTrainer, _policy, _ppo, _sampling
 from rlhf_ext.train._prompts import OPENINGS, read_prompts
 
 
@@ -42,7 +42,7 @@ SIDES = {
 def timed_ops(side: str) -> Iterator[Stopwatch]:
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
-        for module in (_policy, _ppo):
+        for module in (_policy, _ppo, _sampling):
             for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
                 function = SIDES[side].get(name, getattr(module, name))
                 stack.enter_context(

@@ -29,7 +29,9 @@ TORCH_CUDA_ARCH_LIST=$arch stage build build.log 120 "$python" setup.py build_ex
   "$python" -c 'from rlhf_ext._cli import main; main(["info"])'
 } | tee -a "$out/summary.txt"
 
-pytest=("$python" -m pytest -q -m "gpu and not download" -p no:cacheprovider --tb=short)
+# The ignored tests use no GPU, and import packages that may be missing.
+pytest=("$python" -m pytest -q -m "gpu and not download" -p no:cacheprovider --tb=short
+  --ignore tests/feedback --ignore tests/train/test_command.py)
 export OMP_NUM_THREADS=2
 
 stage tests tests.log 220 "${pytest[@]}" --ignore tests/test_gpu.py &

@@ -23,6 +23,11 @@ def test_sdist_to_wheel_without_nvcc(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         folders = {name.split("/")[0].split("-")[0] for name in archive.namelist()}
         assert folders == {"rlhf_ext", "_rlhf_ext_hooks"}
+        data = [
+            p for kind in ("html", "js", "css", "txt") for p in ROOT.glob(f"rlhf_ext/**/*.{kind}")
+        ]
+        assert data
+        assert {p.relative_to(ROOT).as_posix() for p in data} <= set(archive.namelist())
         archive.extractall(tmp_path / "site")
     check = subprocess.run(
         [sys.executable, ROOT / "tests" / "installs" / "smoke.py", "no-cuda"],
