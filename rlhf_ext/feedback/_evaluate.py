@@ -194,6 +194,7 @@ class EvaluationRun(Job[Evaluation]):
         """The model is measured again on these few prompts, since scores differ much by prompt."""
         samples = self.settings.frontier_samples
         many, few = ([p for p in prompts for _ in range(n)] for n in (samples, _OWN_SAMPLES))
+        self.say(f"Sampling {len(many) + len(few)} more for the frontier.")
         scores = self._scores(many, self._write(1, many, "frontier")).view(len(prompts), samples)
         own = self._write(0, few, "frontier")
         kl, spread = statistics.fmean(one.kl for one in own), scores.std().item() or 1

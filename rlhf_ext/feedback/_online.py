@@ -28,6 +28,7 @@ from rlhf_ext.train._text import uses_chat
 
 REWARD = "reward"
 _QUERIES_AT_ONCE = 32
+_BAR_DELAY = 5  # Seconds. Most steps add too few queries to need a bar.
 _REPEATS = 5
 _RUNNING = 100  # Validation queries in the running win rate.
 
@@ -64,22 +65,35 @@ class OnlineRun(Run[Tuning]):
     def prepare(self, stop: Stop) -> dict[str, float]:
         if not self._started:
             self._start()
-        labeler, step = self._labeler, self.trainer.step
-        due = self._schedule.due(step)
-        while not stop():
-            counts = labeler.counts()
-            # A query that was skipped may never be answered, so another is asked in its place.
-            short = self._schedule.to_request(step) - (counts.made - counts.skipped)
-            if short > 0:
-                labeler.ask(self._queries(counts.made, min(short, _QUERIES_AT_ONCE)))
-            labeler.work(stop)
-            if short <= 0 and counts.answered >= due:
-                break
-            if short <= 0:
-                labeler.wait(counts, lambda now: due - now.answered, stop)
+        step = self.trainer.step
+        self._collect(self._schedule.to_request(step), self._schedule.due(step), stop)
         if not stop() and self._summary["round"] < self._schedule.round(step):
             self._retrain(self._schedule.round(step), stop)
         return self.ranks.on_main(self._metrics)
+
+    def _collect(self, to_ask: int, due: int, stop: Stop) -> None:
+        from tqdm import tqdm
+
+        labeler, quiet = self._labeler, not self.ranks.is_main
+        asked = labeler.counts().asked
+        with tqdm(
+            desc="queries",
+            initial=asked,
+            total=to_ask,
+            delay=_BAR_DELAY,
+            leave=False,
+            disable=quiet,
+        ) as bar:
+            while not stop():
+                counts = labeler.counts()
+                bar.update(counts.asked - bar.n)
+                if (short := to_ask - counts.asked) > 0:
+                    labeler.ask(self._queries(counts.made, min(short, _QUERIES_AT_ONCE)))
+                labeler.work(stop)
+                if short <= 0 and counts.answered >= due:
+                    break
+                if short <= 0:
+                    labeler.wait(counts, lambda now: due - now.answered, stop)
 
     def _start(self) -> None:
         self.write_config()  # Labels are about to be kept, and --resume must find them.

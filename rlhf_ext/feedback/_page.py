@@ -140,11 +140,7 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
             "prompt": query.prompt,
             "responses": [query.responses[i] for i in order_of(query, who)],
         }
-        progress = {
-            "mine": mine,
-            "answered": counts.answered,
-            "asked": counts.made - counts.skipped,
-        }
+        progress = {"mine": mine, "answered": counts.answered, "asked": counts.asked}
         previous = None if last is None else store.query(last)
         return {"query": shown, "last": previous and name_of(previous), **progress}
 

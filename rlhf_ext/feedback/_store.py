@@ -74,6 +74,11 @@ class Counts:
     skipped: int  # And not answered.
     waiting: int  # With fewer answers and skips than are wanted.
 
+    @property
+    def asked(self) -> int:
+        """One that was skipped may never be answered, so another is asked in its place."""
+        return self.made - self.skipped
+
 
 def _query(row: Sequence[Any]) -> Query:
     return Query(row[0], row[1], tuple(json.loads(row[2])), tuple(json.loads(row[3])), row[4])

@@ -155,9 +155,8 @@ class Run(Job[_T]):
         self._track(metrics)
 
     def _save(self, with_model: bool = False) -> None:
-        step, self.trainer._rollouts = (
-            self._whole
-        )  # A rollout that was dropped will be drawn again.
+        # A rollout that was dropped will be drawn again.
+        step, self.trainer._rollouts = self._whole
         if self._latest is not None and step != self._saved_step:
             self.trainer.save(self.out / CHECKPOINT)
             self._saved_step = step

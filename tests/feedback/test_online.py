@@ -1,3 +1,4 @@
+import re
 import signal
 import threading
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlhf_ext._cli import main
-from rlhf_ext.feedback import _labelers
+from rlhf_ext.feedback import _labelers, _online
 from rlhf_ext.feedback._schedule import Schedule
 from rlhf_ext.feedback._store import Store
 from rlhf_ext.train._classifier import Classifier
@@ -177,3 +178,9 @@ def test_bad_settings(online, capsys, flags, message):
     assert online(*flags) == 1
     assert message in capsys.readouterr().err
     assert not Path("run/config.toml").exists()
+
+
+def test_a_long_collection_shows_its_progress(online, monkeypatch, capsys):
+    monkeypatch.setattr(_online, "_BAR_DELAY", 0)
+    assert online(PICK, *SMALL) == 0
+    assert re.search(r"queries: .* 10/17 ", capsys.readouterr().err)
