@@ -84,6 +84,8 @@ class SupervisedRun(Job[Supervised]):
 
         with ranks.together():
             model, tokenizer = self.load_model()
+            # Transformers guesses this from the class's name, and warns where it cannot: GPT-2.
+            model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
             if pairs:
                 examples = examples_of(pairs, model, tokenizer, settings)
                 held = held_out_rows(
