@@ -91,7 +91,8 @@ class Store:
         self.path = folder / FILE
         if not create and not self.path.is_file():
             raise ValueError(
-                f"{folder} has no {FILE}: first start a run there with --labeler people"
+                f"{folder} has no {FILE}: first start a run there with --labeler people, "
+                "and give it time to load its model"
             )
         with self._open() as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()

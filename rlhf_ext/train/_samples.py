@@ -36,7 +36,8 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
             "prompt": rollout.prompts[row],
             "response": rollout.responses[row],
             "score": rollout.scores[row].item(),
-            "kl": rollout.kl[row].item(),
+            # Before training it is rounding error, which would be shown as -0.0.
+            "kl": round(rollout.kl[row].item(), 3) or 0.0,
             "cut_off": cut_off,
         }
         if row < _KEPT:

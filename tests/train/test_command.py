@@ -33,6 +33,8 @@ def test_a_run(train, tmp_path, capsys):
     assert "KL" in progress
     assert "8 responses to the training prompts" in out
     assert out.count("  before") == out.count("  after") == 7
+    before = json.loads(Path("run/samples-before.json").read_text())
+    assert {repr(row["kl"]) for row in (before, *before["responses"])} == {"0.0"}
 
 
 def test_the_saved_config_repeats_the_run(train, tmp_path):
