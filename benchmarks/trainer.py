@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--response-tokens", type=int, default=PPOConfig.max_response_tokens)
     parser.add_argument("--no-stop", action="store_true", help="do not stop at a sentence's end")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
 
