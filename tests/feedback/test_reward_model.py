@@ -94,10 +94,11 @@ def test_it_learns_and_ppo_learns_from_it(fit, train, tmp_path, monkeypatch):
 
 def test_it_reads_prompts_as_it_was_trained_to(fit):
     assert fit("--max-prompt-tokens=2", "--prompt-keep=start", "--prompt-suffix= .") == 0
-    long, short, glued = load_reward("rm")(
-        ["the cat bad bad", "the cat", "the cat"], [" dog", " dog", "dog"]
-    )
-    assert long == short == glued
+    reward = load_reward("rm")
+    # One at a time: a matrix product may round equal rows differently by their place in it.
+    short = reward(["the cat"], [" dog"])
+    assert short == reward(["the cat bad bad"], [" dog"]) == reward(["the cat"], ["dog"])
+    assert short != reward(["bad bad"], [" dog"])
 
 
 def assert_same_model(first, second, tolerance=0):
