@@ -1,6 +1,7 @@
 """Whitening over two gloo ranks, on every back end that takes CPU tensors."""
 
 import datetime
+import os
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,7 @@ def run_rank(rank, rendezvous):
     _backend.ops = emulation.ops()
     check(rlhf_ext.whiten, rank)
     dist.destroy_process_group()
+    os._exit(0)  # Compiled code keeps gloo's threads, which can abort Python as it shuts down.
 
 
 def test_whitening_covers_all_ranks(tmp_path, monkeypatch):

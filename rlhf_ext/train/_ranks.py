@@ -1,6 +1,9 @@
 """The processes of one run, as `accelerate launch` or `torchrun` started them. Often just one."""
 
+import atexit
 import contextlib
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,21 +15,34 @@ _T = TypeVar("_T")
 _SHARED = "_raised_in_all_ranks"
 
 
+def _leave_group() -> None:
+    """A gloo thread that frees a tensor while Python shuts down aborts the process."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    gc.collect()  # The threads end with the last reference to the group.
+
+
 class Ranks:
     """All must call every method but `share` and `all_raised`, in the same order."""
 
     def __init__(self) -> None:
         self.index, self.count = 0, 1
-        self.group: Any = None
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             from accelerate import PartialState
 
+            if self.device.type == "cpu" and not distributed.is_initialized():
+                # If imported later, it would keep the group for ever, in its default arguments.
+                importlib.import_module("torch.distributed.nn")
+                atexit.register(_leave_group)
             state = PartialState(cpu=self.device.type == "cpu")
             self.index, self.count = state.process_index, state.num_processes
-            self.group = distributed.group.WORLD if self.count > 1 else None
             self.device = state.device if state.device.type != "cpu" else torch.device("cpu")
         self.is_main = self.index == 0
+
+    @property
+    def group(self) -> Any:
+        return distributed.group.WORLD if self.count > 1 else None
 
     def share(self, items: Sequence[_T]) -> Sequence[_T]:
         """This rank's part. In the order of the ranks, the parts make up the whole."""

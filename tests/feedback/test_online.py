@@ -14,7 +14,7 @@ from rlhf_ext.train._config import Computing
 from tests.feedback import helpers
 from tests.feedback.helpers import summary_of
 from tests.train import toys
-from tests.train.launching import launch
+from tests.train.launching import run_command
 from tests.train.toys import metrics_of
 
 PICK = "--labeler=tests.feedback.helpers:pick"
@@ -144,14 +144,12 @@ def test_training_waits_for_one_person_who_skips_some(online, tmp_path):
 def test_in_two_processes(online, tmp_path):
     # With seed 0 one random number falls within rounding of the border between two tokens.
     assert online(PICK, *SMALL, "--seed=1") == 0
-    done = launch(
+    run_command(
         "torchrun",
-        "rlhf_ext",
         "train",
         f"--config={tmp_path}/run/config.toml",
         f"--out={tmp_path}/two",
     )
-    assert done.returncode == 0, done.stderr
     assert Store(Path("two")).answers() == Store(Path("run")).answers()
     assert metrics_of(Path("two")) == [
         pytest.approx(row, rel=1e-2, abs=1e-3) for row in metrics_of(Path("run"))

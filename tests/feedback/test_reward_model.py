@@ -18,7 +18,7 @@ from rlhf_ext.train._adam import Adam
 from tests.batches import assert_is, assert_within
 from tests.feedback.helpers import preferences, summary_of, write_rows
 from tests.train import toys
-from tests.train.launching import launch
+from tests.train.launching import run_command
 from tests.train.toys import metrics_of
 
 FLAGS = [
@@ -130,14 +130,12 @@ def test_stopped_and_resumed(fit, monkeypatch, capsys):
 def test_split_over_passes_and_processes(fit, tmp_path):
     assert fit() == fit("--out=micro", "--micro-batch-size=9", "--gradient-checkpointing") == 0
     assert_same_model("micro", "rm", 1e-4)
-    done = launch(
+    run_command(
         "torchrun",
-        "rlhf_ext",
         "train-reward",
         f"--config={tmp_path}/rm/config.toml",
         f"--out={tmp_path}/two",
     )
-    assert done.returncode == 0, done.stderr
     assert_same_model("two", "rm", 1e-4)
 
 

@@ -12,7 +12,7 @@ from rlhf_ext.feedback import _sft
 from rlhf_ext.feedback._settings import Supervised
 from tests.feedback.helpers import summary_of, write_rows
 from tests.train import toys
-from tests.train.launching import launch
+from tests.train.launching import run_command
 from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, STOP, THE
 
 ROWS = [
@@ -81,14 +81,12 @@ def test_stopped_and_resumed(sft, monkeypatch):
 @pytest.mark.slow
 def test_in_two_processes(sft, tmp_path):
     assert sft("--epochs=10") == 0
-    done = launch(
+    run_command(
         "torchrun",
-        "rlhf_ext",
         "sft",
         f"--config={tmp_path}/tuned/config.toml",
         f"--out={tmp_path}/two",
     )
-    assert done.returncode == 0, done.stderr
     one, two = summary_of("tuned"), summary_of("two")
     assert two["validation_loss_before"] == pytest.approx(one["validation_loss_before"])
     assert two["validation_loss"] < two["validation_loss_before"] / 2

@@ -26,3 +26,11 @@ def launch(launcher, *arguments):
         text=True,
         timeout=300,
     )
+
+
+def run_command(launcher, *arguments):
+    """It must succeed, and leave no thread of gloo to abort it while Python shuts down."""
+    done = launch(launcher, "tests.train.exiting", *arguments)
+    assert done.returncode == 0, done.stderr
+    assert "on return: 0 gloo" not in done.stdout
+    assert done.stdout.count("at exit: 0 gloo") == 2, done.stdout
