@@ -18,8 +18,8 @@ from rlhf_ext.train import _models, _prose, _tables
 from rlhf_ext.train._episodes import padded
 from rlhf_ext.train._folder import MODEL, SUMMARY
 from rlhf_ext.train._job import Job
-from rlhf_ext.train._policy import recomputing
 from rlhf_ext.train._prompts import read_prose
+from rlhf_ext.train._running import recomputing, without_cudnn_attention
 from rlhf_ext.train._signals import Stop, stop_requests
 from rlhf_ext.train._text import Text, context_of
 
@@ -100,7 +100,7 @@ class SupervisedRun(Job[Supervised]):
         validation = [examples[row] for row in sorted(held)]
 
         self.say(f"Fine-tuning {self.model_name} on {len(training)} examples.")
-        with stop_requests(ranks) as stop:
+        with stop_requests(ranks) as stop, without_cudnn_attention():
             trainer = self._trainer(model, training, stop)
             self.write_config()
             before = self._loss(model, validation)
@@ -166,6 +166,8 @@ class SupervisedRun(Job[Supervised]):
     def _trainer(self, model: Any, examples: list[Example], stop: Stop) -> Any:
         from transformers import Trainer, TrainerCallback, TrainingArguments
 
+        ranks = self.ranks
+
         class Watch(TrainerCallback):  # type: ignore[misc]
             def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
                 gradients = [w.grad for w in model.parameters() if w.grad is not None]
@@ -175,6 +177,9 @@ class SupervisedRun(Job[Supervised]):
             def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
                 if stop():
                     control.should_save = control.should_training_stop = True
+
+            def on_save(self, *_: Any, **__: Any) -> None:
+                ranks.wait()  # Here, not in the next step's all-reduce, which would time out.
 
         settings, (size, passes) = self.settings, self._pass_size()
         arguments = TrainingArguments(

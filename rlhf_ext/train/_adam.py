@@ -33,7 +33,8 @@ class Adam:
         # TensorFlow adds eps before it corrects the second moment's bias, which damps early steps.
         correction = math.sqrt(1 - _BETAS[1] ** self.steps) if self._form == "tensorflow" else 1
         self._inner.param_groups[0].update(lr=learning_rate, eps=_EPS / correction)
-        self._inner.step()
+        with self.ranks.together():  # The first step allocates the moments.
+            self._inner.step()
         self.reset()
         return norm.item()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf_ext.train import _models
 from rlhf_ext.train._config import Computing
 from rlhf_ext.train._episodes import by_length, padded
-from rlhf_ext.train._policy import running
+from rlhf_ext.train._running import running
 from rlhf_ext.train._text import context_of
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -57,7 +57,13 @@ class Job(Generic[_S]):
             if not self.ranks.is_main:
                 self.stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")
-            if signal := self.work():
+            try:
+                signal = self.work()
+            except BaseException as error:
+                if not self.ranks.all_raised(error):
+                    self.ranks.abandon()
+                raise
+            if signal:
                 self.say("Stopped. To go on, add --resume.")
                 return 128 + signal
             return 0

@@ -3,15 +3,11 @@
 The log-prob and the value of a token both come from the position before it.
 """
 
-import contextlib
-import functools
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from rlhf_ext import (
     linear_logprobs,
@@ -20,11 +16,10 @@ from rlhf_ext import (
     token_logprobs_and_entropy,
 )
 from rlhf_ext.train import _probing
+from rlhf_ext.train._cache import Cache, cache_of
 from rlhf_ext.train._config import Sampling
 from rlhf_ext.train._episodes import Episodes
-
-# transformers has renamed it. A model takes its cache back under the name it gave it.
-_CACHE_NAMES = ("cache", "past_key_values")
+from rlhf_ext.train._running import layers_of, running, without_cudnn_attention
 
 
 class Judged(NamedTuple):
@@ -39,11 +34,13 @@ class Policy(nn.Module):
         if not hasattr(model, "generation_config"):
             raise TypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
         self.model, self.config = model.eval(), config
-        self.head_is_linear, width = _probing.head_of(model)
+        with without_cudnn_attention():
+            self.head_is_linear, width = _probing.head_of(model)
+            shortcuts = _probing.shortcuts_of(self.run, model.device)
+        self.takes_padding, self.has_cache, self.drops_rows = shortcuts
         self.value_head = nn.Linear(width, 1, device=model.device, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
-        self.takes_padding, self.has_cache = _probing.shortcuts_of(self.run, model.device)
         if not self.takes_padding:
             warnings.warn(
                 f"Padding changes the results of {type(model).__name__}, so it will run one row at "
@@ -88,7 +85,7 @@ class Policy(nn.Module):
 
     def run(
         self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, Tensor, Cache]:
         """The head's input and the logits at the `last` positions, and the cache.
 
         `seen` covers the cached positions too.
@@ -107,37 +104,4 @@ class Policy(nn.Module):
                 position_ids=positions[:, -tokens.shape[1] :],
                 **caching,
             )
-        cache = {name: held for name, held in output.items() if name in _CACHE_NAMES}
-        return inputs[0], output.logits, cache
-
-
-def layers_of(model: Any) -> list[nn.Module]:
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    if not layers:
-        raise ValueError(f"gradient_checkpointing must be off, as {type(model).__name__} has none")
-    return layers
-
-
-@contextlib.contextmanager
-def recomputing(model: Any, on: bool) -> Iterator[None]:
-    """Gradient checkpointing. That of transformers only works with dropout on."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers_of(model) if on and torch.is_grad_enabled() else ():
-            if "forward" in vars(layer):  # As Accelerate's hooks leave it.
-                stack.callback(setattr, layer, "forward", layer.forward)
-            else:
-                stack.callback(delattr, layer, "forward")
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        yield
-
-
-@contextlib.contextmanager
-def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
-    """With dropout off. An enclosing autocast stays on."""
-    precision = (
-        torch.autocast(model.device.type, torch.bfloat16) if bf16 else contextlib.nullcontext()
-    )
-    with precision, recomputing(model.eval(), recompute):
-        yield
+        return inputs[0], output.logits, cache_of(output)

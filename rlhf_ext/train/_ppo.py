@@ -140,7 +140,9 @@ class PPOTrainer:
         )
         self._adam.reset()
         for _ in range(config.epochs):
-            metrics |= ranks.sums(**self._backward(rollout, advantages, tokens))
+            with ranks.together():  # One rank alone may run out of memory.
+                losses = self._backward(rollout, advantages, tokens)
+            metrics |= ranks.sums(**losses)
             metrics["gradient_norm"] = self._adam.step(learning_rate)
 
         # 6. Steer beta towards the target KL.

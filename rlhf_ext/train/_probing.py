@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf_ext.train._cache import Cache, keep_rows
+
 # As `Policy.run`.
-_Run = Callable[..., tuple[Tensor, Tensor, dict[str, Any]]]
+_Run = Callable[..., tuple[Tensor, Tensor, Cache]]
 
 
 @torch.no_grad()
@@ -29,25 +31,34 @@ def head_of(model: Any) -> tuple[bool, int]:
 
 
 @torch.no_grad()
-def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool]:
-    """Whether padding leaves the result alone, and whether a cache does."""
-    tokens = torch.tensor([[0, 0, 0, 1, 2, 1]], device=device)
+def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
+    """Whether each leaves the result alone: padding, a cache, and dropping rows while sampling."""
+    padded = torch.tensor([[0, 0, 0, 1, 2, 1]], device=device)
+    bare = padded[:, 3:]
 
-    def last_state(tokens: Tensor, cached: bool) -> Tensor:
-        cache = run(tokens[:, :-1], tokens[:, :-1] > 0, 1, use_cache=True)[2] if cached else {}
-        new = tokens[:, -1:] if cached else tokens
-        return run(new, tokens > 0, 1, use_cache=cached, **cache)[0]
+    def uncached(tokens: Tensor) -> Tensor:
+        return run(tokens, tokens > 0, 1, use_cache=False)[0]
 
-    def agrees(tokens: Tensor, cached: bool) -> bool:
+    def cached(tokens: Tensor) -> Tensor:
+        """Of the last row. Any others are dropped before the last token."""
+        cache = run(tokens[:, :-1], tokens[:, :-1] > 0, 1, use_cache=True)[2]
+        if len(tokens) > 1:
+            keep_rows(cache, tokens.new_tensor([len(tokens) - 1]))
+        return run(tokens[-1:, -1:], tokens[-1:] > 0, 1, use_cache=True, **cache)[0]
+
+    def agrees(last_state: Callable[[Tensor], Tensor], tokens: Tensor) -> bool:
         try:
-            found = last_state(tokens, cached)
-        except (RuntimeError, ValueError, IndexError):
+            found = last_state(tokens)
+        except (RuntimeError, ValueError, IndexError, AttributeError, TypeError):
             return False
         # A GPU may be set to multiply float32 with the precision of 16 bits.
         rounding = max(1e-4 if plain.is_cpu else 1e-2, 16 * torch.finfo(plain.dtype).eps)
         return not (found - plain).float().norm() > rounding * plain.float().norm()
 
     with torch.autocast(device.type, enabled=False):
-        plain = last_state(tokens[:, 3:], cached=False)
-        takes_padding = agrees(tokens, cached=False)
-        return takes_padding, agrees(tokens if takes_padding else tokens[:, 3:], cached=True)
+        plain = uncached(bare)
+        takes_padding = agrees(uncached, padded)
+        row = padded if takes_padding else bare
+        has_cache = agrees(cached, row)
+        drops_rows = not has_cache or agrees(cached, torch.cat([torch.full_like(row, 2), row]))
+        return takes_padding, has_cache, drops_rows

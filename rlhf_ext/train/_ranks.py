@@ -2,9 +2,11 @@
 
 import atexit
 import contextlib
+import datetime
 import gc
 import importlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,17 +15,35 @@ from torch import Tensor, distributed, nn
 
 _T = TypeVar("_T")
 _SHARED = "_raised_in_all_ranks"
+# How long a rank waits for the others' messages. One that dies is noticed at once.
+_PATIENCE = datetime.timedelta(days=14)
+# Weak, so that the group ends with the default one.
+_message_groups: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _leave_group() -> None:
-    """A gloo thread that frees a tensor while Python shuts down aborts the process."""
+def _message_group() -> Any:
+    """A gloo group for Python objects, which is where ranks wait for a slow one.
+
+    NCCL would give up after 10 minutes, and needs GPU memory even to report that none is left.
+    """
+    if not _message_groups:
+        _message_groups.add(distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    return next(iter(_message_groups))
+
+
+def _end_groups() -> None:
+    """Runs at exit. NCCL leaks without it, and a gloo thread can abort Python's shutdown."""
+    # Messages first: a rank that waits for one then stops too, and NCCL needs all to end it.
+    while distributed.is_initialized() and _message_groups:
+        distributed.destroy_process_group(_message_groups.pop())
+    gc.collect()  # Sockets and threads end with the last reference to their group.
     if distributed.is_initialized():
         distributed.destroy_process_group()
-    gc.collect()  # The threads end with the last reference to the group.
+    gc.collect()
 
 
 class Ranks:
-    """All must call every method but `share` and `all_raised`, in the same order."""
+    """All must call every method but `share`, `all_raised` and `abandon`, in the same order."""
 
     def __init__(self) -> None:
         self.index, self.count = 0, 1
@@ -31,13 +51,14 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             from accelerate import PartialState
 
-            if self.device.type == "cpu" and not distributed.is_initialized():
+            if not distributed.is_initialized():
                 # If imported later, it would keep the group for ever, in its default arguments.
                 importlib.import_module("torch.distributed.nn")
-                atexit.register(_leave_group)
+                atexit.register(_end_groups)
             state = PartialState(cpu=self.device.type == "cpu")
             self.index, self.count = state.process_index, state.num_processes
             self.device = state.device if state.device.type != "cpu" else torch.device("cpu")
+            _message_group()  # Now, while no rank is busy.
         self.is_main = self.index == 0
 
     @property
@@ -52,9 +73,13 @@ class Ranks:
     def gather(self, value: _T) -> list[_T]:
         if self.count == 1:
             return [value]
-        from accelerate.utils import gather_object
+        values: list[Any] = [None] * self.count
+        distributed.all_gather_object(values, value, _message_group())
+        return values
 
-        return list(gather_object([value]))
+    def wait(self) -> None:
+        """Returns once every rank has called it, however long that takes."""
+        self.gather(None)
 
     def joined(self, items: Iterable[_T]) -> list[_T]:
         return [item for part in self.gather(list(items)) for item in part]
@@ -85,8 +110,13 @@ class Ranks:
                 raise theirs
 
     def all_raised(self, error: BaseException) -> bool:
-        """Only then may a handler call on the other ranks."""
+        """Whether every rank raised this error. If not, a collective in its handler would hang."""
         return self.count == 1 or _SHARED in vars(error)
+
+    def abandon(self) -> None:
+        """Lets this process exit alone: ending NCCL would wait for ranks that wait for this one."""
+        if self.device.type == "cuda":
+            atexit.unregister(_end_groups)
 
     def on_main(self, action: Callable[[], _T]) -> _T:
         """Runs in the first rank alone. All get its result, or its error."""
@@ -104,12 +134,10 @@ class Ranks:
         if self.count == 1:
             return
         # A rank's rows may miss an expert that another's use.
-        used = torch.tensor([w.grad is not None for w in weights], device=self.device).int()
-        distributed.all_reduce(used)
-        pending = []
-        for weight, users in zip(weights, used.tolist(), strict=True):
-            if users:
+        used = self.gather([weight.grad is not None for weight in weights])
+        shared = [w for w, *users in zip(weights, *used, strict=True) if any(users)]
+        with self.together():
+            for weight in shared:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                pending.append(distributed.all_reduce(weight.grad, async_op=True))
-        for work in pending:
+        for work in [distributed.all_reduce(weight.grad, async_op=True) for weight in shared]:
             work.wait()

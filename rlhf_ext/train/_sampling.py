@@ -6,6 +6,7 @@ distribution than the one whose log-probs PPO uses, and make the KL negative.
 
 import random
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_ext import token_logprobs
+from rlhf_ext import _backend, token_logprobs
+from rlhf_ext.train._cache import keep_rows, skip_padding_check
 from rlhf_ext.train._episodes import Episodes, by_length, padded
-from rlhf_ext.train._policy import Policy, running
+from rlhf_ext.train._policy import Policy
+from rlhf_ext.train._running import running
 from rlhf_ext.train._text import Text
+
+# Tokens between two looks at which rows have ended, where each look waits for the device.
+_TOKENS_BETWEEN_WAITS = 4
 
 
 @dataclass(frozen=True)
@@ -96,23 +102,54 @@ class Sampler:
         )
 
     def _continue(self, tokens: Tensor, seen: Tensor, uniforms: Tensor) -> tuple[Tensor, ...]:
-        policy, temperature = self.policy, self._config.temperature
-        early, late = (tokens.new_tensor(ids) for ids in (self._eos, self._eos + self._stops))
-        going = torch.ones_like(seen[:, :1])
+        """Samples one padded batch. Rows that have ended leave it.
+
+        Returns each token's id, mask, log-prob and value, then each row's truncated flag and last
+        value.
+        """
+        policy, config, count = self.policy, self._config, len(tokens)
+        look_every = 1 if _backend.on_host(tokens) else _TOKENS_BETWEEN_WAITS
         hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache)
+        if look_every > 1:
+            skip_padding_check(cache)
+        # Tables by token id: with many stop tokens, `isin` sorts them and waits for the device.
+        ids = torch.arange(logits.shape[-1], device=tokens.device)
+        early, late = (
+            torch.isin(ids, ids.new_tensor(ends)) for ends in (self._eos, self._eos + self._stops)
+        )
+
+        rows, going = torch.arange(count, device=tokens.device), torch.ones_like(seen[:, :1])
         steps = []
-        for index, uniform in enumerate(uniforms.split(1, -1)):
-            token = draw(logits[:, 0], temperature, uniform)
-            logprob = token_logprobs(logits, token, going, temperature=temperature)
-            steps.append((token, going, logprob.float(), policy.values(hidden)))
+        for index in range(uniforms.shape[1]):
+            token = draw(logits[:, 0], config.temperature, uniforms[:, index : index + 1])
+            logprob = token_logprobs(logits, token, going, temperature=config.temperature)
+            steps.append((rows, token, going, logprob.float(), policy.values(hidden)))
             seen = torch.cat([seen, going], -1)
-            going = going & ~torch.isin(token, early if index < self._config.stop_from else late)
-            if not going.any():
-                break
+            going = going & ~(early if index < config.stop_from else late)[token]
             # A model with no cache to rely on reads the whole text again.
             tokens, cache = (
                 (token, cache) if policy.has_cache else (torch.cat([tokens, token], -1), {})
             )
+            if (index + 1) % look_every == 0:
+                left = going[:, 0].nonzero()[:, 0]
+                if len(left) == 0:
+                    break
+                if len(left) < len(rows) and policy.drops_rows:
+                    rows, tokens, seen, going, uniforms = (
+                        x[left] for x in (rows, tokens, seen, going, uniforms)
+                    )
+                    keep_rows(cache, left)
             hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache, **cache)
-        per_token = (torch.cat(part, -1) for part in zip(*steps, strict=True))
-        return *per_token, going, policy.values(hidden)
+
+        per_token = _by_row(count, steps)
+        longest = int(per_token[1].sum(-1).max())
+        per_row = _by_row(count, [(rows, going, policy.values(hidden))])
+        return *(x[:, :longest] for x in per_token), *per_row
+
+
+def _by_row(count: int, steps: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Joins steps of (rows, *columns) into `[count, steps]` tensors, with 0 for absent rows."""
+    rows, *columns = zip(*steps, strict=True)
+    at = torch.cat(rows), torch.cat([torch.full_like(some, i) for i, some in enumerate(rows)])
+    joined = (torch.cat(column)[:, 0] for column in columns)
+    return [x.new_zeros(count, len(steps)).index_put_(at, x) for x in joined]

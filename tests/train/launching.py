@@ -1,4 +1,4 @@
-"""Runs a module in two CPU processes."""
+"""Runs a module in two processes."""
 
 import os
 import socket
@@ -8,7 +8,8 @@ import sys
 from build_tools.graph import ROOT
 
 
-def launch(launcher, *arguments):
+def launch(launcher, *arguments, device="cpu"):
+    cards = "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -21,7 +22,7 @@ def launch(launcher, *arguments):
     return subprocess.run(
         [sys.executable, "-m", *command.split(), str(port), "-m", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": cards, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=300,

@@ -20,6 +20,7 @@ from rlhf_ext.train import PPOConfig, PPOTrainer, _sampling
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
 PROMPTS = ["the cat", "a dog", "the bad bad dog", "cat"]
+_CONTINUE = _sampling.Sampler._continue
 
 
 def tokenizer():
@@ -65,9 +66,13 @@ def goodness(prompts, responses):
 
 
 def script_samples(monkeypatch, rows):
-    """Makes the sampler draw `rows`, one column at a time."""
-    columns = iter(torch.tensor(rows).T)
-    monkeypatch.setattr(_sampling, "draw", lambda *_: next(columns).unsqueeze(-1))
+    """Makes the sampler draw `rows`: they take the place of its random numbers."""
+
+    def scripted(self, tokens, seen, uniforms):
+        return _CONTINUE(self, tokens, seen, tokens.new_tensor(rows))
+
+    monkeypatch.setattr(_sampling.Sampler, "_continue", scripted)
+    monkeypatch.setattr(_sampling, "draw", lambda logits, temperature, tokens: tokens)
 
 
 def trainer_of(start=None, reward=goodness, **settings):
