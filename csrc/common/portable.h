@@ -25,6 +25,12 @@ namespace rlhf {
 
 constexpr double kNaN = NAN;
 
+#ifdef __CUDA_ARCH__
+constexpr bool kOnDevice = true;
+#else
+constexpr bool kOnDevice = false;
+#endif
+
 template <class To, class From>
 RLHF_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -18,17 +18,11 @@ RLHF_INLINE Map scan_lanes(const Map& map) {
 }
 
 // Calls body(a zero of the narrowest vector in which a scan of TD errors is accurate).
-//
-// In float32 a step errs by at most 8 roundings of the largest term, 4.8e-7, and the errors of
-// 1 / (1 - decay) steps add up. This decay keeps that under 1e-5 even if all have one sign.
 // Vectors of under 8 floats stay with float64: they round more often, and SSE2 has no multiply-add.
 template <class T, class Body>
 RLHF_INLINE auto with_scan_vector(const Discounts& discounts, Body body) {
-  constexpr double kFloatsUpToDecay = 0.951;
   if constexpr (sizeof(T) == 4 && kLanes<Floats> >= 8) {
-    // Under a steeper discount the advantages outgrow the returns, which they would then swamp.
-    const bool gentle = 2 * (1 - discounts.gamma) <= 1 - discounts.decay;
-    if (gentle && discounts.decay <= kFloatsUpToDecay) return body(Floats{});
+    if (discounts.suit_float32()) return body(Floats{});
   }
   return body(Doubles{});
 }

@@ -5,10 +5,6 @@
 namespace rlhf::cuda {
 namespace {
 
-// Every block that finds a fault overwrites all outputs, so the blocks are kept few.
-constexpr int64_t kMostCheckingBlocks = 32;
-constexpr int64_t kOffsetsPerBlock = 4 * kMostThreads;
-
 // Runs after the op itself, whose spans were clamped: it stayed in bounds, but wrote nonsense.
 __global__ void RLHF_FINISH_BOUNDS
 reject_bad_offsets_kernel(const Rows rows, const __grid_constant__ Outputs outputs) {
@@ -26,8 +22,7 @@ reject_bad_offsets_kernel(const Rows rows, const __grid_constant__ Outputs outpu
 }  // namespace
 
 void reject_bad_offsets(const Rows& rows, const Outputs& outputs, Context& context) {
-  const int64_t blocks = lesser(ceil_div(rows.count + 1, kOffsetsPerBlock), kMostCheckingBlocks);
-  launch(reject_bad_offsets_kernel, plan_blocks(blocks), context, rows, outputs);
+  launch(reject_bad_offsets_kernel, plan_offsets(rows), context, rows, outputs);
 }
 
 const char* probe() {

@@ -25,6 +25,13 @@ __device__ __forceinline__ State shuffle_words(const State& state, Shuffle shuff
   return bit_cast<State>(words);
 }
 
+struct Identity {
+  template <class State>
+  __device__ __forceinline__ State operator()(const State& state) const {
+    return state;
+  }
+};
+
 // What a group works on. If it is not `live`, the row is a valid one and the span is empty.
 struct Piece {
   int64_t row;
@@ -54,62 +61,74 @@ class Group {
   __device__ __forceinline__ void for_each_pack(const Piece& piece, Body body) const {
     const Span span = piece.span;
     for (int64_t i = (span.begin & -kPack) + lane * kPack; i < span.end; i += size * kPack) {
-      body(Pack(piece.row, i, span));
+      body(Pack(piece.row, i, span, size * kPack));
     }
   }
 
-  // All lanes' states merged in lane order. Every lane gets the same bits.
-  template <class State>
-  __device__ __forceinline__ State reduce(State state) const {
-    // Lanes near the end merge rubbish, but none of it reaches lane 0.
-    for (int distance = 1; distance < width_; distance *= 2) {
-      state = state.merge(from_later_lane(state, distance));
-    }
-    if (size <= kWarp) return from_first_lane(state);
+  // finish(all lanes' states merged in lane order). Every lane gets the same bits, but only the
+  // first warp merges the warps' states and runs `finish`: float64 is scarce on most cards.
+  template <class State, class Finish = Identity>
+  __device__ __forceinline__ auto reduce(State state, Finish finish = {}) const {
+    using Result = decltype(finish(state));
+    state = merge_lanes(state, width_);
+    if (size <= kWarp) return from_first_lane(finish(state));
+    const int warps = size / kWarp;
     publish(state, 0);
-    state = slot<State>(0, 0);
-    for (int warp = 1; warp < size / kWarp; ++warp) state = state.merge(slot<State>(warp, 0));
-    __syncthreads();  // The next collective overwrites the slots.
-    return state;
+    if (lane < kWarp) {
+      const Result result = finish(merge_lanes(slot<State>(lane & (warps - 1), 0), warps));
+      if (lane == 0) slot<Result>(warps, 0) = result;
+    }
+    __syncthreads();  // The result has its own slot, so the next collective may follow at once.
+    return slot<Result>(warps, 0);
   }
 
-  // The merge of `count` states in global memory, in an order that only `count` decides.
-  template <class State>
-  __device__ __forceinline__ State reduce(const State* states, int64_t count) const {
+  // The same of `count` states in global memory, in an order that only `count` decides.
+  template <class State, class Finish = Identity>
+  __device__ __forceinline__ auto reduce_stored(const State* states, int64_t count,
+                                                Finish finish = {}) const {
     State state{};
     for (int64_t i = lane; i < count; i += size) state = state.merge(states[i]);
-    return reduce(state);
+    return reduce(state, finish);
   }
 
-  // One tile of a reverse scan. `own` is this lane's map and `later` that of all later tiles; it
-  // moves on to include this tile. Returns the map of all that follows this lane.
+  // One tile of a reverse scan. `own` is this lane's map, and `carry` enters the tile; it becomes
+  // the one that leaves. Returns the carry that enters this lane.
   //
   // `turn` must alternate from tile to tile. With two sets of slots, the next tile's barrier is
   // enough to keep a fast warp from overwriting what a slow one still reads.
   template <class Map>
-  __device__ __forceinline__ Map scan_from_end(Map own, Map& later, int turn) const {
+  __device__ __forceinline__ double scan_from_end(Map own, double& carry, int turn) const {
     const int position = lane & (width_ - 1);
     for (int distance = 1; distance < width_; distance *= 2) {
       const Map other = from_later_lane(own, distance);
       if (position + distance < width_) own = own.merge(other);
     }
-    const Map rest_of_warp = from_later_lane(own, 1);
 
-    Map after_warp = later;
-    if (size <= kWarp) {
-      later = from_first_lane(own).merge(later);
-    } else {
+    double into_warp = carry;
+    if (size > kWarp) {
       publish(own, turn);
       for (int warp = size / kWarp - 1; warp >= 0; --warp) {
-        if (warp == lane / kWarp) after_warp = later;
-        later = slot<Map>(warp, turn).merge(later);
+        if (warp == lane / kWarp) into_warp = carry;
+        carry = slot<Map>(warp, turn)(carry);
       }
     }
-    return position == width_ - 1 ? after_warp : rest_of_warp.merge(after_warp);
+    const double leaving = own(into_warp);
+    if (size <= kWarp) carry = from_first_lane(leaving);
+    const double entering = from_later_lane(leaving, 1);
+    return position == width_ - 1 ? into_warp : entering;
   }
 
  private:
   __device__ __forceinline__ int shift() const { return __ffs(size) - 1; }
+
+  // Lane 0 gets the merge of the first `count` lanes. Others merge rubbish, which never reaches it.
+  template <class State>
+  __device__ __forceinline__ State merge_lanes(State state, int count) const {
+    for (int distance = 1; distance < count; distance *= 2) {
+      state = state.merge(from_later_lane(state, distance));
+    }
+    return state;
+  }
 
   template <class State>
   __device__ __forceinline__ State from_later_lane(const State& state, int distance) const {

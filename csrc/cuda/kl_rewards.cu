@@ -6,7 +6,7 @@ namespace {
 
 // Finishes whole rows itself, and leaves the parts of split ones in `pieces`.
 template <class T>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) kl_rewards_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, resident::kKlRewards) kl_rewards_kernel(
     const __grid_constant__ KlRewardsArgs args, int lanes, RowKl* pieces) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -44,13 +44,13 @@ template <class T>
 __global__ void RLHF_FINISH_BOUNDS finish_rows_kernel(const __grid_constant__ KlRewardsArgs args,
                                                       const RowKl* pieces, int parts) {
   const int64_t row = blockIdx.x;
-  const RowKl whole = Group(kMostThreads).reduce(pieces + row * parts, parts);
+  const RowKl whole = Group(kMostThreads).reduce_stored(pieces + row * parts, parts);
   if (threadIdx.x == 0) args.finish_row<T>(row, whole);
 }
 
 template <class T>
 void run(const KlRewardsArgs& args, Context& context) {
-  const Plan plan = plan_rows(args.rows, wave(context));
+  const Plan plan = plan_rows(args.rows, wave(context, resident::kKlRewards));
   RowKl* pieces = plan.parts > 1 ? context.scratch<RowKl>(args.rows.count * plan.parts) : nullptr;
   launch(kl_rewards_kernel<T>, plan, context, args, plan.lanes, pieces);
   if (pieces) {

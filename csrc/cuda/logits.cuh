@@ -13,6 +13,7 @@ namespace rlhf::cuda {
 // Storage types: kPerWord of them fit in 32 bits.
 struct Float32 {
   static constexpr int kPerWord = 1;
+  static constexpr uint32_t kMinusInfinity = 0xff800000;
   static __device__ __forceinline__ float read(uint32_t word, int) { return bit_cast<float>(word); }
   static __device__ __forceinline__ uint32_t write(const float* x) {
     return bit_cast<uint32_t>(*x);
@@ -21,6 +22,7 @@ struct Float32 {
 
 struct BFloat16 {
   static constexpr int kPerWord = 2;
+  static constexpr uint32_t kMinusInfinity = 0xff80ff80;
   static __device__ __forceinline__ float read(uint32_t word, int half) {
     return bit_cast<float>(half ? word & 0xffff0000 : word << 16);
   }
@@ -37,6 +39,7 @@ struct BFloat16 {
 
 struct Float16 {
   static constexpr int kPerWord = 2;
+  static constexpr uint32_t kMinusInfinity = 0xfc00fc00;
   static __device__ __forceinline__ float read(uint32_t word, int half) {
     return from_float16(word >> 16 * half);
   }
@@ -67,47 +70,69 @@ __device__ __forceinline__ Span chunked(const void* anchor, Span columns) {
   return size > 0 ? Span{begin, begin + size} : Span{columns.end, columns.end};
 }
 
-// kWidth logits. As in Fetched, `fetch` only issues the loads, and `decode` waits for them.
-template <class Storage, int kWidth, bool kAnchor>
-class Chunk {
+// A thread's chunks of one tensor: kBatch of kWidth logits at a time, `stride` columns apart.
+// As in Fetched, `fetch` only issues the loads, and `decode` waits for them.
+template <class Storage, int kBatch, int kWidth, bool kAnchor>
+class Chunks {
  public:
-  __device__ __forceinline__ void fetch(const void* row, int64_t column) {
-    const char* address = address_of<Storage>(row, column);
-    skew_ = kAnchor ? 0 : skew(address);
-    const Quad* quads = reinterpret_cast<const Quad*>(address - skew_);
+  __device__ __forceinline__ Chunks(const void* row, int64_t column, int stride)
+      : skew_(kAnchor ? 0 : skew(address_of<Storage>(row, column))),
+        stride_(stride / kWidth * kQuads),
+        next_(reinterpret_cast<const Quad*>(address_of<Storage>(row, column) - skew_)) {}
+
+  // Takes the next batch. Its chunks from `count` on lie past the end, and read as -infinity.
+  __device__ __forceinline__ void fetch(int count, bool prefetching) {
     RLHF_UNROLL
-    for (int q = 0; q <= kWords / 4; ++q) {
-      const Quad quad = q < kWords / 4 || skew_ != 0 ? quads[q] : Quad{};
+    for (int j = 0; j < kBatch; ++j) {
       RLHF_UNROLL
-      for (int i = 0; i < 4; ++i) words_[4 * q + i] = quad.at[i];
+      for (int q = 0; q <= kQuads; ++q) {
+        constexpr uint32_t kNone = Storage::kMinusInfinity;
+        const bool wanted = j < count && (q < kQuads || skew_ != 0);
+        const Quad quad = wanted ? next_[j * stride_ + q] : Quad{kNone, kNone, kNone, kNone};
+        RLHF_UNROLL
+        for (int i = 0; i < 4; ++i) words_[j][4 * q + i] = quad.at[i];
+      }
     }
+    RLHF_UNROLL
+    for (int j = 0; j < kBatch; ++j) {
+      if (prefetching) prefetch(next_ + (kBatchesAhead * kBatch + j) * stride_);
+    }
+    next_ += kBatch * stride_;
   }
 
-  __device__ __forceinline__ void decode(float (&x)[kWidth]) {
-    // A step for each bit of the skew: an index known only at run time would leave the registers.
-    if (skew_ & 8) shift<2>();
-    if (skew_ & 4) shift<1>();
-    if (Storage::kPerWord == 2 && skew_ & 2) {
+  __device__ __forceinline__ void decode(float (&x)[kBatch][kWidth]) {
+    if (skew_ != 0) {
       RLHF_UNROLL
-      for (int i = 0; i < kWords; ++i) words_[i] = words_[i] >> 16 | words_[i + 1] << 16;
+      for (auto& words : words_) align(words);
     }
     RLHF_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      x[i] = Storage::read(words_[i / Storage::kPerWord], i % Storage::kPerWord);
+    for (int i = 0; i < kBatch * kWidth; ++i) {
+      const int j = i / kWidth, at = i % kWidth;
+      x[j][at] = Storage::read(words_[j][at / Storage::kPerWord], at % Storage::kPerWord);
     }
   }
 
  private:
   static constexpr int kWords = kWidth / Storage::kPerWord;
+  static constexpr int kQuads = kWords / 4;
 
-  template <int kBy>
-  __device__ __forceinline__ void shift() {
+  // A step for each bit of the skew: an index known only at run time would leave the registers.
+  __device__ __forceinline__ void align(uint32_t (&words)[kWords + 4]) const {
     RLHF_UNROLL
-    for (int i = 0; i + kBy < kWords + 4; ++i) words_[i] = words_[i + kBy];
+    for (int by = 2; by > 0; --by) {
+      RLHF_UNROLL
+      for (int i = 0; i < kWords + by; ++i) words[i] = skew_ & 4 * by ? words[i + by] : words[i];
+    }
+    if (Storage::kPerWord == 2 && skew_ & 2) {
+      RLHF_UNROLL
+      for (int i = 0; i < kWords; ++i) words[i] = words[i] >> 16 | words[i + 1] << 16;
+    }
   }
 
-  uint32_t words_[kWords + 4];
-  int skew_;
+  const int skew_;
+  const int stride_;  // In quads.
+  const Quad* next_;
+  uint32_t words_[kBatch][kWords + 4];
 };
 
 // `row` must be the anchor.

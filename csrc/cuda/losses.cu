@@ -44,9 +44,6 @@ class Terms {
   T constants_[F::kInputs];
 };
 
-template <class F>
-constexpr int kBlocks = F::kStats > 1 ? kBlocksAt80Registers : kBlocksToFill;
-
 struct Count {
   double tokens;
 
@@ -57,9 +54,8 @@ struct Count {
 
 // Without `partials` this is the only block, and finishes the loss itself.
 template <class T, class F>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocks<F>) loss_kernel(const F formula,
-                                                           const __grid_constant__ LossArgs args,
-                                                           int lanes, Totals<>* partials) {
+__global__ void RLHF_ROW_BOUNDS(T, resident::kLoss<F>) loss_kernel(
+    const F formula, const __grid_constant__ LossArgs args, int lanes, Totals<>* partials) {
   const Group group(lanes);
   Totals<> totals;
   for (int64_t block = blockIdx.x; block * group.rows_per_block() < args.rows.count;
@@ -104,7 +100,7 @@ __global__ void RLHF_FINISH_BOUNDS finish_loss_kernel(const __grid_constant__ Lo
   } else {
     const Group warp(kWarp);
     for (int64_t row = threadIdx.x / kWarp; row < args.rows.count; row += kMostThreads / kWarp) {
-      const Totals<> whole = warp.reduce(partials + row * parts_per_row, parts_per_row);
+      const Totals<> whole = warp.reduce_stored(partials + row * parts_per_row, parts_per_row);
       if (warp.lane == 0) totals = totals.merge(args.close_row(row, whole, whole.tokens, true));
     }
   }
@@ -113,7 +109,7 @@ __global__ void RLHF_FINISH_BOUNDS finish_loss_kernel(const __grid_constant__ Lo
 }
 
 template <class T>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) loss_backward_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, resident::kLossBackward) loss_backward_kernel(
     const __grid_constant__ LossGradientArgs args, int lanes) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -139,7 +135,7 @@ __global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) loss_backward_kernel(
 
 template <class T, class F>
 void forward(const F& formula, const LossArgs& args, Context& context) {
-  const Plan plan = plan_sum(args.rows, wave(context, kBlocks<F>));
+  const Plan plan = plan_sum(args.rows, wave(context, resident::kLoss<F>));
   const int64_t count = plan.blocks * plan.parts;
   Totals<>* partials = count > 1 ? context.scratch<Totals<>>(count) : nullptr;
   launch(loss_kernel<T, F>, plan, context, formula, args, plan.lanes, partials);
@@ -156,7 +152,7 @@ void loss(const Formula& formula, const LossArgs& args, Context& context) {
 }
 
 void loss_backward(const LossGradientArgs& args, Context& context) {
-  const Plan plan = plan_map(args.rows, wave(context));
+  const Plan plan = plan_map(args.rows, wave(context, resident::kLossBackward));
   with_compute_type(args.compute, [&](auto zero) {
     launch(loss_backward_kernel<decltype(zero)>, plan, context, args, plan.lanes);
   });

@@ -11,18 +11,30 @@
 
 namespace rlhf::cuda {
 
+// Asks for the memory at `address` to be brought into L2. It takes no register, and never waits.
+__device__ __forceinline__ void prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
+
 // kPack tokens of a row from `first`, a multiple of kPack. Those outside the span at hand belong
 // to someone else: they are neither read nor written.
 struct Pack {
   int64_t row;
   int64_t first;
-  unsigned inside;  // A bit per token.
+  unsigned inside = (1u << kPack) - 1;  // A bit per token.
+  int ahead;                            // From here to the pack to prefetch, or 0.
 
-  __device__ __forceinline__ Pack(int64_t row, int64_t first, Span span)
-      : row(row),
-        first(first),
-        inside(~0u << bounded(span.begin - first, 0, kPack) &
-               ~(~0u << bounded(span.end - first, 0, kPack))) {}
+  // `step` leads to the thread's next pack.
+  __device__ __forceinline__ Pack(int64_t row, int64_t first, Span span, int step)
+      : row(row), first(first), ahead(kTilesAhead * step) {
+    if (first < span.begin || first + kPack > span.end) {
+      inside = ~0u << bounded(span.begin - first, 0, kPack) &
+               ~(~0u << bounded(span.end - first, 0, kPack));
+    }
+    if (step > 0 ? first + ahead >= span.end : first + ahead < span.begin) ahead = 0;
+  }
 
   __device__ __forceinline__ bool has(int i) const { return inside >> i & 1; }
   __device__ __forceinline__ bool whole() const { return inside == (1u << kPack) - 1; }
@@ -34,6 +46,7 @@ struct Stretch {
   int64_t stride;
   int count;
 
+  __device__ __forceinline__ unsigned inside() const { return ~(~0u << count); }
   __device__ __forceinline__ int64_t at(int i) const { return first + i * stride; }
 };
 
@@ -63,7 +76,7 @@ class Fetched {
     with_element(from, [&](const auto* data) {
       RLHF_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        if (i < stretch.count) words_[i] = data[stretch.at(i)];
+        if (i < stretch.count) put(i, data[stretch.at(i)]);
       }
     });
   }
@@ -71,7 +84,7 @@ class Fetched {
   // What was not fetched is 0.
   __device__ __forceinline__ void decode(const Operand& from, T (&values)[kCount]) {
     if (from.dtype == kDtypeOf<T>) {
-      each(values, [](Word word) { return bit_cast<T>(word); });
+      memcpy(values, words_, sizeof(values));
     } else if (sizeof(T) == 8 && from.dtype == Dtype::kFloat32) {
       each(values, [](uint32_t word) { return bit_cast<float>(word); });
     } else {
@@ -86,8 +99,14 @@ class Fetched {
 
   // A bit per element. What was not fetched is false.
   __device__ __forceinline__ unsigned flags(const Operand& from) {
-    unpack(from);
-    const uint64_t truth = truth_bits(from.dtype);
+    const uint32_t truth = truth_bits(from.dtype);
+    if (size_of(from.dtype) == 8) {
+      const uint32_t high = truth_bits(from.dtype) >> 32;
+      RLHF_UNROLL
+      for (int i = 0; i < kCount; ++i) words_[i] = words_[2 * i] | (words_[2 * i + 1] & high);
+    } else {
+      unpack(from);
+    }
     unsigned bits = 0;
     RLHF_UNROLL
     for (int i = 0; i < kCount; ++i) bits |= ((words_[i] & truth) != 0) << i;
@@ -100,8 +119,6 @@ class Fetched {
   }
 
  private:
-  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-
   // Calls `body` with the data as unsigned integers of its size. No input is wider than T.
   template <class Body>
   static __device__ __forceinline__ void with_element(const Operand& from, Body body) {
@@ -116,23 +133,34 @@ class Fetched {
     size == 4 ? body(from.as<uint32_t>()) : body(from.as<uint16_t>());
   }
 
+  // An element of 8 bytes takes two words. Widening the others to match would wait for them.
+  template <class Element>
+  __device__ __forceinline__ void put(int i, Element element) {
+    if constexpr (sizeof(Element) == 8) {
+      words_[2 * i] = element;
+      words_[2 * i + 1] = element >> 32;
+    } else {
+      words_[i] = element;
+    }
+  }
+
   template <class Element>
   __device__ __forceinline__ void fetch(const Element* data, const Pack& pack) {
     // Narrow elements travel several to a word, and are taken apart only when decoded.
-    constexpr bool kNarrow = sizeof(Element) < 4;
-    constexpr int kUnits = kNarrow ? sizeof(Element) * kPack / 4 : kPack;
-    using Units = Vector<std::conditional_t<kNarrow, uint32_t, Element>, kUnits>;
-    if (pack.whole() && reinterpret_cast<uintptr_t>(data) % alignof(Units) == 0) {
-      const Units units = *reinterpret_cast<const Units*>(data);
+    constexpr int kWords = sizeof(Element) * kPack / 4;
+    using Words = Vector<uint32_t, kWords>;
+    if (pack.whole() && reinterpret_cast<uintptr_t>(data) % alignof(Words) == 0) {
+      const Words words = *reinterpret_cast<const Words*>(data);
       RLHF_UNROLL
-      for (int i = 0; i < kUnits; ++i) words_[i] = units.at[i];
-      packed_ = kNarrow;
+      for (int i = 0; i < kWords; ++i) words_[i] = words.at[i];
+      packed_ = sizeof(Element) < 4;
     } else {
       RLHF_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        if (pack.has(i)) words_[i] = data[i];
+        if (pack.has(i)) put(i, data[i]);
       }
     }
+    if (pack.ahead) prefetch(data + pack.ahead);
   }
 
   // Leaves each element in the low bits of its own word; readers ignore the bits above.
@@ -153,7 +181,7 @@ class Fetched {
     for (int i = 0; i < kCount; ++i) values[i] = convert(words_[i]);
   }
 
-  Word words_[kCount] = {};
+  uint32_t words_[kCount * sizeof(T) / 4] = {};
   bool packed_ = false;
 };
 

@@ -13,16 +13,42 @@ constexpr int kMostThreads = 256;
 constexpr int kTile = kMostThreads * kPack;
 constexpr int kSmallBlock = 128;  // For groups of up to a warp, and for columns.
 constexpr int kStepsAhead = 8;    // Loads a column's thread has in flight per input.
-constexpr int kChunksAhead = 4;   // Of logits, a thread has in flight over all inputs.
+constexpr int kTilesAhead = 2;    // How far ahead of its loads a group prefetches into L2.
+constexpr int kBatchesAhead = 1;  // The same for logits, in batches.
+// Chunks of logits that a thread loads at once from each input.
+template <class Formula>
+constexpr int kChunksAtOnce = Formula::kInputs == 1 ? 4 : 2;
+
+// Blocks of each kernel that a multiprocessor holds at once. That sets a thread's registers: 64 at
+// four blocks, 80 at three and 128 at two. Each is the most at which the kernel does not spill.
+namespace resident {
+constexpr int kGae = 3;
+constexpr int kGaeInFloat64 = 2;
+constexpr int kRolloutRows = 2;
+constexpr int kColumns = 4;
+constexpr int kWhiten = 4;
+constexpr int kKlRewards = 4;
+constexpr int kLossBackward = 4;
+template <class Formula>
+constexpr int kLogits = Formula::kInputs == 1 ? 3 : 2;
+template <class Formula>
+constexpr int kLoss = Formula::kStats > 1 ? 3 : 4;
+
+// What a kernel along rows that computes in T is compiled for. float64 is for checking results,
+// and gets all the registers it wants. Compute capability 12 needs more for the same code.
+template <class T, int kBlocks>
+#if __CUDA_ARCH__ >= 1200
+constexpr int kCompiled = sizeof(T) == 8 ? 1 : 2;
+#else
+constexpr int kCompiled = sizeof(T) == 8 ? 1 : kBlocks;
+#endif
+}  // namespace resident
 
 // Splitting time costs a second launch, worth about this many tiles of walking.
 constexpr int64_t kSplitAboveTiles = 4;
 constexpr int64_t kSplitAboveSteps = 8 * kStepsAhead;
-// Blocks to a multiprocessor that keep memory busy, and what is left of that to kernels that would
-// spill at the 64 registers a thread which it allows. Split rows make one wave of that many.
-constexpr int kBlocksToFill = 4;
-constexpr int kBlocksAt80Registers = 3;
-constexpr int kBlocksAt128Registers = 2;
+// Split columns are read twice, which pays once the card has room for this many times the blocks.
+constexpr int kSplitColumnsFrom = 4;
 // A group that walks this many tiles hides each load behind the tile before, and spreads the cost
 // of its start and its barriers. Groups shrink to get there while this many waves are left.
 constexpr int kTilesToWalk = 4;
@@ -73,6 +99,9 @@ inline Plan plan_sum(const Rows& rows, int64_t wave) {
   return plan;
 }
 
+// Moments are merged by striding over them, so a row may have more parts than a block has lanes.
+inline Plan plan_moments(const Rows& rows, int64_t wave) { return plan_rows(rows, wave, wave); }
+
 // Rows with nothing to merge: a tile to a block, however many that makes.
 inline Plan plan_map(const Rows& rows, int64_t wave) {
   constexpr int64_t kGridHeight = 65535;
@@ -87,7 +116,7 @@ inline Plan plan_columns(const Rows& rows, int64_t wave) {
   const int64_t blocks = ceil_div(rows.count * rows.columns, kSmallBlock);
   // A thread merges up to `parts` summaries and walks length / parts steps, twice.
   const int64_t balanced = sqrt(2.0 * rows.length);
-  const int64_t wanted = wave / blocks;
+  const int64_t wanted = blocks * kSplitColumnsFrom > wave ? 1 : wave / blocks;
   const int parts = rows.length > kSplitAboveSteps ? bounded(wanted, 1, balanced) : 1;
   return {1, kSmallBlock, blocks, parts};
 }
@@ -99,5 +128,11 @@ inline Plan plan_warps(int64_t count) {
 
 // One block of full size for each of `count` rows.
 inline Plan plan_blocks(int64_t count) { return {kMostThreads, kMostThreads, count, 1}; }
+
+// The check of cu_seqlens. Every block that finds a fault overwrites all outputs, so they are few.
+inline Plan plan_offsets(const Rows& rows) {
+  constexpr int64_t kMostBlocks = 32, kOffsetsPerBlock = 4 * kMostThreads;
+  return plan_blocks(lesser(ceil_div(rows.count + 1, kOffsetsPerBlock), kMostBlocks));
+}
 
 }  // namespace rlhf::cuda

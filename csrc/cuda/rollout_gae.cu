@@ -20,7 +20,14 @@ class RolloutInputs {
         terminated_(args.terminated, where),
         truncated_(args.truncated, where) {}
 
-  __device__ __forceinline__ void decode(const ScanArgs& args, const Discounts& discounts, unsigned,
+  __device__ __forceinline__ auto decode(const ScanArgs& args, const Discounts& discounts,
+                                         unsigned inside) {
+    WideSteps<kEpisodes> steps{{}, inside};
+    decode(args, discounts, steps.at);
+    return steps;
+  }
+
+  __device__ __forceinline__ void decode(const ScanArgs& args, const Discounts& discounts,
                                          Step<kEpisodes> (&steps)[kCount]) {
     T rewards[kCount], values[kCount], next_values[kCount];
     rewards_.decode(args.rewards, rewards);
@@ -57,7 +64,7 @@ __global__ void RLHF_COLUMN_BOUNDS(T) scan_columns_kernel(const __grid_constant_
   }
   column.for_each_stretch([&](const Stretch& stretch) {
     Step<Episodes::kMany> steps[kStepsAhead];
-    RolloutInputs<T, kStepsAhead>(args, stretch).decode(args, discounts, 0, steps);
+    RolloutInputs<T, kStepsAhead>(args, stretch).decode(args, discounts, steps);
     RLHF_UNROLL
     for (int i = 0; i < kStepsAhead; ++i) {
       if (i >= stretch.count) break;
@@ -74,7 +81,7 @@ __global__ void RLHF_COLUMN_BOUNDS(T) scan_columns_kernel(const __grid_constant_
 
 template <class T>
 void scan_columns(const ScanArgs& args, Context& context) {
-  const Plan plan = plan_columns(args.rows, wave(context));
+  const Plan plan = plan_columns(args.rows, wave(context, resident::kColumns));
   Map* summaries = nullptr;
   if (plan.parts > 1) {
     summaries = context.scratch<Map>(args.rows.count * args.rows.columns * plan.parts);
@@ -89,7 +96,7 @@ void rollout_gae(const ScanArgs& args, Context& context) {
   with_compute_type(args.compute, [&](auto zero) {
     using T = decltype(zero);
     if (args.rows.columns > 1) return scan_columns<T>(args, context);
-    scan_rows<T, RolloutInputs<T, kPack>>(args, context);
+    scan_rows<T, RolloutInputs<T, kPack>, resident::kRolloutRows>(args, context);
   });
 }
 

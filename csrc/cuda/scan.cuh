@@ -9,13 +9,37 @@
 
 namespace rlhf::cuda {
 
-template <class Inputs>
-constexpr int kScanBlocks =
-    Inputs::kEpisodes == Episodes::kOnePerRow ? kBlocksAt80Registers : kBlocksAt128Registers;
+// A pack's steps in float64, which is accurate at any decay.
+template <Episodes kEpisodes>
+struct WideSteps {
+  Step<kEpisodes> at[kPack];
+  unsigned inside;
 
-// `Inputs` fetches a pack on construction, and later decodes it into steps.
-template <class T, class Inputs, bool kSummarise>
-__global__ void RLHF_ROW_BOUNDS(T, kScanBlocks<Inputs>) scan_rows_kernel(
+  __device__ __forceinline__ CarryMap<kEpisodes> map(const Discounts& discounts) const {
+    auto own = CarryMap<kEpisodes>::identity();
+    RLHF_UNROLL
+    for (int i = kPack - 1; i >= 0; --i) {
+      if (inside >> i & 1) own = at[i].map(discounts).merge(own);
+    }
+    return own;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void walk(const Discounts& discounts, double carry,
+                                       T (&advantages)[kPack], T (&returns)[kPack]) const {
+    RLHF_UNROLL
+    for (int i = kPack - 1; i >= 0; --i) {
+      const double advantage = at[i].advantage(carry);
+      advantages[i] = static_cast<T>(advantage);
+      returns[i] = static_cast<T>(at[i].target(advantage));
+      if (inside >> i & 1) carry = at[i].map(discounts)(carry);
+    }
+  }
+};
+
+// `Inputs` fetches a pack on construction, and later decodes it into WideSteps or FloatSteps.
+template <class T, class Inputs, int kResident, bool kSummarise>
+__global__ void RLHF_ROW_BOUNDS(T, kResident) scan_rows_kernel(
     const __grid_constant__ ScanArgs args, int lanes, CarryMap<Inputs::kEpisodes>* summaries) {
   using Map = CarryMap<Inputs::kEpisodes>;
   const Group group(lanes);
@@ -23,49 +47,40 @@ __global__ void RLHF_ROW_BOUNDS(T, kScanBlocks<Inputs>) scan_rows_kernel(
   const Span span = piece.span;
 
   // Tiles count from the span's first pack, and are taken from the last.
-  const int64_t width = lanes * kPack;
+  const int width = lanes * kPack;
   const int64_t origin = span.begin & -kPack;
   int64_t tile = origin + ((span.end - origin - 1) & -width);
   const auto pack_at = [&](int64_t start) {
-    return Pack(piece.row, start + group.lane * kPack, span);
+    return Pack(piece.row, start + group.lane * kPack, span, -width);
   };
-  Inputs inputs(args, pack_at(tile));
+  Pack next = pack_at(tile);
+  Inputs inputs(args, next);
 
   const Discounts discounts = args.discounts(piece.row);
   Map later = Map::identity();
+  double carry = 0;
   if constexpr (!kSummarise) {
-    later.offset = args.last_carry(piece.row);
+    carry = args.last_carry(piece.row);
     if (gridDim.y > 1) {
       const unsigned part = blockIdx.y + 1 + group.lane;
       const Map own = part < gridDim.y ? summaries[piece.row * gridDim.y + part] : Map::identity();
-      later = group.reduce(own).merge(later);
+      carry = group.reduce(own)(carry);
     }
   }
 
   // Packed rows of one warp differ in length, and all must stay for the shuffles.
   for (int turn = 0; __any_sync(kWholeWarp, tile >= origin); tile -= width, turn ^= 1) {
-    const Pack pack = pack_at(tile);
-    Step<Inputs::kEpisodes> steps[kPack];
-    inputs.decode(args, discounts, pack.inside, steps);
-    if (tile > origin) inputs = Inputs(args, pack_at(tile - width));
+    const Pack pack = next;
+    const auto steps = inputs.decode(args, discounts, pack.inside);
+    next = pack_at(tile - width);
+    if (tile > origin) inputs = Inputs(args, next);
 
-    Map own = Map::identity();
-    RLHF_UNROLL
-    for (int i = kPack - 1; i >= 0; --i) {
-      if (pack.has(i)) own = steps[i].map(discounts).merge(own);
-    }
-    const Map after = group.scan_from_end(own, later, turn);
-
-    if constexpr (!kSummarise) {
-      double carry = after.offset;
+    if constexpr (kSummarise) {
+      later = group.reduce(steps.map(discounts)).merge(later);
+    } else {
+      const double entering = group.scan_from_end(steps.map(discounts), carry, turn);
       Vector<T, kPack> advantages, returns;
-      RLHF_UNROLL
-      for (int i = kPack - 1; i >= 0; --i) {
-        const double advantage = steps[i].advantage(carry);
-        advantages.at[i] = static_cast<T>(advantage);
-        returns.at[i] = static_cast<T>(steps[i].target(advantage));
-        if (pack.has(i)) carry = steps[i].map(discounts)(carry);
-      }
+      steps.walk(discounts, entering, advantages.at, returns.at);
       if (args.advantages) store(args.advantages.as<T>(), pack, advantages);
       store(args.returns.as<T>(), pack, returns);
     }
@@ -73,16 +88,17 @@ __global__ void RLHF_ROW_BOUNDS(T, kScanBlocks<Inputs>) scan_rows_kernel(
   if (kSummarise && group.lane == 0) summaries[piece.row * gridDim.y + blockIdx.y] = later;
 }
 
-template <class T, class Inputs>
+template <class T, class Inputs, int kResident>
 void scan_rows(const ScanArgs& args, Context& context) {
   using Map = CarryMap<Inputs::kEpisodes>;
-  const Plan plan = plan_rows(args.rows, wave(context, kScanBlocks<Inputs>));
+  const Plan plan = plan_rows(args.rows, wave(context, kResident));
   Map* summaries = nullptr;
   if (plan.parts > 1) {
     summaries = context.scratch<Map>(args.rows.count * plan.parts);
-    launch(scan_rows_kernel<T, Inputs, true>, plan, context, args, plan.lanes, summaries);
+    launch(scan_rows_kernel<T, Inputs, kResident, true>, plan, context, args, plan.lanes,
+           summaries);
   }
-  launch(scan_rows_kernel<T, Inputs, false>, plan, context, args, plan.lanes, summaries);
+  launch(scan_rows_kernel<T, Inputs, kResident, false>, plan, context, args, plan.lanes, summaries);
 }
 
 }  // namespace rlhf::cuda

@@ -35,8 +35,8 @@ class Walker {
   }
 
   // Calls body(x, column, stride, count) with x[input][kBatch][kWidth], of which the first `count`
-  // chunks, `stride` columns apart, are real. They are aligned in the first input if kOwnAnchor,
-  // and otherwise in `anchor`.
+  // chunks, `stride` columns apart, are real, and the rest -infinity. They are aligned in the first
+  // input if kOwnAnchor, and otherwise in `anchor`.
   template <bool kOwnAnchor, int kBatch, class Body>
   __device__ __forceinline__ void for_each_batch(const void* anchor, Body body) {
     using First = typename Kind::FirstStorage;
@@ -44,26 +44,25 @@ class Walker {
     constexpr int kWidth = First::kPerWord + Second::kPerWord > 2 ? 8 : 4;
     chunked_ = chunked<First, kWidth>(kOwnAnchor ? rows_[0].data : anchor, columns_);
     const int stride = group_.size * kWidth;
-    for (int64_t column = chunked_.begin + group_.lane * kWidth; column < chunked_.end;
-         column += kBatch * stride) {
-      // Past the end, a thread loads its first chunk again: cheaper than a branch around a load.
-      Chunk<First, kWidth, kOwnAnchor> first[kBatch];
-      [[maybe_unused]] Chunk<Second, kWidth, false> second[kBatch];
-      int count = 0;
-      RLHF_UNROLL
-      for (int j = 0; j < kBatch; ++j) {
-        const bool real = column + j * stride < chunked_.end;
-        count += real;
-        first[j].fetch(rows_[0].data, column + (real ? j * stride : 0));
-        if constexpr (F::kInputs == 2)
-          second[j].fetch(rows_[1].data, column + (real ? j * stride : 0));
+    int64_t column = chunked_.begin + group_.lane * kWidth;
+    Chunks<First, kBatch, kWidth, kOwnAnchor> first(rows_[0].data, column, stride);
+    Chunks<Second, kBatch, kWidth, false> second(rows_[F::kInputs - 1].data, column, stride);
+    const auto fetch = [&](int count, bool prefetching) {
+      first.fetch(count, prefetching);
+      if constexpr (F::kInputs == 2) second.fetch(count, prefetching);
+    };
+    for (; column < chunked_.end; column += kBatch * stride) {
+      const int64_t left = chunked_.end - column;
+      int count = kBatch;
+      // Apart, so that a whole batch's loads have no conditions.
+      if (left > (kBatch - 1) * stride) {
+        fetch(kBatch, kBatchesAhead > 0 && left > ((kBatchesAhead + 1) * kBatch - 1) * stride);
+      } else {
+        fetch(count = (static_cast<int>(left) + stride - 1) / stride, false);
       }
       float x[F::kInputs][kBatch][kWidth];
-      RLHF_UNROLL
-      for (int j = 0; j < kBatch; ++j) {
-        first[j].decode(x[0][j]);
-        if constexpr (F::kInputs == 2) second[j].decode(x[1][j]);
-      }
+      first.decode(x[0]);
+      if constexpr (F::kInputs == 2) second.decode(x[1]);
       body(x, column, stride, count);
     }
   }
@@ -141,7 +140,7 @@ __device__ __forceinline__ void finish(const VocabularyArgs& args, int64_t row,
 
 // Finishes whole rows itself, and leaves the parts of split ones in `parts`.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_kernel(
     const __grid_constant__ VocabularyArgs args, int lanes, Partial<F, double>* parts) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -152,21 +151,23 @@ __global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_kernel(
   auto own = Partial<F, T>::empty();
 
   if constexpr (Kind::kChunked) {
-    constexpr int kBatch = kChunksAhead / F::kInputs;
+    constexpr int kBatch = kChunksAtOnce<F>;
     walker.template for_each_batch<true, kBatch>(
-        nullptr, [&](auto& x, int64_t column, int stride, int count) {
+        nullptr, [&](auto& x, int64_t column, int stride, int) {
           constexpr int kWidth = sizeof(x[0][0]) / sizeof(float);
-          float seen[F::kInputs], one[F::kInputs];
-          RLHF_UNROLL
-          for (float& largest : seen) largest = -INFINITY;
-          RLHF_UNROLL
-          for (int j = 0; j < kBatch; ++j) {
-            if (j >= count) break;
-            if (F::kHasToken) replace(x[0][j], token - column - j * stride, -INFINITY);
+          if (F::kHasToken && static_cast<uint64_t>(token - column) < kBatch * unsigned(stride)) {
             RLHF_UNROLL
-            for (int i = 0; i < kWidth * F::kInputs; ++i) {
-              seen[i / kWidth] = fmaxf(seen[i / kWidth], x[i / kWidth][j][i % kWidth]);
+            for (int j = 0; j < kBatch; ++j) {
+              replace(x[0][j], token - column - j * stride, -INFINITY);
             }
+          }
+          float seen[F::kInputs], one[F::kInputs];
+          pick(x, 0, 0, seen);
+          RLHF_UNROLL
+          for (int i = 1; i < kBatch * kWidth; ++i) {
+            pick(x, i / kWidth, i % kWidth, one);
+            RLHF_UNROLL
+            for (int k = 0; k < F::kInputs; ++k) seen[k] = fmaxf(seen[k], one[k]);
           }
           // The batch is summed apart, or equal terms would round the same way all along the row.
           own.raise(seen, scale);
@@ -174,13 +175,9 @@ __global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_kernel(
           RLHF_UNROLL
           for (T& sum : batch.sums) sum = 0;
           RLHF_UNROLL
-          for (int j = 0; j < kBatch; ++j) {
-            if (j >= count) break;
-            RLHF_UNROLL
-            for (int i = 0; i < kWidth; ++i) {
-              pick(x, j, i, one);
-              batch.add(one, scale);
-            }
+          for (int i = 0; i < kBatch * kWidth; ++i) {
+            pick(x, i / kWidth, i % kWidth, one);
+            batch.add(one, scale);
           }
           RLHF_UNROLL
           for (int i = 0; i < F::kSums; ++i) own.sums[i] += batch.sums[i];
@@ -216,7 +213,7 @@ __global__ void RLHF_FINISH_BOUNDS finish_rows_kernel(const __grid_constant__ Vo
 
 // A thread writes only columns that it has read, so the gradient may overwrite the logits.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_backward_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_backward_kernel(
     const __grid_constant__ VocabularyArgs args, int lanes) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
@@ -232,7 +229,7 @@ __global__ void RLHF_ROW_BOUNDS(T, kBlocksAt80Registers) vocabulary_backward_ker
   const typename F::template Gradient<T> gradient(args, piece.row);
 
   if constexpr (Kind::kChunked) {
-    constexpr int kBatch = kChunksAhead / F::kInputs;
+    constexpr int kBatch = kChunksAtOnce<F>;
     void* row = args.gradient.as<char>() + start * size_of(args.gradient.dtype);
     walker.template for_each_batch<false, kBatch>(
         row, [&](auto& x, int64_t column, int stride, int count) {
@@ -280,12 +277,17 @@ void dispatch(const VocabularyArgs& args, Body body) {
   body(Variant<ExactKl, float, BFloat16, Float32>{});
 }
 
+template <class F>
+Plan plan_logits(const Rows& rows, const Context& context) {
+  return plan_rows(rows, wave(context, resident::kLogits<F>));
+}
+
 }  // namespace
 
 void vocabulary(const VocabularyArgs& args, Context& context) {
-  const Plan plan = plan_rows(args.rows, wave(context, kBlocksAt80Registers));
   dispatch(args, [&](auto kind) {
     using F = typename decltype(kind)::Formula;
+    const Plan plan = plan_logits<F>(args.rows, context);
     using Sums = Partial<F, double>;
     Sums* parts = plan.parts > 1 ? context.scratch<Sums>(args.rows.count * plan.parts) : nullptr;
     launch(vocabulary_kernel<decltype(kind)>, plan, context, args, plan.lanes, parts);
@@ -295,8 +297,8 @@ void vocabulary(const VocabularyArgs& args, Context& context) {
 }
 
 void vocabulary_backward(const VocabularyArgs& args, Context& context) {
-  const Plan plan = plan_rows(args.rows, wave(context, kBlocksAt80Registers));
   dispatch(args, [&](auto kind) {
+    const Plan plan = plan_logits<typename decltype(kind)::Formula>(args.rows, context);
     launch(vocabulary_backward_kernel<decltype(kind)>, plan, context, args, plan.lanes);
   });
 }

@@ -6,47 +6,84 @@
 namespace rlhf::cuda {
 namespace {
 
-// Calls body(i, x, keep) for each of the kCount places of a Pack or a Stretch.
-template <class T, int kCount, class Where, class Body>
-__device__ __forceinline__ void for_each_entry(const WhitenArgs& args, const Where& where,
-                                               unsigned inside, Body body) {
-  Fetched<T, kCount> fetched(args.x, where);
-  const unsigned keep = Fetched<Flag, kCount>(args.mask, where).kept(args.mask, inside);
+template <class T>
+using WhiteningOf = std::conditional_t<sizeof(T) == 8, Whitening<>, FloatWhitening>;
+
+// The entries of a Pack or a Stretch.
+template <class T, int kCount>
+struct Entries {
   T x[kCount];
-  fetched.decode(args.x, x);
-  RLHF_UNROLL
-  for (int i = 0; i < kCount; ++i) body(i, x[i], keep >> i & 1);
-}
+  unsigned keep;
+
+  template <class Where>
+  __device__ __forceinline__ Entries(const WhitenArgs& args, const Where& where, unsigned inside) {
+    Fetched<T, kCount> fetched(args.x, where);
+    keep = Fetched<Flag, kCount>(args.mask, where).kept(args.mask, inside);
+    fetched.decode(args.x, x);
+  }
+
+  __device__ __forceinline__ bool kept(int i) const { return keep >> i & 1; }
+};
+
+// One thread's ShiftedSums, with the counting and selecting kept out of float64.
+template <class T>
+class Tally {
+ public:
+  template <int kCount>
+  __device__ __forceinline__ void add(const Entries<T, kCount>& entries) {
+    if (entries.keep == 0) return;
+    if (count_ == 0) {
+      RLHF_UNROLL
+      for (int i = 0; i < kCount; ++i) shift_ = entries.kept(i) ? entries.x[i] : shift_;
+      sums_.shift = shift_;
+    }
+    count_ += __popc(entries.keep);
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      sums_.include((entries.kept(i) ? entries.x[i] : shift_) - sums_.shift);
+    }
+  }
+
+  __device__ __forceinline__ ShiftedSums<> sums() const {
+    return {static_cast<double>(count_), sums_.shift, sums_.sum, sums_.squares};
+  }
+
+ private:
+  int64_t count_ = 0;
+  T shift_ = 0;
+  ShiftedSums<> sums_;
+};
 
 // With `measured`, writes the parts' moments there and stops. With `known`, takes the row's
 // moments from `known_count` of those.
 template <class T>
-__global__ void RLHF_ROW_BOUNDS(T, kBlocksToFill) whiten_rows_kernel(
+__global__ void RLHF_ROW_BOUNDS(T, resident::kWhiten) whiten_rows_kernel(
     const __grid_constant__ WhitenArgs args, int lanes, Moments* measured, const Moments* known,
     int64_t known_count) {
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
-  Moments moments;
+  const auto whitening_of = [&](const Moments& all) { return WhiteningOf<T>(args.whitening(all)); };
+  WhiteningOf<T> whitening;
   if (known) {
-    moments = group.reduce(known + piece.row * known_count, known_count);
+    whitening = group.reduce_stored(known + piece.row * known_count, known_count, whitening_of);
   } else {
-    ShiftedSums<> sums;
-    group.for_each_pack(piece, [&](const Pack& pack) {
-      for_each_entry<T, kPack>(args, pack, pack.inside,
-                               [&](int, T x, bool keep) { sums.add(x, keep); });
-    });
-    moments = group.reduce(sums.moments());
+    Tally<T> tally;
+    group.for_each_pack(
+        piece, [&](const Pack& pack) { tally.add(Entries<T, kPack>(args, pack, pack.inside)); });
+    const ShiftedSums<> sums = group.reduce(tally.sums());
+    if (measured) {
+      if (piece.live && group.lane == 0) {
+        measured[piece.row * gridDim.y + blockIdx.y] = sums.moments();
+      }
+      return;
+    }
+    whitening = whitening_of(sums.moments());
   }
-  if (measured) {
-    if (piece.live && group.lane == 0) measured[piece.row * gridDim.y + blockIdx.y] = moments;
-    return;
-  }
-  const Whitening<> whitening = args.whitening(moments);
   group.for_each_pack(piece, [&](const Pack& pack) {
+    const Entries<T, kPack> entries(args, pack, pack.inside);
     Vector<T, kPack> whitened;
-    for_each_entry<T, kPack>(args, pack, pack.inside, [&](int i, T x, bool keep) {
-      whitened.at[i] = static_cast<T>(whitening(x, keep));
-    });
+    RLHF_UNROLL
+    for (int i = 0; i < kPack; ++i) whitened.at[i] = whitening(entries.x[i], entries.kept(i));
     store(args.whitened.as<T>(), pack, whitened);
   });
 }
@@ -57,12 +94,8 @@ __global__ void RLHF_COLUMN_BOUNDS(T) whiten_columns_kernel(const __grid_constan
                                                             const Moments* known) {
   const Column column(args.rows);
   if (!column.live()) return;
-  const auto for_each_step = [&](auto body) {
-    column.for_each_stretch([&](const Stretch& stretch) {
-      for_each_entry<T, kStepsAhead>(args, stretch, ~0u, [&](int i, T x, bool keep) {
-        if (i < stretch.count) body(stretch.at(i), x, keep);
-      });
-    });
+  const auto read = [&](const Stretch& stretch) {
+    return Entries<T, kStepsAhead>(args, stretch, stretch.inside());
   };
   Moments moments;
   if (known) {
@@ -70,30 +103,29 @@ __global__ void RLHF_COLUMN_BOUNDS(T) whiten_columns_kernel(const __grid_constan
       moments = moments.merge(known[column.summary(part)]);
     }
   } else {
-    ShiftedSums<> sums;
-    for_each_step([&](int64_t, T x, bool keep) { sums.add(x, keep); });
-    moments = sums.moments();
+    Tally<T> tally;
+    column.for_each_stretch([&](const Stretch& stretch) { tally.add(read(stretch)); });
+    moments = tally.sums().moments();
   }
   if (measured) {
     measured[column.summary(blockIdx.y)] = moments;
     return;
   }
-  const Whitening<> whitening = args.whitening(moments);
-  for_each_step([&](int64_t token, T x, bool keep) {
-    args.whitened.as<T>()[token] = static_cast<T>(whitening(x, keep));
+  const WhiteningOf<T> whitening = args.whitening(moments);
+  column.for_each_stretch([&](const Stretch& stretch) {
+    const auto entries = read(stretch);
+    RLHF_UNROLL
+    for (int i = 0; i < kStepsAhead; ++i) {
+      if (i >= stretch.count) break;
+      args.whitened.as<T>()[stretch.at(i)] = whitening(entries.x[i], entries.kept(i));
+    }
   });
 }
 
 __global__ void RLHF_FINISH_BOUNDS merge_moments_kernel(const Moments* parts, int64_t count,
                                                         Moments* result) {
-  const Moments merged = Group(kMostThreads).reduce(parts, count);
+  const Moments merged = Group(kMostThreads).reduce_stored(parts, count);
   if (threadIdx.x == 0) *result = merged;
-}
-
-// Moments are merged by striding over them, so a row may have more parts than a block has lanes.
-Plan plan_whiten(const Rows& rows, const Context& context) {
-  const int64_t blocks = wave(context);
-  return plan_rows(rows, blocks, blocks);
 }
 
 template <class T>
@@ -103,7 +135,7 @@ void measure_rows(const WhitenArgs& args, const Plan& plan, Moments* into, Conte
 
 template <class T>
 void whiten_rows(const WhitenArgs& args, Context& context) {
-  const Plan plan = plan_whiten(args.rows, context);
+  const Plan plan = plan_moments(args.rows, wave(context, resident::kWhiten));
   const Moments* known = args.given;
   if (!known && plan.parts > 1) {
     Moments* measured = context.scratch<Moments>(args.rows.count * plan.parts);
@@ -116,7 +148,7 @@ void whiten_rows(const WhitenArgs& args, Context& context) {
 
 template <class T>
 void whiten_columns(const WhitenArgs& args, Context& context) {
-  const Plan plan = plan_columns(args.rows, wave(context));
+  const Plan plan = plan_columns(args.rows, wave(context, resident::kColumns));
   Moments* measured = nullptr;
   if (plan.parts > 1) {
     measured = context.scratch<Moments>(args.rows.count * args.rows.columns * plan.parts);
@@ -135,7 +167,7 @@ void whiten(const WhitenArgs& args, Context& context) {
 }
 
 void moments(const WhitenArgs& args, Moments* result, Context& context) {
-  const Plan plan = plan_whiten(args.rows, context);
+  const Plan plan = plan_moments(args.rows, wave(context, resident::kWhiten));
   Moments* parts = plan.parts > 1 ? context.scratch<Moments>(plan.parts) : result;
   with_compute_type(args.compute,
                     [&](auto zero) { measure_rows<decltype(zero)>(args, plan, parts, context); });

@@ -33,15 +33,15 @@ struct ExactKl {
     V p, q, d, gap;
 
     RLHF_INLINE Entry(const V (&x)[2], const V (&max)[2], V scale)
-        : p(exp_floored(floored((x[0] - max[0]) * scale))),
-          q(exp_floored(floored((x[1] - max[1]) * scale))),
+        : p(exp_scaled(x[0] - max[0], scale)),
+          q(exp_scaled(x[1] - max[1], scale)),
           d(log_ratio(x, max, scale)) {
       const V series = -d * taylor_tail<1, (kIsDouble<V> ? 12 : 6), 1>(-d);  // e^-d - 1
       gap = d * d < splat<V>(1.0 / 16) ? p * series : q - p;
     }
 
     // What has no probability adds nothing, even where the reference has none either.
-    RLHF_INLINE V weigh(V x) const { return p == V{} ? V{} : p * x; }
+    RLHF_INLINE V weigh(V x) const { return p * (p == V{} ? V{} : x); }
   };
 
   template <class V>

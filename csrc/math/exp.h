@@ -13,13 +13,15 @@ struct Exponential {
   V excess;     // e^x - 1 - x, never negative
 };
 
-// 1/k! + r/(k+1)! + ... up to the term in 1/kLast!. Two terms at a time, as a CPU's loops over
-// this wait on the chain of multiply-adds, not on their number.
+// 1/k! + r/(k+1)! + ... up to the term in 1/kLast!. Two terms at a time on a CPU, whose loops
+// wait on the chain of multiply-adds, and one on a GPU, which pays for their number.
 template <int k, int kLast, int64_t kFactorial, class V>
 RLHF_INLINE V taylor_tail(V r) {
   const V first = splat<V>(1.0 / kFactorial);
   if constexpr (k == kLast) {
     return first;
+  } else if constexpr (kOnDevice) {
+    return fma(r, taylor_tail<k + 1, kLast, kFactorial*(k + 1)>(r), first);
   } else {
     const V pair = first + r * splat<V>(1.0 / (kFactorial * (k + 1)));
     if constexpr (k + 1 == kLast) {
@@ -80,19 +82,39 @@ RLHF_INLINE V floored(V x) {
   return at_least(x, opaque(splat<V>(kIsDouble<V> ? -709.1 : -88)));
 }
 
+#ifdef __CUDA_ARCH__
+// 2^x in one instruction. It is exactly 1 at 0, and 0 below the normal numbers.
+__device__ __forceinline__ float power_of_two(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+#endif
+
 // e^x for a floored x of at most 0: the inner loop of a softmax. It is exactly 1 at 0.
 template <class V>
 RLHF_INLINE V exp_floored(V x) {
 #ifdef __CUDA_ARCH__
   if constexpr (!kIsDouble<V>) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * static_cast<float>(M_LOG2E)));
-    return power;
+    return power_of_two(x * static_cast<float>(M_LOG2E));
   } else
 #endif
   {
     const Reduced<V> reduced = reduce_exponent<0>(x);
     return reduced.power * taylor_tail<0, (kIsDouble<V> ? 13 : 6), 1>(reduced.r);
+  }
+}
+
+// e^(x * scale) for any x of at most 0. A GPU needs no floor, and folds the base into the scale.
+template <class V>
+RLHF_INLINE V exp_scaled(V x, V scale) {
+#ifdef __CUDA_ARCH__
+  if constexpr (!kIsDouble<V>) {
+    return power_of_two(x * (scale * static_cast<float>(M_LOG2E)));
+  } else
+#endif
+  {
+    return exp_floored(floored(x * scale));
   }
 }
 

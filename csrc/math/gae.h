@@ -6,8 +6,8 @@
 //   carry[t]     = gamma * values[t] + gamma * lam * advantage[t]
 //
 // As the carry brings the next value along, a masked token is just the identity map, and nothing
-// has to search for the next unmasked one. The price is that values cancel inside the scan, so it
-// runs in float64 whatever the inputs are. That also keeps rounding from adding up over long rows.
+// has to search for the next unmasked one. The price is that values cancel inside the scan, so the
+// carry is float64 whatever the inputs are. That also keeps rounding from adding up over long rows.
 #pragma once
 
 #include "common/rows.h"
@@ -29,6 +29,13 @@ struct Discounts {
   RLHF_INLINE V carry(V value, V advantage) const {
     return splat<V>(decay) * advantage + splat<V>(value_weight) * value;
   }
+
+  // Whether TD errors may be computed and summed in float32.
+  //
+  // A step then errs by at most 8 roundings of the largest term, 4.8e-7, and the errors of
+  // 1 / (1 - decay) steps add up. This decay keeps that under 1e-5 even if all have one sign.
+  // Under a steeper discount the advantages outgrow the returns, which they would then swamp.
+  RLHF_INLINE bool suit_float32() const { return decay <= 0.951 && 2 * (1 - gamma) <= 1 - decay; }
 };
 
 // Differences first, so that it rounds at the size of the change in value, not of the values.
@@ -103,6 +110,67 @@ struct Step<Episodes::kOnePerRow, V> {
   }
   RLHF_INLINE V advantage(V carry) const { return keep ? gain + carry : V{}; }
   RLHF_INLINE V target(V advantage) const { return keep ? advantage + value : V{}; }
+};
+
+// A few steps of one episode in float32, for discounts that suit it.
+//
+// Their TD errors are taken as if the value after them were their own last one. The difference
+// arrives with the carry, and only there do values cancel, in float64.
+template <int kCount>
+class FloatSteps {
+ public:
+  // `keep` has a bit for each step.
+  RLHF_INLINE FloatSteps(const float (&rewards)[kCount], const float (&values)[kCount],
+                         unsigned keep, const Discounts& d)
+      : keep_(keep) {
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) first_ = kept(i) ? values[i] : first_;
+    stand_in_ = d.gamma * first_;
+    RLHF_UNROLL
+    for (int i = kCount - 1; i >= 0; --i) {
+      deltas_[i] = td_error(rewards[i], values[i], first_, d.gamma);
+      values_[i] = values[i];
+      first_ = kept(i) ? values[i] : first_;
+    }
+  }
+
+  RLHF_INLINE CarryMap<Episodes::kOnePerRow> map(const Discounts& d) const {
+    double scale = 1;
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) scale *= kept(i) ? d.decay : 1;
+    float advantages[kCount];
+    const float passed = sum(d, 0, advantages);
+    return {scale, d.gamma * first_ - scale * stand_in_ + passed};
+  }
+
+  RLHF_INLINE void walk(const Discounts& d, double carry, float (&advantages)[kCount],
+                        float (&returns)[kCount]) const {
+    sum(d, static_cast<float>(carry - stand_in_), advantages);
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      returns[i] = kept(i) ? advantages[i] + values_[i] : 0;
+      advantages[i] = kept(i) ? advantages[i] : 0;
+    }
+  }
+
+ private:
+  RLHF_INLINE bool kept(int i) const { return keep_ >> i & 1; }
+
+  // Returns decay * the first advantage. Near 1, float32 holds 1 - decay far better than decay.
+  RLHF_INLINE float sum(const Discounts& d, float passed, float (&advantages)[kCount]) const {
+    const float leak = static_cast<float>(1 - d.decay);
+    RLHF_UNROLL
+    for (int i = kCount - 1; i >= 0; --i) {
+      advantages[i] = deltas_[i] + passed;
+      passed = kept(i) ? fmaf(-leak, advantages[i], advantages[i]) : passed;
+    }
+    return passed;
+  }
+
+  float deltas_[kCount], values_[kCount];
+  float first_ = 0;  // The first unmasked value.
+  double stand_in_;  // gamma * the last unmasked value: the carry that the TD errors assume.
+  unsigned keep_;
 };
 
 template <class V>

@@ -46,15 +46,32 @@ RLHF_INLINE V opaque(V x) {
   return x;
 }
 
-// A NaN in x passes through these three, which fmin and fmax would not allow.
+// A NaN in x passes through these three, which fmin and fmax would not allow. One in a bound may
+// pass too.
 template <class V>
 RLHF_INLINE V at_least(V x, V low) {
-  return low > x ? low : x;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<V, float>) {
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(x), "f"(low));
+    return x;
+  } else
+#endif
+  {
+    return low > x ? low : x;
+  }
 }
 
 template <class V>
 RLHF_INLINE V at_most(V x, V high) {
-  return high < x ? high : x;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<V, float>) {
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(x), "f"(high));
+    return x;
+  } else
+#endif
+  {
+    return high < x ? high : x;
+  }
 }
 
 template <class V>

@@ -85,7 +85,7 @@ struct Partial {
     return partial;
   }
 
-  // Centres on `seen` wherever that is larger. A NaN is not: it shows in the sums instead.
+  // Centres on `seen` wherever that is larger. A NaN shows in the sums either way.
   RLHF_INLINE void raise(const V (&seen)[F::kInputs], V scale) {
     V raised[F::kInputs];
     RLHF_UNROLL

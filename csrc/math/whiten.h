@@ -1,6 +1,8 @@
 // Mean and variance that stay accurate when the mean dwarfs the spread.
 #pragma once
 
+#include <cfloat>
+
 #include "common/rows.h"
 #include "math/lanes.h"
 
@@ -41,6 +43,15 @@ struct ShiftedSums {
     squares += distance * distance;
   }
 
+  // Moves the other's distances to this shift, which takes no division either.
+  RLHF_INLINE ShiftedSums merge(const ShiftedSums& other) const {
+    if (count == 0) return other;
+    const V move = other.shift - shift;
+    const V moved = other.sum + other.count * move;
+    return {count + other.count, shift, sum + moved,
+            squares + other.squares + move * (other.sum + moved)};
+  }
+
   RLHF_INLINE Moments moments() const {
     if (count == 0) return {};
     const double excess = sum / count;
@@ -57,6 +68,28 @@ struct Whitening {
   RLHF_INLINE V operator()(V x, Mask<V> keep) const {
     return keep ? (x - mean) * scale + new_mean : V{};
   }
+};
+
+// The same in float32. The mean is taken off in two pieces, and the first subtraction is exact
+// where it cancels. Both are halved, so that no difference overflows.
+class FloatWhitening {
+ public:
+  FloatWhitening() = default;
+
+  RLHF_INLINE FloatWhitening(const Whitening<>& wide) : half_mean_(wide.mean / 2) {
+    const double scale =
+        wide.scale < INFINITY ? at_most<double>(2 * wide.scale, FLT_MAX) : wide.scale;
+    rest_ = {static_cast<float>(wide.mean / 2 - half_mean_), static_cast<float>(scale),
+             static_cast<float>(wide.new_mean)};
+  }
+
+  RLHF_INLINE float operator()(float x, bool keep) const {
+    return rest_(0.5f * x - half_mean_, keep);
+  }
+
+ private:
+  float half_mean_;
+  Whitening<float> rest_;
 };
 
 struct WhitenArgs {

@@ -93,5 +93,6 @@ inline int __any_sync(unsigned mask, int vote, emulation::Site site = {}) {
   return exchange(emulation::Exchange::kAny, mask, vote != 0, 0, 32, site);
 }
 
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
