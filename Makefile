@@ -71,7 +71,7 @@ bench-report: $(PEERS)/torchrl/.installed
 
 # With the Python and torch that are already installed: no venv, no network.
 gpu-check:
-	PYTHON=$(PYTHON) scripts/gpu_check.sh $(RESULTS)
+	$(PYTHON) scripts/gpu_check.py $(RESULTS) $(if $(STAGES),--stages $(STAGES)) $(if $(OP),--op $(OP) $(ARGS))
 
 test-installs:
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' tests/installs/run.sh

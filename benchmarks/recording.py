@@ -1,5 +1,6 @@
 """Which device the benchmarks use, and how their results name the machine and the code."""
 
+import os
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -21,5 +22,5 @@ def machine() -> dict[str, Any]:
             stderr=subprocess.DEVNULL,
         ).strip()
     except (OSError, subprocess.CalledProcessError):
-        commit = None
+        commit = os.environ.get("COMMIT")  # For a copy of the tree without its history.
     return {**results.machine(DEVICE), "commit": commit}

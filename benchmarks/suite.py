@@ -56,22 +56,27 @@ def on_cpu() -> Iterator[Entry]:
 
 
 def on_gpu() -> Iterator[Entry]:
-    """Those that wait for a compiler come last, should time run out."""
+    """The one that waits for a compiler comes last in its table, should time run out."""
     quick = (EAGER, CHUNKED, PEERS)
-    logits = Workload("token_logprobs_and_entropy", (8192, QWEN), dtype="bfloat16")
-    yield Entry("gpu", logits, (EAGER, PEERS))
-    for shape in [(4096, 128), (32_768, 8)]:
-        yield Entry("gpu", Workload("gae", shape), quick)
+    for workload in [
+        Workload("token_logprobs_and_entropy", (8192, QWEN), dtype="bfloat16"),
+        Workload("gae", (4096, 128)),
+        Workload("gae", (32_768, 8)),
+        Workload("linear_logprobs_and_entropy", (8192, 4096, QWEN), True, "bfloat16"),
+    ]:
+        yield Entry("headline", workload, quick)
+    yield Entry("headline", Workload("gae", (16, 65_536)), (CHUNKED, PEERS))
+    yield Entry("headline", Workload("ppo_loss", (64, 1024), True))
+
     # Each of these moves over 128 MB.
+    large = (32_768, 1024)
     for op in OPS:
-        shape = (2048, GPT2) if op in OVER_LOGITS else (1024, 32_768)
         if op in LINEAR:
-            yield Entry("gpu", Workload(op, (8192, 768, GPT2), True, "bfloat16"), quick)
+            yield Entry("large", Workload(op, (8192, 768, GPT2), True, "bfloat16"), quick)
             continue
-        for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
-            ordered = (
-                shape[::-1] if op in ("gae", "lambda_returns", "discounted_returns") else shape
-            )
-            yield Entry("gpu", Workload(op, ordered, backward), quick)
-    yield Entry("gpu", Workload("gae", (16, 65_536)), (CHUNKED, PEERS))
-    yield Entry("gpu", Workload("ppo_loss", (64, 1024), True))
+        shape = (4096, GPT2) if op in OVER_LOGITS else large[::-1] if op == "rollout_gae" else large
+        for dtype in ("float32", "bfloat16")[: 1 + (op in OVER_LOGITS)]:
+            for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
+                yield Entry("large", Workload(op, shape, backward, dtype), quick)
+    yield Entry("large", Workload("gae", large, lam=1.0), ())
+    yield Entry("large", Workload("gae", large, mask_dtype="int64"), ())

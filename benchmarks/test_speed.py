@@ -6,6 +6,7 @@ calls of rlhf_ext; all contenders take their turns in the set-up before each of 
 
 import copy
 import dataclasses
+import statistics
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 import rlhf_ext
 from benchmarks import peers, suite
 from benchmarks.recording import DEVICE
+from rlhf_ext._bench.clocks import Clock
 from rlhf_ext._bench.contenders import COMPILED, OURS, built_in, running
 from rlhf_ext._bench.race import Race
 from rlhf_ext._bench.workloads import LINEAR, Inputs
@@ -31,6 +33,14 @@ def widened(inputs):
     wide.args = (*(x.float() if x.is_floating_point() else x for x in tensors), mask.bool())
     wide.trained = [x.requires_grad_() for x in wide.args[: len(inputs.trained)]]
     return wide
+
+
+def copy_time(size):
+    """Microseconds on the device for a copy that reads and writes `size` bytes in all."""
+    source = torch.randn(size // 8, device=DEVICE)
+    target, clock = torch.empty_like(source), Clock(DEVICE)
+    seconds = [clock.on_device(lambda: target.copy_(source), 1e-4) for _ in range(ROUNDS)]
+    return round(1e6 * statistics.median(filter(None, seconds)), 2)
 
 
 @pytest.mark.parametrize("entry", list(suite.on_gpu() if ON_GPU else suite.on_cpu()), ids=name_of)
@@ -61,4 +71,7 @@ def test_speed(benchmark, record, entry):
     benchmark.group = table
     benchmark.pedantic(ours, setup=race.run_until_ours_has_run, rounds=race.turns_of_ours())
     race.run()
-    record({"table": table, **race.result()})
+    result = {"table": table, **race.result()}
+    if ON_GPU and workload.op not in LINEAR:
+        result["copy_us"] = copy_time(result["bytes"])
+    record(result)

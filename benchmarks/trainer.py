@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import dataclasses
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -51,26 +53,16 @@ def timed_ops(side: str) -> Iterator[Stopwatch]:
         yield stopwatch
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--response-tokens", type=int, default=PPOConfig.max_response_tokens)
-    parser.add_argument("--no-stop", action="store_true", help="do not stop at a sentence's end")
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--results", type=Path, metavar="FILE")
-    args = parser.parse_args()
-
-    config = PPOConfig(
-        steps=args.steps + 1,
-        learning_rate=1e-12,  # Both sides then sample the same responses throughout.
-        max_response_tokens=args.response_tokens,
-        stop_strings=() if args.no_stop else (".", "!", "?"),
-        cut_off="score",
+def compare(model: str, config: PPOConfig) -> list[dict[str, Any]]:
+    """Times `config.steps` steps of each side, in turns, after one that is not counted."""
+    # At this learning rate both sides sample the same responses throughout.
+    config = dataclasses.replace(
+        config, steps=config.steps + 1, learning_rate=1e-12, cut_off="score"
     )
     runs = {
         side: PPOTrainer(
-            AutoModelForCausalLM.from_pretrained(args.model).to(DEVICE),
-            AutoTokenizer.from_pretrained(args.model),
+            AutoModelForCausalLM.from_pretrained(model).to(DEVICE),
+            AutoTokenizer.from_pretrained(model),
             lambda _, responses: [len(text) / 100 for text in responses],
             config,
         ).train(read_prompts(OPENINGS))
@@ -92,8 +84,8 @@ def main() -> None:
         rows.append(
             {
                 "by": side,
-                "seconds": round(statistics.median(seconds), 2),
-                "range": [round(min(seconds), 2), round(max(seconds), 2)],
+                "seconds": round(statistics.median(seconds), 4),
+                "range": [round(min(seconds), 4), round(max(seconds), 4)],
                 "peak_mb": round(max(peaks) / MB),
                 "mean_response_tokens": round(statistics.fmean(lengths), 1),
                 "op_seconds": {
@@ -102,6 +94,24 @@ def main() -> None:
             }
         )
         print(rows[-1])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--response-tokens", type=int, default=PPOConfig.max_response_tokens)
+    parser.add_argument("--no-stop", action="store_true", help="do not stop at a sentence's end")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--results", type=Path, metavar="FILE")
+    args = parser.parse_args()
+
+    config = PPOConfig(
+        steps=args.steps,
+        max_response_tokens=args.response_tokens,
+        stop_strings=() if args.no_stop else (".", "!", "?"),
+    )
+    rows = compare(args.model, config)
     if args.results:
         results.write(args.results, machine(), rows)
 

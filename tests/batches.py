@@ -12,7 +12,7 @@ FLAGS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.in
 REDUCTIONS = ["none", "sum", "token_mean", "seq_mean_token_mean", "seq_mean_token_sum"]
 LAYOUTS = ["contiguous", "misaligned", "sliced", "stepped", "transposed"]
 
-# (rows, T) and why. tests/test_cuda_paths.py pins the launches that such sizes get.
+# (rows, T) and why. tests/paths.py has sizes that follow CUDA's thresholds wherever they move.
 SHAPES = [
     (1, 1),
     (130, 4),  # CUDA: one lane a row, and a second block.

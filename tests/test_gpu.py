@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import rlhf_ext
 from rlhf_ext import reference
+from tests import paths
 from tests.calls import (
     PACKABLE,
     PER_TOKEN,
@@ -45,14 +46,29 @@ def refill(given, source):
 
 
 @every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_op_is_right(name, dtype):
+    """The first thing to run on a new card: one ordinary call, with its gradients."""
+    shape = (2, 20) if name in VOCABULARY else (64, 1030)
+    paths.check(rlhf_ext, name, arguments(name, shape, dtype, "cuda", vocabulary=50_257))
+
+
+@pytest.mark.parametrize("name", paths.OPS)
+def test_every_path(name):
+    """Also what compute-sanitizer watches."""
+    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+    for given in paths.calls(name, multiprocessors, "cuda"):
+        paths.check(rlhf_ext, name, given)
+
+
+@every_op
 @SHAPES
 def test_a_captured_graph_replays_on_new_input(name, shape):
     for given, new in zip(forms(name, shape), forms(name, shape), strict=True):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(
-            stream
-        ):  # cuBLAS sets itself up per stream, which cannot be captured.
+        # cuBLAS sets itself up per stream, which cannot be captured.
+        with torch.cuda.stream(stream):
             expected = run(name, new)
         torch.cuda.synchronize()
         with torch.cuda.graph(graph, stream=stream):
@@ -64,7 +80,7 @@ def test_a_captured_graph_replays_on_new_input(name, shape):
 
 @every_op
 @SHAPES
-def test_a_side_stream_is_waited_for(name, shape):
+def test_alone_on_the_card_a_side_stream_is_waited_for(name, shape):
     for given, new in zip(forms(name, shape), forms(name, shape), strict=True):
         expected = run(name, new)
         torch.cuda.synchronize()
@@ -78,11 +94,11 @@ def test_a_side_stream_is_waited_for(name, shape):
 
 @every_op
 @SHAPES
-def test_the_host_never_waits(name, shape):
+def test_alone_on_the_card_the_host_never_waits(name, shape):
     for given in forms(name, shape):
         run(name, given)  # Loading a kernel may synchronise, once.
         torch.cuda.synchronize()
-        torch.cuda._sleep(400_000_000)
+        torch.cuda._sleep(200_000_000)
         slept = torch.cuda.current_stream().record_event()
         run(name, given)
         assert not slept.query()
@@ -112,7 +128,7 @@ def test_the_thresholds_of_this_card(name):
         torch.testing.assert_close(run(name, given), expected, rtol=1e-9, atol=1e-10)
 
 
-def test_offsets_past_2_to_the_31():
+def test_alone_on_the_card_offsets_past_2_to_the_31():
     if torch.cuda.mem_get_info()[0] < 20 * 2**30:
         pytest.skip("needs 20 GiB of free GPU memory")
     rewards = torch.ones(2**21 + 1, 1024, dtype=torch.bfloat16, device="cuda")

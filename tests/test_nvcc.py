@@ -15,7 +15,7 @@ STRICT = "--keep -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-m
 
 # Mangled names of float32 and 16-bit kernels, and which of their accesses must be wide.
 WIDE = {
-    r"scan_rows_kernelIf.*Lb0": ("ld", "st"),
+    r"scan_rows_kernelIf.*Lb0EEEv": ("ld", "st"),
     r"(whiten_rows|kl_rewards|\dloss|loss_backward)_kernelIf": ("ld", "st"),
     r"vocabulary_kernel.*Float(16|32)": ("ld",),
     r"vocabulary_backward_kernel.*Float(16|32)": ("ld", "st"),

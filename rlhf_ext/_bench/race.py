@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext import reference
 from rlhf_ext._bench.clocks import Clock
 from rlhf_ext._bench.contenders import FLOOR, OURS, Contender, floor
+from rlhf_ext._bench.expected import expected_results
 from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext._bench.workloads import LINEAR, Inputs, Results
 
@@ -37,7 +37,7 @@ class Race:
     ) -> None:
         self._inputs, self._rounds, self._round = inputs, rounds, 0
         self._clock = Clock(inputs.device)
-        wanted = _expected(inputs)
+        wanted = expected_results(inputs)
         self._bytes = sum(x.nbytes for x in (*inputs.args, *wanted))
         self.left_out: dict[str, str] = {}
         self._runners = []
@@ -119,20 +119,14 @@ class Race:
         }
 
 
-def _expected(inputs: Inputs) -> Results:
-    twin = getattr(reference, inputs.workload.op)
-    if inputs.workload.backward or not inputs.workload.op.startswith("token_logprobs"):
-        return tuple(x.detach() for x in inputs.run(twin))
-    # The twin holds several float64 copies of the logits it is given.
-    blocks = zip(*(x.split(512) for x in inputs.args), strict=True)
-    return tuple(map(torch.cat, zip(*(inputs.finish(twin(*b)) for b in blocks), strict=True)))
-
-
 def _error(found: Tensor, wanted: Tensor) -> float:
     if found.shape != wanted.shape:
         return float("inf")
-    largest = wanted.abs().max().item()
-    return (found.detach().to(wanted.device) - wanted).abs_().max().item() / (largest or 1)
+    # In blocks, as a gradient may be the largest tensor that fits.
+    blocks = zip(*(x.detach().reshape(-1).split(1 << 26) for x in (found, wanted)), strict=True)
+    errors = [(x.to(y.device) - y).abs_().max() for x, y in blocks]
+    largest = torch.linalg.vector_norm(wanted, torch.inf).item()
+    return torch.stack(errors).max().item() / (largest or 1)
 
 
 def _quartiles(seconds: list[float]) -> list[float] | None:

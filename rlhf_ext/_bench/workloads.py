@@ -55,7 +55,10 @@ class Inputs:
         }.get(workload.op, {})
         trained = self.args[: 2 if workload.op in LINEAR else 1] if workload.backward else ()
         self.trained = [x.requires_grad_() for x in trained]
-        self._upstream: list[Tensor] = []
+        # The gradient of each result, where those are not scalars.
+        dtype = torch.promote_types(self.args[0].dtype, torch.float32)
+        count = 0 if "logprobs" not in workload.op else 1 + workload.op.endswith("entropy")
+        self.upstream = [self._normal(workload.shape[:1]).to(dtype) for _ in range(count)]
 
     def run(self, function: Callable[..., Any]) -> Results:
         """One call of something with the op's signature: its results, then any gradients."""
@@ -67,10 +70,8 @@ class Inputs:
             results = results[:-1]
         if not self.trained:
             return results
-        if results[0].dim() == 0:
-            return *results, *torch.autograd.grad(results[0], self.trained)
-        self._upstream = self._upstream or [self._normal(x.shape).to(x.dtype) for x in results]
-        return *results, *torch.autograd.grad(results, self.trained, self._upstream)
+        gradients = torch.autograd.grad(results, self.trained, self.upstream or None)
+        return *results, *gradients
 
     def _normal(self, shape: tuple[int, ...], spread: float = 1) -> Tensor:
         x = torch.empty(shape, dtype=getattr(torch, self.workload.dtype), device=self.device)

@@ -3,10 +3,12 @@
 Every product has an `out=` or works in place, which keeps autocast out of it.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf_ext import _backend
@@ -17,7 +19,10 @@ from rlhf_ext.ops._vocabulary import SAVED_PER_ROW
 CHUNK_BYTES = 256 << 20
 # Multiply-adds in a product below which dropping masked positions takes longer than computing them.
 DROP_ABOVE = 1 << 21
+# Positions from which a GPU's products gain more by an aligned vocabulary than padding it costs.
+ALIGN_FROM = 128
 _ROW_MULTIPLE = 128  # Whole tiles for the matrix products.
+_VOCABULARY_MULTIPLE = 64
 
 Positions = slice | Tensor
 
@@ -25,6 +30,22 @@ Positions = slice | Tensor
 def drops(mask: Tensor, weight: Tensor) -> bool:
     """Whether masked positions are dropped before the product, or else zeroed."""
     return _backend.on_host(mask) and mask.numel() * weight.numel() > DROP_ABOVE
+
+
+def aligned(
+    weight: Tensor, bias: Tensor | None, tokens: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """On a GPU, pads an odd vocabulary with tokens of probability 0.
+
+    cuBLAS's fast 16-bit kernels need each row of logits to start on a multiple of 16 bytes.
+    """
+    size = len(weight)
+    fits = weight.element_size() > 2 or size % 8 == 0
+    if fits or _backend.on_host(weight) or tokens.numel() < ALIGN_FROM:
+        return weight, bias, tokens
+    extra = -size % _VOCABULARY_MULTIPLE
+    bias = F.pad(weight.new_zeros(size) if bias is None else bias, (0, extra), value=-math.inf)
+    return F.pad(weight, (0, 0, 0, extra)), bias, tokens.where(tokens < size, -1)
 
 
 class _Chunks:
@@ -39,9 +60,10 @@ class _Chunks:
         mask: Tensor | None,
         product: torch.dtype,
     ) -> None:
-        self.hidden, self.weight = hidden, weight.to(product)
-        self.bias = None if bias is None else bias.to(product)
-        self.tokens = tokens.reshape(-1)
+        self.hidden = hidden
+        self.weight, self.bias, self.tokens = aligned(
+            weight.to(product), None if bias is None else bias.to(product), tokens.reshape(-1)
+        )
         self.total = len(self.tokens)
         self.mask = None if mask is None else mask.reshape(-1).bool()
         self.kept = None
@@ -130,8 +152,9 @@ def backward(
     upstream = [None if g is None else g.reshape(-1) for g in (of_logprobs, of_entropy)]
     of_hidden = hidden.new_zeros(hidden.shape if for_hidden else 0)
     of_weight: Tensor | None = None
+    size = len(weight)
     wide = torch.promote_types(product, torch.float32)
-    of_bias = hidden.new_zeros(len(weight) if for_bias else 0, dtype=wide)
+    of_bias = hidden.new_zeros(size if for_bias else 0, dtype=wide)
 
     for positions, states, (ids, keep) in chunks:
         rest: list[Any] = [ids, keep, temperature, saved[positions]]
@@ -145,16 +168,16 @@ def backward(
                 part = torch.where(keep.unsqueeze(1), part, 0)
             of_hidden.view(chunks.total, -1)[positions] = part
         if for_bias:
-            of_bias += of_logits.sum(0, dtype=product)
-        if not for_weight:
-            continue
-        if of_weight is None:
+            of_bias += of_logits.sum(0, dtype=product)[:size]
+        if for_weight and chunks.count <= chunks.rows:
             of_weight = _product(of_logits.T, states)
-        elif product == wide:
-            of_weight.addmm_(of_logits.T, states)
-        else:
-            of_weight = of_weight.to(wide).add_(_product(of_logits.T, states))
+        elif for_weight:
+            of_weight = _add_product(of_weight, of_logits.T, states)
+        del of_logits
 
+    del chunks  # Frees the logits before the weight's gradient is copied to its own dtype.
+    if of_weight is not None:
+        of_weight = of_weight[:size].detach()  # Autograd adds to no view in place.
     if of_weight is None:
         of_weight = weight.new_zeros(weight.shape) if for_weight else hidden.new_empty(0)
     return (
@@ -166,3 +189,18 @@ def backward(
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b` in at least float32, in place. None stands for 0."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    if a.dtype == wide:
+        return _product(a, b) if total is None else total.addmm_(a, b)
+    # From Ampere on, cuBLAS adds a 16-bit product to float32 with no pass of its own.
+    if not (
+        a.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(a.device)[0] >= 8
+    ):
+        return _product(a, b).to(wide) if total is None else total.add_(_product(a, b))
+    if total is None:
+        return torch.mm(a, b, wide, out=a.new_empty(len(a), b.shape[1], dtype=wide))
+    return torch.addmm(total, a, b, wide, out=total)

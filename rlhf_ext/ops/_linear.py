@@ -111,6 +111,7 @@ def _at_once(
     if mixed:
         hidden, weight = hidden.to(product), weight.to(product)
         bias = None if bias is None else bias.to(product)
+    weight, bias, tokens = _chunks.aligned(weight, bias, tokens)
     logits = torch.nn.functional.linear(hidden.contiguous(), weight, bias)
     targets = (tokens[mask], None) if drop else (tokens, mask)
     results = run_on_logits("token_logprobs", logits, *targets, temperature)

@@ -100,6 +100,30 @@ def test_autocast_chooses_the_products_dtype(ops, rows_per_chunk, rows):
     assert_same_bits([gradient.bfloat16() for gradient in found[2:]], expected[2:])
 
 
+@pytest.mark.parametrize("rows", [100, 20, 4])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_padding_an_odd_vocabulary_changes_nothing(
+    kernels, rows_per_chunk, monkeypatch, rows, with_bias
+):
+    rows_per_chunk(rows)
+    given = arguments("linear_logprobs", dtype=torch.bfloat16, vocabulary=VOCABULARY)
+    given |= {key: exact_sums(*given[key].shape).bfloat16() for key in ("hidden", "weight", "bias")}
+
+    def run():
+        def function(bias, **rest):
+            return kernels.linear_logprobs_and_entropy(**rest, bias=bias if with_bias else None)
+
+        name = "linear_logprobs" if with_bias else "token_logprobs"  # Three gradients, or one.
+        return results(function, name, given)
+
+    expected = run()
+    monkeypatch.setattr(_chunks, "ALIGN_FROM", 0)
+    torch.testing.assert_close(run(), expected)
+    if not kernels.raises:
+        given["tokens"][0, 0], given["mask"][0, 0] = VOCABULARY, True  # Not a token of the padding.
+        assert run()[0].isnan().nonzero().tolist() == [[0, 0]]
+
+
 def test_the_weights_gradient_adds_up_in_float32(kernels, monkeypatch):
     """600 chunks each add 1/2; a bfloat16 total would stop growing at 128."""
     monkeypatch.setattr(_chunks, "CHUNK_BYTES", 1)
