@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COUNTS = (torch.int64, torch.int32)
 _FLAGS = (
@@ -26,10 +28,11 @@ LARGEST = sys.float_info.max
 
 
 def typed(name: str, value: object, kind: Kind = REAL) -> Tensor:
+    """`value`, if it is a tensor with a dtype of that kind."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        raise ArgumentTypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in kind[0]:
-        raise TypeError(f"{name} must have {kind[1]}, got {value.dtype}")
+        raise ArgumentTypeError(f"{name} must have {kind[1]}, got {value.dtype}")
     return value
 
 
@@ -44,14 +47,14 @@ class Batch:
         self.device = first.device
         self.packed_rows = None
         if not self.shape:
-            raise ValueError(f"{name} must have shape [..., T], got a 0-d tensor")
+            raise ArgumentValueError(f"{name} must have shape [..., T], got a 0-d tensor")
         if cu_seqlens is None:
             return
         shape = self.beside("cu_seqlens", cu_seqlens, INDEX).shape
         if len(shape) != 1 or shape[0] == 0:
-            raise ValueError(f"cu_seqlens must have shape [rows + 1], got {list(shape)}")
+            raise ArgumentValueError(f"cu_seqlens must have shape [rows + 1], got {list(shape)}")
         if len(self.shape) != 1:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"with cu_seqlens, {name} must be packed to shape [N], got {list(self.shape)}"
             )
         self.packed_rows = shape[0] - 1
@@ -61,9 +64,10 @@ class Batch:
         return tuple(self.shape[:-1]) if self.packed_rows is None else (self.packed_rows,)
 
     def beside(self, name: str, value: object, kind: Kind = REAL) -> Tensor:
+        """`value`, if it is a tensor of that kind on the batch's device."""
         tensor = typed(name, value, kind)
         if tensor.device != self.device:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"{name} must be on {self.device}, as {self.name} is, got {tensor.device}"
             )
         return tensor
@@ -78,14 +82,14 @@ class Batch:
         ):
             return
         shape = self.beside(name, value, kind).shape
-        raise ValueError(
+        raise ArgumentValueError(
             f"{name} must have the shape of {self.name}, {list(self.shape)}, got {list(shape)}"
         )
 
     def per_row(self, name: str, value: object, kind: Kind = REAL, row: str = "row") -> None:
         shape = self.beside(name, value, kind).shape
         if shape != self.row_shape:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"{name} must have one entry per {row}, shape {list(self.row_shape)}, "
                 f"got {list(shape)}"
             )
@@ -97,21 +101,21 @@ class Batch:
     def axis(self, dim: int) -> int:
         """`dim`, counted from the front."""
         if isinstance(dim, bool) or not isinstance(dim, (int, numbers.Integral)):
-            raise TypeError(f"dim must be an int, got {type(dim).__name__}")
+            raise ArgumentTypeError(f"dim must be an int, got {type(dim).__name__}")
         rank = len(self.shape)
         if not -rank <= dim < rank:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"dim must be in [{-rank}, {rank - 1}] for {self.name} of shape "
                 f"{list(self.shape)}, got {dim}"
             )
         return int(dim) % rank
 
     def coefficient(self, name: str, value: Tensor | float) -> Tensor | float:
-        """A number, or a 0-d tensor. As in torch, one on the CPU may go with any device."""
+        """Checks a number or a 0-d tensor. As in torch, one on the CPU goes with any device."""
         compiling = torch.compiler.is_compiling()
         if isinstance(value, Tensor):
             if typed(name, value, _SCALAR).dim() != 0:
-                raise ValueError(
+                raise ArgumentValueError(
                     f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}"
                 )
             if not value.is_cpu or self.device.type == "cpu":
@@ -131,26 +135,28 @@ def number(name: str, value: object, low: float, high: float = math.inf) -> floa
     if not isinstance(value, float) and (
         isinstance(value, bool) or not isinstance(value, (int, numbers.Real))
     ):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        raise ArgumentTypeError(f"{name} must be a number, got {type(value).__name__}")
     result = float(value)
     if not low <= result <= high:
         bounds = f"in [{low}, {high}]" if high < LARGEST else f"at least {low}"
         finite = "finite and " if high == LARGEST else ""
         expected = "a number" if low == -math.inf else finite + bounds
-        raise ValueError(f"{name} must be {expected}, got {value}")
+        raise ArgumentValueError(f"{name} must be {expected}, got {value}")
     return result
 
 
 def positive(name: str, value: object) -> float:
     result = number(name, value, -math.inf)
     if not 0 < result < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, got {value}")
+        raise ArgumentValueError(f"{name} must be finite and above 0, got {value}")
     return result
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> int:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+        raise ArgumentValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}"
+        )
     return choices.index(value)
 
 

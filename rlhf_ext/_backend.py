@@ -124,14 +124,14 @@ def define(schema: str, function: Callable[..., Any]) -> None:
 
 
 def on_host(tensor: torch.Tensor) -> bool:
-    """Whether a shape may depend on this tensor's values without a synchronisation."""
+    """Whether this tensor's values can be read without waiting for a device."""
     return tensor.is_cpu
 
 
 def coefficient(
     value: torch.Tensor | float | None, like: torch.Tensor
 ) -> tuple[torch.Tensor | None, float | None]:
-    """A number that changes every step, as the ops take it: (tensor, None) or (None, number)."""
+    """Splits a coefficient into the ops' two arguments: (tensor, None) or (None, number)."""
     if isinstance(value, torch.Tensor):
         return value, None
     if value is not None and torch.compiler.is_compiling():

@@ -1,6 +1,7 @@
 """Importing, and what happens where there are no kernels."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import rlhf_ext
 from rlhf_ext import _backend
 from rlhf_ext._cli import main
 from tests.calls import OPS, arguments, assert_same_bits, every_op, results
+from tests.recording import recorded_calls
 
 
 def python(script, cwd=None, **environment):
@@ -80,10 +82,19 @@ def test_another_device_runs_the_reference_with_one_warning(unwarned):
 
 @every_op
 def test_the_fallback_passes_every_argument_on(monkeypatch, name):
-    monkeypatch.setattr(_backend, "serves", lambda _: False)
+    monkeypatch.setitem(getattr(rlhf_ext, name).__globals__, "serves", lambda _: False)
     given = arguments(name) | ({"gamma": 0.7} if "rewards" in arguments(name) else {})
     expected = results(getattr(rlhf_ext.reference, name), name, given)
     assert_same_bits(results(getattr(rlhf_ext, name), name, given), expected)
+
+
+@every_op
+def test_the_reference_runs_no_kernel_and_is_a_function_of_its_own(name):
+    function = getattr(rlhf_ext.reference, name)
+    assert recorded_calls(lambda: results(function, name, arguments(name))) == []
+    assert recorded_calls(lambda: results(getattr(rlhf_ext, name), name, arguments(name)))
+    assert pickle.loads(pickle.dumps(function)) is function
+    assert "in plain PyTorch" in function.__doc__
 
 
 def test_no_warning_while_compiling(unwarned):

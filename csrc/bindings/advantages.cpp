@@ -86,11 +86,19 @@ Pair rollout_gae(Tensor rewards, Tensor values, Tensor next_values, Tensor termi
 
 }  // namespace
 
-void implement_advantages(Library& library) {
-  library.impl("gae", TORCH_BOX(&gae<true>));
-  library.impl("lambda_returns", TORCH_BOX(&gae<false>));
-  library.impl("discounted_returns", TORCH_BOX(&discounted_returns));
-  library.impl("rollout_gae", TORCH_BOX(&rollout_gae));
+void add_advantages(const Registry& registry) {
+  const std::string responses =
+      "(Tensor rewards, Tensor values, Tensor? mask, Tensor? cu_seqlens, Tensor? truncated, "
+      "Tensor? bootstrap_values, float gamma, Tensor? lams, float lam)";
+  registry.add("gae", responses + " -> (Tensor, Tensor)", TORCH_BOX(&gae<true>));
+  registry.add("lambda_returns", responses + " -> Tensor", TORCH_BOX(&gae<false>));
+  registry.add("discounted_returns",
+               "(Tensor rewards, Tensor? mask, Tensor? cu_seqlens, float gamma) -> Tensor",
+               TORCH_BOX(&discounted_returns));
+  registry.add("rollout_gae",
+               "(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, "
+               "Tensor? truncated, int dim, float gamma, float lam) -> (Tensor, Tensor)",
+               TORCH_BOX(&rollout_gae));
 }
 
 }  // namespace rlhf::bindings

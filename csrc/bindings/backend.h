@@ -4,6 +4,8 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <string>
+
 #include "common/kernels.h"
 
 namespace rlhf::bindings {
@@ -22,20 +24,35 @@ void allocated(void* data, int64_t bytes);
 
 }  // namespace backend
 
-void define_ops(Library& library);
+// Takes the private ops of torch.ops.rlhf_ext. Options travel as integers, and "none" as infinity.
+//
+// Torch wants an op's schema once, and its function once for each back end. A Registry passes on
+// one or the other, so that the two can be written side by side.
+struct Registry {
+  Library& library;
+  bool schemas;
 
-void implement_advantages(Library& library);
-void implement_whiten(Library& library);
-void implement_kl_rewards(Library& library);
-void implement_losses(Library& library);
-void implement_vocabulary(Library& library);
+  template <class Boxed>
+  void add(const std::string& name, const std::string& signature, Boxed function) const {
+    schemas ? library.def((name + signature).c_str()) : library.impl(name.c_str(), function);
+  }
+};
 
-inline void implement_ops(Library& library) {
-  implement_advantages(library);
-  implement_whiten(library);
-  implement_kl_rewards(library);
-  implement_losses(library);
-  implement_vocabulary(library);
+void add_advantages(const Registry& registry);
+void add_whiten(const Registry& registry);
+void add_kl_rewards(const Registry& registry);
+void add_losses(const Registry& registry);
+void add_vocabulary(const Registry& registry);
+
+inline void add_ops(const Registry& registry) {
+  add_advantages(registry);
+  add_whiten(registry);
+  add_kl_rewards(registry);
+  add_losses(registry);
+  add_vocabulary(registry);
 }
+
+inline void define_ops(Library& library) { add_ops({library, true}); }
+inline void implement_ops(Library& library) { add_ops({library, false}); }
 
 }  // namespace rlhf::bindings

@@ -27,6 +27,12 @@ std::tuple<Tensor, Tensor> kl_rewards(Tensor scores, Tensor logprobs, Tensor ref
 
 }  // namespace
 
-void implement_kl_rewards(Library& library) { library.impl("kl_rewards", TORCH_BOX(&kl_rewards)); }
+void add_kl_rewards(const Registry& registry) {
+  registry.add("kl_rewards",
+               "(Tensor scores, Tensor logprobs, Tensor ref_logprobs, Tensor? mask, "
+               "Tensor? cu_seqlens, Tensor? truncated, int estimator, Tensor? beta, float? number) "
+               "-> (Tensor, Tensor)",
+               TORCH_BOX(&kl_rewards));
+}
 
 }  // namespace rlhf::bindings

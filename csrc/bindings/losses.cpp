@@ -1,5 +1,5 @@
-// masked_kl, ppo_loss, value_loss and masked_reduce. Each says how to read its own arguments, and
-// Loss makes two ops of that: one to evaluate and one to train. They share one backward.
+// The per-token losses. Each has a reader, which turns its own arguments into its formula, and Loss
+// makes two ops of that: one to evaluate and one to train. They share one backward.
 #include <algorithm>
 
 #include "bindings/call.h"
@@ -78,6 +78,8 @@ struct Loss;
 
 template <class F, class... Own, F (*kRead)(Call&, Inputs&, const Tensor&, Own...)>
 struct Loss<kRead> {
+  static constexpr bool kHasSlopes = !std::is_same_v<F, MaskedReduce>;  // Its are all 1.
+
   // Every tensor returned costs a microsecond, so each form returns only those it has a use for.
   template <bool kTraining>
   static auto forward(Tensor first, Own... own, MaybeTensor mask, MaybeTensor cu_seqlens,
@@ -97,8 +99,8 @@ struct Loss<kRead> {
     Output scales;
     auto saved_scales =
         only_if<kTraining>([&] { return call.vector(scales, scales_size(args), Dtype::kFloat64); });
-    auto slopes = only_if < kTraining && !std::is_same_v < F,
-         MaskedReduce >> ([&] { return call.per_token_output(args.slopes); });
+    auto slopes =
+        only_if<(kTraining && kHasSlopes)>([&] { return call.per_token_output(args.slopes); });
     args.scales = scales.as<double>();
     join_rows(args, std::ranges::any_of(args.inputs, [](const LossInput& input) {
                 return input.per_row || input.tokens.gap != 0;
@@ -113,9 +115,19 @@ struct Loss<kRead> {
     }
   }
 
-  static void implement(Library& library, const std::string& name) {
-    library.impl(name.c_str(), TORCH_BOX(&forward<false>));
-    library.impl((name + "_training").c_str(), TORCH_BOX(&forward<true>));
+  // `own` lists the reader's arguments. The plain op gives the loss and any statistics, and
+  // NAME_training adds what loss_backward takes: the scales, and any slopes.
+  static void add(const Registry& registry, const std::string& name, const std::string& own) {
+    const auto signature = [&](int results) {
+      std::string tensors = "Tensor";
+      while (--results > 0) tensors += ", Tensor";
+      return "(" + own + ", Tensor? mask, Tensor? cu_seqlens, int reduction, " +
+             "Tensor? normalizer, float? number) -> (" + tensors + ")";
+    };
+    constexpr int kResults = 1 + (F::kStats > 0);
+    registry.add(name, signature(kResults), TORCH_BOX(&forward<false>));
+    registry.add(name + "_training", signature(kResults + 1 + kHasSlopes),
+                 TORCH_BOX(&forward<true>));
   }
 };
 
@@ -143,12 +155,20 @@ Tensor loss_backward(Tensor first, MaybeTensor mask, MaybeTensor cu_seqlens, int
 
 }  // namespace
 
-void implement_losses(Library& library) {
-  Loss<&masked_kl>::implement(library, "masked_kl");
-  Loss<&ppo_loss>::implement(library, "ppo_loss");
-  Loss<&value_loss>::implement(library, "value_loss");
-  Loss<&masked_reduce>::implement(library, "masked_reduce");
-  library.impl("loss_backward", TORCH_BOX(&loss_backward));
+void add_losses(const Registry& registry) {
+  Loss<&masked_kl>::add(
+      registry, "masked_kl",
+      "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp");
+  Loss<&ppo_loss>::add(registry, "ppo_loss",
+                       "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, "
+                       "float clip, float clip_high, float dual_clip");
+  Loss<&value_loss>::add(registry, "value_loss",
+                         "Tensor values, Tensor old_values, Tensor returns, float clip");
+  Loss<&masked_reduce>::add(registry, "masked_reduce", "Tensor x");
+  registry.add("loss_backward",
+               "(Tensor first, Tensor? mask, Tensor? cu_seqlens, int reduction, Tensor upstream, "
+               "Tensor scales, Tensor? slopes=None) -> Tensor",
+               TORCH_BOX(&loss_backward));
 }
 
 }  // namespace rlhf::bindings

@@ -100,12 +100,21 @@ Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, dou
 
 }  // namespace
 
-void implement_vocabulary(Library& library) {
-  library.impl("token_logprobs", TORCH_BOX(&forward<false>));
-  library.impl("token_logprobs_backward", TORCH_BOX(&token_logprobs_backward<false>));
-  library.impl("token_logprobs_backward_", TORCH_BOX(&token_logprobs_backward<true>));
-  library.impl("exact_kl", TORCH_BOX(&forward<true>));
-  library.impl("exact_kl_backward", TORCH_BOX(&exact_kl_backward));
+// Forward's last output is `saved`, which backward takes with a gradient for each other output.
+void add_vocabulary(const Registry& registry) {
+  const std::string tokens = " logits, Tensor tokens, Tensor? mask, float temperature";
+  const std::string gradients = ", Tensor saved, Tensor? of_logprobs, Tensor? of_entropy)";
+  registry.add("token_logprobs", "(Tensor" + tokens + ") -> (Tensor, Tensor, Tensor)",
+               TORCH_BOX(&forward<false>));
+  registry.add("token_logprobs_backward", "(Tensor" + tokens + gradients + " -> Tensor",
+               TORCH_BOX(&token_logprobs_backward<false>));
+  // Overwrites the logits with their gradient; for those that linear_logprobs made itself.
+  registry.add("token_logprobs_backward_", "(Tensor(a!)" + tokens + gradients + " -> ()",
+               TORCH_BOX(&token_logprobs_backward<true>));
+  const std::string pair = "(Tensor logits, Tensor ref_logits, Tensor? mask, float temperature";
+  registry.add("exact_kl", pair + ") -> (Tensor, Tensor)", TORCH_BOX(&forward<true>));
+  registry.add("exact_kl_backward", pair + ", Tensor saved, Tensor? of_kl) -> Tensor",
+               TORCH_BOX(&exact_kl_backward));
 }
 
 }  // namespace rlhf::bindings

@@ -45,9 +45,12 @@ Tensor moments(Tensor x, MaybeTensor mask) {
 
 }  // namespace
 
-void implement_whiten(Library& library) {
-  library.impl("whiten", TORCH_BOX(&whiten));
-  library.impl("moments", TORCH_BOX(&moments));
+void add_whiten(const Registry& registry) {
+  registry.add("whiten",
+               "(Tensor x, Tensor? mask, Tensor? moments, int? dim, bool keep_mean, "
+               "float correction, float eps) -> Tensor",
+               TORCH_BOX(&whiten));
+  registry.add("moments", "(Tensor x, Tensor? mask) -> Tensor", TORCH_BOX(&moments));
 }
 
 }  // namespace rlhf::bindings

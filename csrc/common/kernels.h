@@ -15,6 +15,7 @@
 
 namespace rlhf {
 
+// What a kernel may ask of the call that it runs in.
 class Context {
  public:
   using Task = void (*)(int64_t begin, int64_t end, void* state);
@@ -37,6 +38,7 @@ class Context {
   virtual void* allocate(int64_t bytes) = 0;
 };
 
+// Every per-token loss. The `loss` kernel is compiled for each.
 using Formula = std::variant<MaskedKl, PpoLoss, ValueLoss, MaskedReduce>;
 
 // Calls body(the formula held, a zero of the compute type).
@@ -58,20 +60,28 @@ struct Outputs {
   Output at[kMost];
 };
 
+// The kernels that every back end has, as X(name, parameters). `gae` also serves lambda_returns and
+// discounted_returns, and `moments` gives one row's statistics alone. `vocabulary` is
+// token_logprobs, or exact_kl if there are two sets of logits.
+#define RLHF_KERNELS(X)                                 \
+  X(gae, (const ScanArgs&, Context&))                   \
+  X(rollout_gae, (const ScanArgs&, Context&))           \
+  X(whiten, (const WhitenArgs&, Context&))              \
+  X(moments, (const WhitenArgs&, Moments*, Context&))   \
+  X(kl_rewards, (const KlRewardsArgs&, Context&))       \
+  X(loss, (const Formula&, const LossArgs&, Context&))  \
+  X(loss_backward, (const LossGradientArgs&, Context&)) \
+  X(vocabulary, (const VocabularyArgs&, Context&))      \
+  X(vocabulary_backward, (const VocabularyArgs&, Context&))
+
+#define RLHF_DECLARE_KERNEL(name, parameters) void name parameters;
+#define RLHF_KERNEL_FIELD(name, parameters) void(*name) parameters;
+#define RLHF_KERNEL_ENTRY(name, parameters) name,
+
+// One back end's kernels.
 struct Kernels {
-  // Also lambda_returns and discounted_returns, which leave arguments out.
-  void (*gae)(const ScanArgs&, Context&);
-  void (*rollout_gae)(const ScanArgs&, Context&);
-  void (*whiten)(const WhitenArgs&, Context&);
-  // The statistics alone, of a single row.
-  void (*moments)(const WhitenArgs&, Moments*, Context&);
-  void (*kl_rewards)(const KlRewardsArgs&, Context&);
-  void (*loss)(const Formula&, const LossArgs&, Context&);
-  void (*loss_backward)(const LossGradientArgs&, Context&);
-  // token_logprobs, or exact_kl if there are two sets of logits.
-  void (*vocabulary)(const VocabularyArgs&, Context&);
-  void (*vocabulary_backward)(const VocabularyArgs&, Context&);
-  // Fills the outputs with NaN if the offsets are out of order. Null where the host can look.
+  RLHF_KERNELS(RLHF_KERNEL_FIELD)
+  // Fills the outputs with NaN if the offsets are out of order. Null where the CPU can look.
   void (*reject_bad_offsets)(const Rows&, const Outputs&, Context&);
 };
 

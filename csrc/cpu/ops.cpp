@@ -3,8 +3,6 @@
 namespace rlhf::RLHF_ISA {
 
 // Constant data: no code of this instruction set runs before the processor is known to have it.
-extern constexpr Kernels kKernels = {
-    gae,        rollout_gae,         whiten, moments, kl_rewards, loss, loss_backward,
-    vocabulary, vocabulary_backward, nullptr};
+extern constexpr Kernels kKernels = {RLHF_KERNELS(RLHF_KERNEL_ENTRY) nullptr};
 
 }  // namespace rlhf::RLHF_ISA

@@ -17,7 +17,7 @@ struct Term {
   V stats[kMostStats] = {};
 };
 
-// In the order of REDUCTIONS in _checks.py.
+// In the order of REDUCTIONS in ops/_reduction.py.
 enum class Reduction { kNone, kSum, kTokenMean, kSeqMeanTokenMean, kSeqMeanTokenSum, kCount };
 
 // Sums over unmasked tokens. A few terms at a time are added in the compute type, and those

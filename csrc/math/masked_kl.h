@@ -6,7 +6,7 @@
 
 namespace rlhf {
 
-// In the order of ESTIMATORS in _checks.py.
+// In the order of ESTIMATORS in ops/_kl.py.
 enum class Estimator { kK1, kK2, kK3, kAbs, kCount };
 
 template <class V>

@@ -8,7 +8,7 @@ namespace rlhf {
 
 struct PpoLoss {
   static constexpr int kInputs = 4;  // logprobs, old_logprobs, advantages, weights
-  static constexpr int kStats = 4;   // In the order of PPO_STATS in _checks.py.
+  static constexpr int kStats = 4;   // In the order given in ops/_ppo_loss.py.
   static constexpr double kLogRatioLimit = 20;
 
   double lowest_ratio;

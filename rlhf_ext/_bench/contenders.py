@@ -30,7 +30,8 @@ def running(name: str, function: Callable[..., Any], inputs: Inputs) -> Contende
 
 def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
     op = inputs.workload.op
-    functions = {OURS: getattr(rlhf_ext, op), EAGER: getattr(eager, op)}
+    plain = getattr(eager, op, None) or getattr(rlhf_ext.reference, op)
+    functions = {OURS: getattr(rlhf_ext, op), EAGER: plain}
     if op in SCANS and not inputs.workload.holes:
         functions[CHUNKED] = getattr(chunked, op)
     # Tracing a Python loop over time would unroll it, and take hours.

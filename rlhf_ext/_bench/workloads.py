@@ -1,14 +1,17 @@
 """What is timed: an op, a shape and dtypes, and seeded random inputs for them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlhf_ext import ops
+
 SCANS = ("gae", "lambda_returns", "discounted_returns", "rollout_gae")
-LOSSES = ("masked_kl", "ppo_loss", "value_loss", "masked_reduce")
+LOSSES = tuple(sorted(ops._LOSSES, key=lambda name: (name == "masked_reduce", name)))
 OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl")
 LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy")
 OPS = (*SCANS, "whiten", "kl_rewards", *LOSSES, *OVER_LOGITS, *LINEAR)
@@ -97,8 +100,8 @@ class Inputs:
             keep &= self._uniform(*shape) > 0.1
         if op == "kl_rewards":
             return self._normal(shape[:1]), a, b, self._flags(keep)
-        count = {"discounted_returns": 1, "whiten": 1, "masked_reduce": 1}.get(op, 2)
-        return *(a, b, c)[: 3 if op in ("ppo_loss", "value_loss") else count], self._flags(keep)
+        count = list(inspect.signature(getattr(ops, op)).parameters).index("mask")
+        return *(a, b, c)[:count], self._flags(keep)
 
     def _over_vocabulary(self) -> Results:
         positions, *width, vocabulary = self.workload.shape

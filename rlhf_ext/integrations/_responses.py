@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import gae
-from rlhf_ext.integrations._serving import require, require_wide
+from rlhf_ext.integrations._serving import require, require_number, require_wide
 
 
 @torch.no_grad()
@@ -16,7 +16,7 @@ def looped_gae(
     """`gae`, with the one rounding that a loop makes of a 16-bit critic: `gamma * value`."""
     require(rewards.dim() == 2 and rewards.shape == values.shape and rewards.shape[1] > 0)
     dtype = require_wide(rewards, values)
-    discounts: dict[str, Any] = {"gamma": float(gamma), "lam": float(lam)}
+    discounts: dict[str, Any] = {"gamma": require_number(gamma), "lam": require_number(lam)}
     if values.element_size() > 2 or discounts["gamma"] in (0, 1):
         return gae(rewards, values, mask, **discounts)
     # Values that discount to the rounded ones, and rewards that make up for the difference.

@@ -1,6 +1,8 @@
-"""Which calls an adapter serves. The rest go to the host's own code, errors and all."""
+"""Decides which calls an adapter computes. The rest go to the trainer's own code."""
 
 import functools
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,9 +10,14 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import _backend
+from rlhf_ext._errors import ArgumentError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class NotServedError(ValueError):
+    """The ops cannot give the trainer's own result for this call."""
 
 
 def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
@@ -25,7 +32,7 @@ def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]],
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             try:
                 return function(*args, **kwargs)
-            except (ValueError, TypeError):
+            except (NotServedError, ArgumentError):
                 pass  # Outside the handler, an error of the host's is shown alone.
             return original(*args, **kwargs)  # type: ignore[misc]
 
@@ -35,8 +42,17 @@ def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]],
 
 
 def require(condition: object) -> None:
+    """Leaves the call to the trainer unless `condition` holds."""
     if not condition:
-        raise ValueError("left to the host")
+        raise NotServedError(
+            "rlhf_ext cannot compute this call, and the trainer has no code for it"
+        )
+
+
+def require_number(value: Any) -> float:
+    """`value` as a float, if it is a single number."""
+    require(isinstance(value, numbers.Real) or math.prod(getattr(value, "shape", [0])) == 1)
+    return float(value)
 
 
 @functools.cache

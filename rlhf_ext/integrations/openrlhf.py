@@ -23,6 +23,7 @@ from rlhf_ext.integrations._serving import (
     or_host,
     require,
     require_flags,
+    require_number,
     require_plain,
     require_wide,
     softmax_dtype,
@@ -97,7 +98,7 @@ def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: f
     require_plain(rewards, action_mask)
     require(rewards.dim() == 2)
     kept = rewards if action_mask is None else action_mask * rewards
-    return rlhf_ext.discounted_returns(kept, gamma=float(gamma)).to(rewards.dtype)
+    return rlhf_ext.discounted_returns(kept, gamma=require_number(gamma)).to(rewards.dtype)
 
 
 @or_host(_THEIRS["compute_approx_kl"])

@@ -15,7 +15,6 @@ import rlhf_ext
 from _rlhf_ext_hooks import asked_for, inherited
 from rlhf_ext.integrations import _ray
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._overwriting import overwriting_logprobs
 from rlhf_ext.integrations._patch import Patch, announce
 from rlhf_ext.integrations._responses import looped_gae, sequences, undivided
 from rlhf_ext.integrations._serving import (
@@ -204,7 +203,7 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
     if not flash or os.environ.get("VERL_DISABLE_FLASH_ATTN_CE") == "1":
         return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
     # That kernel gives float32, ignores a label of -100, and may overwrite the logits.
-    compute = overwriting_logprobs if inplace_backward else rlhf_ext.token_logprobs
+    compute = rlhf_ext.ops._overwriting_logprobs if inplace_backward else rlhf_ext.token_logprobs
     return compute(logits, labels, labels != -100).float()
 
 

@@ -1,10 +1,14 @@
-"""Advantages and returns. They are training targets, and never require grad."""
+"""Advantages and returns, by a reverse scan. They are training targets, and never require grad."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks, reference
-from rlhf_ext._arguments import result_dtype
-from rlhf_ext.reference._advantages import checked_gae
+from rlhf_ext import _backend
+from rlhf_ext._arguments import FLAG, Batch, number, result_dtype
+from rlhf_ext._backend import serves
+from rlhf_ext._errors import ArgumentValueError
+from rlhf_ext.ops._rows import Rows, nan_unless, reverse_scan, widest
 
 
 def gae(
@@ -19,6 +23,9 @@ def gae(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation, with one episode (a response) per row.
+
+    From Schulman et al. 2016, "High-Dimensional Continuous Control Using Generalized Advantage
+    Estimation".
 
     With n the next unmasked position after t:
 
@@ -42,10 +49,8 @@ def gae(
     Returns:
         `(advantages, returns)`, both like `rewards`.
     """
-    options = _checks.gae(
-        rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens
-    )
-    run = _backend.ops.gae if _backend.serves(rewards) else checked_gae
+    options = _check_gae(rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens)
+    run = _backend.ops.gae if serves(rewards) else _plain_gae
     return run(rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
 
 
@@ -60,14 +65,13 @@ def lambda_returns(
     bootstrap_values: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """The `returns` of `gae` with the same arguments, without writing the advantages."""
-    options = _checks.gae(
-        rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens
-    )
+    """The lambda-returns of TD(lambda) (Sutton 1988): the critic's targets.
+
+    They are the `returns` of `gae` with the same arguments, without writing the advantages.
+    """
+    options = _check_gae(rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens)
     arguments = (rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
-    if _backend.serves(rewards):
-        return _backend.ops.lambda_returns(*arguments)
-    return checked_gae(*arguments)[1]
+    return _backend.ops.lambda_returns(*arguments) if serves(rewards) else _plain_gae(*arguments)[1]
 
 
 def discounted_returns(
@@ -77,14 +81,17 @@ def discounted_returns(
     gamma: float = 1.0,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """`returns[t] = rewards[t] + gamma * returns[n]`, with n the next unmasked position.
+    """The discounted sum of the rewards from each token on, as REINFORCE (Williams 1992) uses.
 
-    The arguments are as in `gae`.
+    `returns[t] = rewards[t] + gamma * returns[n]`, with n the next unmasked position. The
+    arguments are as in `gae`.
     """
-    gamma = _checks.discounted_returns(rewards, mask, gamma, cu_seqlens)
-    if _backend.serves(rewards):
+    Batch("rewards", rewards, cu_seqlens).mask(mask)
+    gamma = number("gamma", gamma, 0, 1)
+    if serves(rewards):
         return _backend.ops.discounted_returns(rewards, mask, cu_seqlens, gamma)
-    return reference.discounted_returns(rewards, mask, gamma=gamma, cu_seqlens=cu_seqlens)
+    no_critic = torch.zeros_like(rewards)
+    return _plain_gae(rewards, no_critic, mask, cu_seqlens, None, None, gamma, None, 1.0)[1]
 
 
 def rollout_gae(
@@ -98,7 +105,7 @@ def rollout_gae(
     gamma: float = 0.99,
     lam: float = 0.95,
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation over a buffer with many episodes along `dim`.
+    """Generalised advantage estimation (Schulman et al. 2016) over many episodes along `dim`.
 
         delta[t]      = rewards[t] + (0 if terminated[t] else gamma * next_values[t]) - values[t]
         advantages[t] = delta[t] + gamma * lam * advantages[t + 1]
@@ -120,11 +127,126 @@ def rollout_gae(
     Returns:
         `(advantages, returns)`, both like `rewards`.
     """
-    tensors = (rewards, values, next_values, terminated, truncated)
-    dim, gamma, lam = _checks.rollout_gae(*tensors, dim, gamma, lam)
-    if _backend.serves(rewards):
-        return _backend.ops.rollout_gae(*tensors, dim, gamma, lam)
-    return reference.rollout_gae(*tensors, dim=dim, gamma=gamma, lam=lam)
+    batch = Batch("rewards", rewards)
+    dim = batch.axis(dim)
+    batch.per_token("values", values)
+    batch.per_token("terminated", terminated, FLAG)
+    if truncated is not None:
+        batch.per_token("truncated", truncated, FLAG)
+    shape = batch.beside("next_values", next_values).shape
+    if len(shape) != len(batch.shape) or shape != batch.shape:
+        short = batch.shape[:dim] + batch.shape[dim + 1 :]
+        if shape != short:
+            raise ArgumentValueError(
+                f"next_values must have the shape of rewards, {list(batch.shape)}, or that shape "
+                f"without dim {dim}, {list(short)}, got {list(shape)}"
+            )
+        if truncated is not None:
+            raise ArgumentValueError(
+                f"with truncated, next_values must have the shape of rewards, {list(batch.shape)}, "
+                f"got {list(shape)}: that form cannot hold the value of a truncated episode's "
+                "final observation"
+            )
+    gamma, lam = number("gamma", gamma, 0, 1), number("lam", lam, 0, 1)
+    run = _backend.ops.rollout_gae if serves(rewards) else _plain_rollout_gae
+    return run(rewards, values, next_values, terminated, truncated, dim, gamma, lam)
+
+
+def _check_gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    gamma: float,
+    lam: float | Tensor,
+    truncated: Tensor | None,
+    bootstrap_values: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[float, Tensor | None, float]:
+    """Checks the arguments. Returns gamma, the per-row lam if there is one, and otherwise lam."""
+    batch = Batch("rewards", rewards, cu_seqlens)
+    batch.per_token("values", values)
+    batch.mask(mask)
+    if (truncated is None) != (bootstrap_values is None):
+        given = "bootstrap_values" if truncated is None else "truncated"
+        raise ArgumentValueError(
+            f"truncated and bootstrap_values must come together, got only {given}"
+        )
+    if truncated is not None:
+        batch.per_row("truncated", truncated, FLAG)
+        batch.per_row("bootstrap_values", bootstrap_values)
+    gamma = number("gamma", gamma, 0, 1)
+    if isinstance(lam, Tensor):
+        batch.per_row("lam", lam)
+        return gamma, lam, 1.0
+    return gamma, None, number("lam", lam, 0, 1)
+
+
+@torch.no_grad()
+def _plain_gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    truncated: Tensor | None,
+    bootstrap_values: Tensor | None,
+    gamma: float,
+    lams: Tensor | None,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    dtype = result_dtype(rewards, values, bootstrap_values, lams)
+    wide = widest(rewards, dtype)
+    rewards, values = rewards.to(wide), values.to(wide)
+    rows = Rows(rewards, mask, cu_seqlens)
+    successor, last = rows.successors()
+
+    after: Tensor | int = 0
+    if truncated is not None and bootstrap_values is not None:
+        after = rows.spread(torch.where(truncated.bool(), bootstrap_values.to(wide), 0))
+    next_values = torch.where(last, after, F.pad(values, (0, 1)).gather(-1, successor))
+    delta = _td_errors(rewards, values, next_values, gamma)
+
+    decay = torch.full_like(delta, gamma * lam)
+    if lams is not None:
+        validity = nan_unless(
+            (lams >= 0) & (lams <= 1), lambda: f"lam must be in [0, 1], got {lams}"
+        )
+        decay = decay * rows.spread(lams.to(wide))
+        delta = delta * rows.spread(validity)
+    advantages = reverse_scan(rows.select(delta), torch.where(rows.keep, decay, 1), last)
+    return (
+        rows.select(advantages).to(dtype) * rows.validity,
+        rows.select(advantages + values).to(dtype) * rows.validity,
+    )
+
+
+@torch.no_grad()
+def _plain_rollout_gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor | None,
+    dim: int,
+    gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    dtype = result_dtype(rewards, values, next_values)
+    wide = widest(rewards, dtype)
+    rewards, values, next_values = rewards.to(wide), values.to(wide), next_values.to(wide)
+    if next_values.dim() < rewards.dim():
+        extended = torch.cat([values, next_values.unsqueeze(dim)], dim)
+        next_values = extended.narrow(dim, 1, values.shape[dim])
+
+    delta = _td_errors(rewards, values, torch.where(terminated.bool(), 0, next_values), gamma)
+    cut = terminated.bool() if truncated is None else terminated.bool() | truncated.bool()
+    delta, cut = delta.movedim(dim, -1), cut.movedim(dim, -1)
+    advantages = reverse_scan(delta, torch.full_like(delta, gamma * lam), cut).movedim(-1, dim)
+    return advantages.to(dtype).contiguous(), (advantages + values).to(dtype).contiguous()
+
+
+def _td_errors(rewards: Tensor, values: Tensor, next_values: Tensor, gamma: float) -> Tensor:
+    # The change in value first, so that on a device without float64 a large critic cancels exactly.
+    return rewards + gamma * (next_values - values) - (1 - gamma) * values
 
 
 def _like(rewards: Tensor, *others: Tensor | None) -> Tensor:

@@ -1,10 +1,13 @@
 """The per-token reward: a KL penalty, and the score at the end."""
 
+import torch
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks
-from rlhf_ext._arguments import result_dtype
-from rlhf_ext.reference._kl_rewards import checked_kl_rewards
+from rlhf_ext import _backend
+from rlhf_ext._arguments import FLAG, Batch, option, result_dtype
+from rlhf_ext._backend import serves
+from rlhf_ext.ops._kl import ESTIMATORS, estimate_kl
+from rlhf_ext.ops._rows import Rows, coefficient
 
 
 def kl_rewards(
@@ -18,7 +21,9 @@ def kl_rewards(
     truncated: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`-beta * estimator` per token, plus each row's score on its last unmasked token.
+    """The per-token rewards of RL from human feedback (Ziegler et al. 2019).
+
+    Each token gets `-beta * estimator`, and a row's last unmasked token also gets its score.
 
     Args:
         scores: `[...]`, one per row.
@@ -34,13 +39,39 @@ def kl_rewards(
     Returns:
         `(rewards, kl)`: the rewards, and each row's sum of the estimator. Neither has a gradient.
     """
-    index, beta = _checks.kl_rewards(
-        scores, logprobs, ref_logprobs, mask, beta, estimator, truncated, cu_seqlens
-    )
+    batch = Batch("logprobs", logprobs, cu_seqlens)
+    batch.per_row("scores", scores)
+    batch.per_token("ref_logprobs", ref_logprobs)
+    batch.mask(mask)
+    if truncated is not None:
+        batch.per_row("truncated", truncated, FLAG)
+    index, beta = option("estimator", estimator, ESTIMATORS), batch.coefficient("beta", beta)
     arguments = (scores, logprobs, ref_logprobs, mask, cu_seqlens, truncated, index)
-    if _backend.serves(logprobs):
+    if serves(logprobs):
         return _backend.ops.kl_rewards(*arguments, *_backend.coefficient(beta, logprobs))
-    return checked_kl_rewards(*arguments, beta)
+    return _plain_kl_rewards(*arguments, beta)
+
+
+@torch.no_grad()
+def _plain_kl_rewards(
+    scores: Tensor,
+    logprobs: Tensor,
+    ref_logprobs: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    truncated: Tensor | None,
+    estimator: int,
+    beta: float | Tensor,
+) -> tuple[Tensor, Tensor]:
+    dtype = result_dtype(scores, logprobs, ref_logprobs)
+    rows = Rows(logprobs, mask, cu_seqlens)
+    kl = rows.select(estimate_kl(estimator, logprobs.to(dtype) - ref_logprobs.to(dtype)))
+    scores = scores.to(dtype)
+    if truncated is not None:
+        scores = torch.where(truncated.bool(), 0, scores)
+    bonus = torch.where(rows.successors()[1], rows.spread(scores), 0)
+    rewards = rows.select(bonus - coefficient("beta", beta, kl) * kl)
+    return rewards * rows.validity, rows.sums(kl) * rows.validity
 
 
 @_backend.fake("kl_rewards")

@@ -1,16 +1,19 @@
 """Log-probs and entropy from hidden states, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks
-from rlhf_ext._arguments import result_dtype
+from rlhf_ext import _backend
+from rlhf_ext._arguments import INDEX, result_dtype
+from rlhf_ext._backend import serves
+from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops import _chunks
-from rlhf_ext.ops._autograd import apply, save, saveable, twin_gradients
-from rlhf_ext.ops._vocabulary import fake_results, run_on_logits
-from rlhf_ext.reference._vocabulary import checked_linear_logprobs
+from rlhf_ext.ops._autograd import apply, plain_gradients, save, saveable
+from rlhf_ext.ops._plain_softmax import plain_linear_logprobs
+from rlhf_ext.ops._vocabulary import check_positions, check_temperature, fake_results, run_on_logits
 
 _WORTH_A_NODE = 1 << 20  # Elements of a weight whose copy costs more than a step of autograd.
 
@@ -24,8 +27,9 @@ def linear_logprobs(
     bias: Tensor | None = None,
     temperature: float = 1.0,
 ) -> Tensor:
-    """`token_logprobs(hidden @ weight.T + bias, ...)`, a chunk of positions at a time.
+    """The log-probs of `tokens` from hidden states, without ever holding all the logits.
 
+    It is `token_logprobs(hidden @ weight.T + bias, ...)`, a chunk of positions at a time.
     `hidden`, `weight` and `bias` all get gradients. The product runs in the dtype of `hidden`, or
     in autocast's, and the weight's gradient adds up over the chunks in at least float32.
 
@@ -35,7 +39,7 @@ def linear_logprobs(
         bias: `[V]`.
         tokens, mask, temperature: as in `token_logprobs`.
     """
-    return _linear_logprobs(hidden, weight, tokens, mask, bias, temperature, False)[0]
+    return _linear_logprobs(serves, hidden, weight, tokens, mask, bias, temperature, False)[0]
 
 
 def linear_logprobs_and_entropy(
@@ -48,10 +52,11 @@ def linear_logprobs_and_entropy(
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """`linear_logprobs`, and from the same pass each position's entropy. Both have gradients."""
-    return _linear_logprobs(hidden, weight, tokens, mask, bias, temperature, True)
+    return _linear_logprobs(serves, hidden, weight, tokens, mask, bias, temperature, True)
 
 
 def _linear_logprobs(
+    serves: Callable[[Tensor], bool],
     hidden: Tensor,
     weight: Tensor,
     tokens: Tensor,
@@ -60,9 +65,9 @@ def _linear_logprobs(
     temperature: float,
     entropy: bool,
 ) -> tuple[Tensor, Tensor]:
-    rest = (tokens, mask, *_checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature))
-    if not _backend.serves(hidden):
-        return checked_linear_logprobs(hidden, weight, bias, *rest, entropy)
+    rest = (tokens, mask, *_check(hidden, weight, tokens, mask, bias, temperature))
+    if not serves(hidden):
+        return plain_linear_logprobs(hidden, weight, bias, *rest, entropy)
     trained = torch.is_grad_enabled() and (
         hidden.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
@@ -75,6 +80,31 @@ def _linear_logprobs(
     return _backend.ops.linear_logprobs(hidden, weight, bias, *rest)[:2]
 
 
+def _check(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    temperature: float,
+) -> tuple[float, torch.dtype]:
+    """Checks the arguments. Returns the temperature, and the dtype of the product."""
+    batch = check_positions("hidden", hidden, mask)
+    batch.per_row("tokens", tokens, INDEX, "position")
+    shape, width = batch.beside("weight", weight).shape, batch.shape[-1]
+    if len(shape) != 2 or shape[0] == 0 or shape[1] != width:
+        raise ArgumentValueError(
+            f"weight must have shape [vocabulary, {width}] to go with hidden, got {list(shape)}"
+        )
+    if bias is not None and batch.beside("bias", bias).shape != shape[:1]:
+        raise ArgumentValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
+    kind, dtype = "cpu" if hidden.is_cpu else batch.device.type, hidden.dtype
+    # As in F.linear, autocast leaves float64 alone.
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+    return check_temperature(temperature), dtype
+
+
 def _at_once(
     hidden: Tensor,
     weight: Tensor,
@@ -85,7 +115,7 @@ def _at_once(
     product: torch.dtype,
     trained: bool,
 ) -> tuple[Tensor, Tensor] | None:
-    """If all the logits and their gradient fit in a chunk, nothing is recomputed. Else None."""
+    """Computes all the logits in one product, if they and their gradient fit in a chunk."""
     count, drop = tokens.numel(), mask is not None and _chunks.drops(mask, weight)
     if mask is not None and (drop or (trained and _backend.on_host(mask))):
         kept = mask.bool().count_nonzero().item()
@@ -121,9 +151,10 @@ def _at_once(
 
 
 class _OwnGradient(torch.autograd.Function):
-    """`F.linear` gives the weight a view as its gradient, which autograd will not add to in place.
+    """Passes the weight through, and hands back its gradient as a tensor that is no view.
 
-    With tied embeddings that costs a third tensor of the weight's size.
+    `F.linear` gives a view, which autograd will not add to in place. With tied embeddings that
+    costs a third tensor of the weight's size.
     """
 
     @staticmethod
@@ -136,6 +167,8 @@ class _OwnGradient(torch.autograd.Function):
 
 
 class _Differentiable(torch.autograd.Function):
+    """The chunked forward, and a backward that computes each chunk's logits again."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]
@@ -149,9 +182,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         *inputs, saved = ctx.saved_tensors
         if torch.is_grad_enabled():
-            twin: Any = checked_linear_logprobs
+            plain: Any = plain_linear_logprobs
             rest = (*inputs[3:], *ctx.options, True)
-            return *twin_gradients(lambda *xs: twin(*xs, *rest), inputs[:3], upstream), None
+            return *plain_gradients(lambda *xs: plain(*xs, *rest), inputs[:3], upstream), None
         wanted = ctx.needs_input_grad[:3]
         gradients = _backend.ops.linear_logprobs_backward(
             *inputs, *ctx.options, saved, *upstream, *wanted

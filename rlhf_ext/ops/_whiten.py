@@ -1,12 +1,14 @@
-"""Whitening, within a rank or over all of them."""
+"""Whitening: normalising to mean 0 and variance 1, within a process or over all of them."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf_ext import _backend, _checks
-from rlhf_ext._arguments import result_dtype
-from rlhf_ext.reference._whiten import checked_whiten
+from rlhf_ext import _backend
+from rlhf_ext._arguments import LARGEST, Batch, number, result_dtype
+from rlhf_ext._backend import serves
+from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+from rlhf_ext.ops._rows import Rows, widest
 
 
 def whiten(
@@ -19,7 +21,9 @@ def whiten(
     eps: float = 1e-8,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
-    """`(x - mean) / sqrt(var + eps)` over the unmasked entries. It has no gradient.
+    """Normalises the unmasked entries to `(x - mean) / sqrt(var + eps)`. It has no gradient.
+
+    Ziegler et al. 2019 do this to the advantages, and with `keep_mean` to the rewards.
 
     Args:
         x: any shape.
@@ -32,9 +36,26 @@ def whiten(
         process_group: take the statistics over all its ranks, each of which must make the call.
             None is this rank alone. It does not go with `dim`.
     """
-    options = _checks.whiten(x, mask, dim, keep_mean, correction, eps, process_group)
-    if not _backend.serves(x):
-        return checked_whiten(x, mask, process_group, *options)
+    batch = Batch("x", x)
+    batch.mask(mask)
+    if not isinstance(keep_mean, bool):
+        raise ArgumentTypeError(f"keep_mean must be a bool, got {type(keep_mean).__name__}")
+    if process_group is not None:
+        if dim is not None:
+            raise ArgumentValueError(f"process_group needs dim=None, got dim={dim}")
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise ArgumentTypeError(
+                "process_group must be a torch.distributed.ProcessGroup that this rank belongs "
+                f"to, got {type(process_group).__name__}"
+            )
+    options = (
+        None if dim is None else batch.axis(dim),
+        keep_mean,
+        number("correction", correction, 0, LARGEST),
+        number("eps", eps, 0, LARGEST),
+    )
+    if not serves(x):
+        return _plain_whiten(x, mask, process_group, *options)
     moments = None
     if process_group is not None:
         # A sum of one row per rank is a gather that every back end has, and it rounds nothing.
@@ -42,6 +63,36 @@ def whiten(
         moments[process_group.rank()] = _backend.ops.moments(x, mask)
         dist.all_reduce(moments, group=process_group)
     return _backend.ops.whiten(x, mask, moments, *options)
+
+
+@torch.no_grad()
+def _plain_whiten(
+    x: Tensor,
+    mask: Tensor | None,
+    process_group: "dist.ProcessGroup | None",
+    dim: int | None,
+    keep_mean: bool,
+    correction: float,
+    eps: float,
+) -> Tensor:
+    dtype = result_dtype(x)
+    rows = Rows(x, mask, None)
+
+    def total(terms: Tensor) -> Tensor:
+        result = rows.select(terms).sum(dim, keepdim=True)
+        if process_group is not None:
+            dist.all_reduce(result, group=process_group)
+        return result
+
+    x = x.to(widest(x, dtype))
+    count = total(torch.ones_like(x))
+    mean = total(x) / count
+    centred = x - mean
+    centred = centred - total(centred) / count  # What the mean lost to rounding.
+    divisor = count - correction
+    variance = torch.where(divisor > 0, total(centred.square()) / divisor, 0)
+    whitened = centred * (variance + eps).rsqrt()
+    return rows.select(whitened + mean if keep_mean else whitened).to(dtype)
 
 
 @_backend.fake("whiten")

@@ -95,4 +95,7 @@ def test_the_host_waits_once_in_four_tokens():
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
-    assert count_waits(40) - count_waits(8) == 8
+    count_waits(8)  # The first calls load kernels.
+    if not (few := count_waits(8)):
+        pytest.skip("this torch reports no waits, not even those for the results")
+    assert count_waits(40) - few == 8

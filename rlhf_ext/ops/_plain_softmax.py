@@ -1,4 +1,4 @@
-"""The ops over the vocabulary. Unlike the kernels, these make several copies of the logits."""
+"""The ops over the vocabulary in plain PyTorch. Unlike the kernels, these copy the logits."""
 
 import math
 
@@ -6,67 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf_ext import _checks
 from rlhf_ext._arguments import result_dtype
-from rlhf_ext.reference._losses import checked_loss
-from rlhf_ext.reference._rows import vetted, widest
-
-
-def token_logprobs(
-    logits: Tensor, tokens: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0
-) -> Tensor:
-    temperature = _checks.token_logprobs(logits, tokens, mask, temperature)
-    return checked_token_logprobs(logits, tokens, mask, temperature, False)[0]
-
-
-def token_logprobs_and_entropy(
-    logits: Tensor, tokens: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    temperature = _checks.token_logprobs(logits, tokens, mask, temperature)
-    return checked_token_logprobs(logits, tokens, mask, temperature, True)
-
-
-def linear_logprobs(
-    hidden: Tensor,
-    weight: Tensor,
-    tokens: Tensor,
-    mask: Tensor | None = None,
-    *,
-    bias: Tensor | None = None,
-    temperature: float = 1.0,
-) -> Tensor:
-    options = _checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature)
-    return checked_linear_logprobs(hidden, weight, bias, tokens, mask, *options, False)[0]
-
-
-def linear_logprobs_and_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    tokens: Tensor,
-    mask: Tensor | None = None,
-    *,
-    bias: Tensor | None = None,
-    temperature: float = 1.0,
-) -> tuple[Tensor, Tensor]:
-    options = _checks.linear_logprobs(hidden, weight, tokens, mask, bias, temperature)
-    return checked_linear_logprobs(hidden, weight, bias, tokens, mask, *options, True)
-
-
-def exact_kl(
-    logits: Tensor,
-    ref_logits: Tensor,
-    mask: Tensor | None = None,
-    *,
-    temperature: float = 1.0,
-    reduction: str = "token_mean",
-    normalizer: float | Tensor | None = None,
-) -> Tensor:
-    temperature, reducing = _checks.exact_kl(
-        logits, ref_logits, mask, temperature, reduction, normalizer
-    )
-    kl = kl_per_position(logits, ref_logits, mask, temperature)
-    result, _ = checked_loss(torch.atleast_1d(kl), reducing)
-    return result.reshape(kl.shape) if reduction == "none" else result
+from rlhf_ext.ops._rows import nan_unless, widest
 
 
 def _select(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -84,15 +25,15 @@ def _log_softmax(logits: Tensor, mask: Tensor | None, temperature: float) -> Ten
 
 
 def _expectation(log_p: Tensor, terms: Tensor) -> Tensor:
-    """What has no probability adds nothing, even if its term is infinite."""
+    """The mean of `terms` under p. A token of probability 0 adds nothing, even if infinite."""
     p = log_p.exp()
     return (p * torch.where(p == 0, 0, terms)).sum(-1)
 
 
-def checked_token_logprobs(
+def plain_token_logprobs(
     logits: Tensor, tokens: Tensor, mask: Tensor | None, temperature: float, entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """Without `entropy`, the second result is just the first again."""
+    """Log-probs and entropy. Without `entropy`, the second result is just the first again."""
     size, dtype = logits.shape[-1], result_dtype(logits)
     ids = _select(tokens.long(), mask)
     valid = (ids >= 0) & (ids < size)
@@ -102,7 +43,7 @@ def checked_token_logprobs(
         advice = "; pass mask=tokens != -100" if bad == -100 else ""
         return f"tokens must be in [0, {size}) where unmasked, got {bad}{advice}"
 
-    validity = vetted(valid, complaint)
+    validity = nan_unless(valid, complaint)
     log_p = _log_softmax(logits, mask, temperature)
 
     def finish(x: Tensor) -> Tensor:
@@ -112,7 +53,7 @@ def checked_token_logprobs(
     return logprobs, finish(_expectation(log_p, -log_p)) if entropy else logprobs
 
 
-def checked_linear_logprobs(
+def plain_linear_logprobs(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -125,7 +66,7 @@ def checked_linear_logprobs(
     dtype = result_dtype(hidden, weight, bias)
     hidden = _select(hidden, mask).to(product).contiguous()
     logits = F.linear(hidden, weight.to(product), None if bias is None else bias.to(product))
-    first, second = checked_token_logprobs(logits, tokens, mask, temperature, entropy)
+    first, second = plain_token_logprobs(logits, tokens, mask, temperature, entropy)
     return first.to(dtype), second.to(dtype)
 
 

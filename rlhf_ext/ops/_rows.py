@@ -7,23 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf_ext._errors import ArgumentValueError
+
 
 def widest(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The dtype to accumulate in: float64 on the devices that are sure to have it."""
     return torch.float64 if like.device.type in ("cpu", "cuda") else dtype
 
 
-def vetted(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
+def nan_unless(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
     """A factor that is 1 where `ok` and NaN elsewhere. Raises instead where looking is free."""
     if ok.is_cpu and not torch.compiler.is_compiling() and not ok.all():
-        raise ValueError(complaint())
+        raise ArgumentValueError(complaint())
     return torch.where(ok, 1.0, math.nan).float()
 
 
 def coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     """`value` as a 0-d tensor of the dtype of `like`."""
     given = value.detach() if isinstance(value, Tensor) else like.new_ones(()) * value
-    validity = vetted(given >= 0, lambda: f"{name} must be at least 0, got {given.item()}")
+    validity = nan_unless(given >= 0, lambda: f"{name} must be at least 0, got {given.item()}")
     return given.to(like.dtype) * validity
 
 
@@ -48,6 +50,8 @@ def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
 
 
 class Rows:
+    """Which tokens are unmasked, and which row each belongs to."""
+
     def __init__(self, like: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> None:
         # Copied, since autograd saves it and cannot save a tensor made in inference mode.
         self.keep = (torch.ones_like(like) if mask is None else mask).to(torch.bool, copy=True)
@@ -58,7 +62,7 @@ class Rows:
         self.offsets = None
         if cu_seqlens is not None:
             ok = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == self.length)
-            self.validity = vetted(
+            self.validity = nan_unless(
                 ok & (cu_seqlens[1:] >= cu_seqlens[:-1]).all(),
                 lambda: (
                     f"cu_seqlens must ascend from 0 to the number of tokens, {self.length}, "
