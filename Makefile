@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-integrations lint format bench bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -21,6 +21,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.test-tools
 	$(BIN)/python -m pytest -q $(ARGS)
 	$(BIN)/python -m pytest -q benchmarks --benchmark-disable
+
+# For use while working: no downloads, no extra builds, and of the CPU kernels the portable ones.
+test-quick: $(VENV)/.test-tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m 'not slow and not download' \
+	  -k 'not cpu-avx and not test_compile' $(ARGS)
 
 # verl and TorchRL need different releases of tensordict.
 test-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
@@ -33,12 +38,23 @@ lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports importlinter.toml --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) && echo "clang-format: no changes"
 
 format: $(VENV)/.lint-tools
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m scripts.settings_page
+
+# For every default architecture. It is built from an sdist, so that nothing stale gets in.
+wheel: $(VENV)/.wheel-tools
+	rm -rf build/wheel
+	$(BIN)/python -m build --no-isolation --outdir build/wheel .
+	@$(BIN)/python -m zipfile -l build/wheel/*.whl | grep -q '/_cuda\..*\.so' || { echo "make wheel needs nvcc"; exit 1; }
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --exclude 'libtorch*.so' --wheel-dir dist build/wheel/*.whl
 
 bench: $(PEERS)/torchrl/.installed
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks $(ARGS)
@@ -84,11 +100,12 @@ $(VENV)/.build-tools:
 	$(BIN)/pip install -q '$(TORCH)' 'setuptools>=70.1' 'pybind11>=2.13' 'ninja>=1.11'
 	touch $@
 
-# Without isolation, which would download a second torch just for its headers.
-INSTALL := $(BIN)/pip install -q --no-build-isolation -e
+# Without isolation, which would download a second torch just for its headers. Only this machine's
+# GPUs are compiled for: tests/test_nvcc.py compiles the others.
+INSTALL := TORCH_CUDA_ARCH_LIST='$(or $(TORCH_CUDA_ARCH_LIST),native)' $(BIN)/pip install -q --no-build-isolation -e
 
 $(VENV)/.installed: $(VENV)/.build-tools pyproject.toml setup.py $(wildcard build_tools/*.py) $(filter csrc/%,$(NATIVE))
-	@echo "Compiling the kernels: a few minutes the first time."
+	@echo "Compiling the kernels: a minute or two the first time."
 	$(INSTALL) '.[feedback]'
 	$(BIN)/rlhf-ext info
 	touch $@
@@ -99,6 +116,10 @@ $(PEERS)/%/.installed: requirements/%.txt scripts/peer_venv.sh | $(VENV)/.test-t
 
 # Or make would delete these marks as intermediate files.
 .SECONDARY:
+
+$(VENV)/.wheel-tools: $(VENV)/.build-tools
+	$(BIN)/pip install -q auditwheel build patchelf
+	touch $@
 
 $(VENV)/.%-tools: $(VENV)/.installed
 	$(INSTALL) '.[$*]'

@@ -23,6 +23,8 @@ except NoCudaError as reason:
 
 
 class BuildWithNinja(build_ext):
+    """Builds the CPU module, and the CUDA module if there is an nvcc."""
+
     def build_extensions(self) -> None:
         # Imported late: making an sdist or the metadata needs neither torch nor ninja.
         from build_tools import targets

@@ -11,7 +11,7 @@ _MEASURED = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--results", type=Path, metavar="FILE", help="write every race as JSON")
+    parser.addoption("--results", type=Path, metavar="FILE", help="write every result as JSON")
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,8 @@ from benchmarks.recording import machine
 from benchmarks.suite import GPT2
 from rlhf_ext import _cli
 from rlhf_ext._bench import results
+from rlhf_ext._data import OPENINGS, read_prompts
 from rlhf_ext.train import PPOConfig
-from rlhf_ext.train._prompts import OPENINGS, read_prompts
 
 SMALL = {"n_layer": 2, "n_embd": 128, "n_head": 2}
 STEPS = 30

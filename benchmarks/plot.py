@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.tables import fastest_peer, find, load, median, ratio
 from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER
 
-RACES = [
+PLOTTED = [
     ("scans", "gae", (64, 1024)),
     ("scans", "rollout_gae", (2048, 64)),
     ("losses", "ppo_loss", (256, 4096)),
@@ -28,20 +28,20 @@ RIVALS = {
 def draw(path: Path) -> None:
     figure = Figure(figsize=(8.5, 4.6), layout="constrained")
     axes, y, middles, labels = figure.subplots(), 0.0, [], []
-    for table, op, shape in RACES:
-        race, top = find(table, op, shape), y
+    for table, op, shape in PLOTTED:
+        result, top = find(table, op, shape), y
         for rival, (label, colour) in RIVALS.items():
-            name = fastest_peer(race) if rival == PEER else rival
-            if name not in race["contenders"]:
+            name = fastest_peer(result) if rival == PEER else rival
+            if name not in result["contenders"]:
                 continue
-            times = median(race, name) / median(race)
+            times = median(result, name) / median(result)
             bar = axes.barh(y, times - 1, 0.85, 1, color=colour, label=None if middles else label)
             note = f" ({name})" if rival == PEER else ""
-            axes.bar_label(bar, [ratio(race, name) + note], padding=3, fontsize=8)
+            axes.bar_label(bar, [ratio(result, name) + note], padding=3, fontsize=8)
             y += 1
         middles.append((top + y - 1) / 2)
         sizes = " x ".join(f"{size:,}" for size in shape)
-        labels.append(f"{op}\n{sizes}{', with backward' * race['backward']}")
+        labels.append(f"{op}\n{sizes}{', with backward' * result['backward']}")
         y += 0.8
 
     machine = load("speed-cpu")["machine"]

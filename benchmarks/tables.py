@@ -18,26 +18,26 @@ def load(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
-def races(table: str, device: str = "cpu") -> list[Result]:
-    return [race for race in load(f"speed-{device}")["results"] if race["table"] == table]
+def results_in(table: str) -> list[Result]:
+    return [result for result in load("speed-cpu")["results"] if result["table"] == table]
 
 
-def median(race: Result, name: str = OURS) -> float:
-    return race["contenders"][name]["call_us"][1]
+def median(result: Result, name: str = OURS) -> float:
+    return result["contenders"][name]["call_us"][1]
 
 
 def find(table: str, op: str, shape: Sequence[int]) -> Result:
-    """The first race of that op and shape."""
-    return next(r for r in races(table) if (r["op"], r["shape"]) == (op, list(shape)))
+    """The first result of that op and shape."""
+    return next(r for r in results_in(table) if (r["op"], r["shape"]) == (op, list(shape)))
 
 
-def fastest_peer(race: Result) -> str | None:
-    peers = [name for name in race["contenders"] if name not in _BUILT_IN]
-    return min(peers, key=lambda name: median(race, name), default=None)
+def fastest_peer(result: Result) -> str | None:
+    peers = [name for name in result["contenders"] if name not in _BUILT_IN]
+    return min(peers, key=lambda name: median(result, name), default=None)
 
 
-def ratio(race: Result, name: str | None) -> str:
-    return figure(median(race, name) / median(race), 2) if name in race["contenders"] else ""
+def ratio(result: Result, name: str | None) -> str:
+    return figure(median(result, name) / median(result), 2) if name in result["contenders"] else ""
 
 
 def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int) -> str:
@@ -50,30 +50,34 @@ def _shape(sizes: Sequence[int]) -> str:
     return " x ".join(f"{size:,}" for size in sizes)
 
 
-def _op(race: Result) -> str:
-    notes = ["with backward"] * race["backward"] + ["holes"] * race["holes"]
-    notes += [f"lam {race['lam']:g}"] * (race["lam"] != 0.95)
-    return ", ".join([f"`{race['op']}`", *notes])
+def _op(result: Result) -> str:
+    notes = ["with backward"] * result["backward"] + ["holes"] * result["holes"]
+    notes += [result["dtype"]] * (result["dtype"] != "float32" and result["table"] != "dtypes")
+    notes += ["int64 mask"] * (result["mask_dtype"] == "int64" and result["table"] != "dtypes")
+    notes += [f"lam {result['lam']:g}"] * (result["lam"] != 0.95)
+    return ", ".join([f"`{result['op']}`", *notes])
 
 
-def _time(race: Result) -> str:
-    low, middle, high = race["contenders"][OURS]["call_us"]
+def _time(result: Result) -> str:
+    low, middle, high = result["contenders"][OURS]["call_us"]
     return f"{figure(middle)} ± {(high - low) / middle / 2:.0%}"
 
 
-def _against_all(table: str, device: str = "cpu") -> str:
-    found = races(table, device)
-    names = [name for name in _BUILT_IN[1:] if any(name in race["contenders"] for race in found)]
-    on_device = ["on the device, µs", "the floor's"] * (device == "cuda")
+def _against_all(found: list[Result]) -> str:
+    names = [
+        name for name in _BUILT_IN[1:] if any(name in result["contenders"] for result in found)
+    ]
+    on_device = ["on the device, µs", "of a copy's speed"] * any("copy_us" in r for r in found)
 
-    def row(race: Result) -> list[str]:
-        peer = fastest_peer(race)
-        cells = [_op(race), _shape(race["shape"]), _time(race)]
-        for name in (OURS, FLOOR)[: len(on_device)]:
-            quartiles = race["contenders"].get(name, {}).get("device_us")
-            cells.append(figure(quartiles[1]) if quartiles else "")
-        cells += [ratio(race, name) for name in names]
-        return [*cells, f"{ratio(race, peer)} ({peer})" if peer else ""]
+    def row(result: Result) -> list[str]:
+        peer = fastest_peer(result)
+        cells = [_op(result), _shape(result["shape"]), _time(result)]
+        if on_device:
+            ours, copy = result["contenders"][OURS]["device_us"], result.get("copy_us")
+            cells.append(figure(ours[1]) if ours else "")
+            cells.append(f"{copy / ours[1]:.0%}" if ours and copy else "")
+        cells += [ratio(result, name) for name in names]
+        return [*cells, f"{ratio(result, peer)} ({peer})" if peer else ""]
 
     return _markdown(["op", "shape", "µs", *on_device, *names, "fastest peer"], map(row, found), 2)
 
@@ -87,35 +91,35 @@ def _described(name: str) -> str:
 
 def smallest() -> str:
     cells: dict[tuple[str, str], list[str]] = {}
-    for race in races("smallest"):
-        key = (f"`{race['op']}`", _shape(race["shape"]))
-        cells.setdefault(key, []).extend([figure(median(race)), ratio(race, EAGER)])
+    for result in results_in("smallest"):
+        key = (f"`{result['op']}`", _shape(result["shape"]))
+        cells.setdefault(key, []).extend([figure(median(result)), ratio(result, EAGER)])
     rows = ([*key, *found, "", ""][:6] for key, found in cells.items())
     return _markdown(["op", "shape", "forward, µs", "eager", "with backward, µs", "eager"], rows, 2)
 
 
 def _grouped(table: str, key: Callable[[Result], tuple[str, ...]]) -> dict[Any, list[Result]]:
     groups: dict[Any, list[Result]] = {}
-    for race in races(table):
-        groups.setdefault(key(race), []).append(race)
+    for result in results_in(table):
+        groups.setdefault(key(result), []).append(result)
     return groups
 
 
 def dtypes() -> str:
-    groups = _grouped("dtypes", lambda race: (_op(race), _shape(race["shape"])))
+    groups = _grouped("dtypes", lambda result: (_op(result), _shape(result["shape"])))
     rows = (
-        [*key, *(figure(median(race) / median(race, FLOAT32), 2) for race in group)]
+        [*key, *(figure(median(result) / median(result, FLOAT32), 2) for result in group)]
         for key, group in groups.items()
     )
     return _markdown(["op", "shape", "bfloat16", "bfloat16 and an int64 mask"], rows, 2)
 
 
 def growth() -> str:
-    found = races("growth")
+    found = results_in("growth")
     series = [found[first::4] for first in range(4)]
 
     def row(group: list[Result]) -> list[str]:
-        cells = (f"{figure(median(race))} ({figure(median(race, FLOOR))})" for race in group)
+        cells = (f"{figure(median(result))} ({figure(median(result, FLOOR))})" for result in group)
         return [_op(group[0]), " to ".join(_shape(group[i]["shape"]) for i in (0, -1)), *cells]
 
     headings = ["op", "shapes", "µs (the floor's)", "x 10", "x 100", "x 1,000"]
@@ -177,9 +181,13 @@ def profile() -> str:
 
 
 def gpu() -> str:
-    if not (RESULTS / "speed-cuda.json").exists():
+    names = [
+        name for name in ("headline-cuda", "speed-cuda") if (RESULTS / f"{name}.json").exists()
+    ]
+    if not names:
         return "**GPU speed is unmeasured.** The CUDA kernels have not run on a real GPU."
-    return f"{_described('speed-cuda')}\n\n{_against_all('gpu', 'cuda')}"
+    tables = (f"{_described(name)}\n\n{_against_all(load(name)['results'])}" for name in names)
+    return "\n\n".join(tables)
 
 
 def hosts() -> str:
@@ -222,9 +230,9 @@ def headline() -> str:
 
 BLOCKS: dict[str, Callable[[], str]] = {
     "machine": lambda: _described("speed-cpu"),
-    "scans": lambda: _against_all("scans"),
-    "losses": lambda: _against_all("losses"),
-    "vocabulary": lambda: _against_all("vocabulary"),
+    "scans": lambda: _against_all(results_in("scans")),
+    "losses": lambda: _against_all(results_in("losses")),
+    "vocabulary": lambda: _against_all(results_in("vocabulary")),
     **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
     **{f.__name__: f for f in (trl, profile)},
 }

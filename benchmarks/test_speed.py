@@ -1,4 +1,4 @@
-"""One race for each entry of the suite.
+"""Times the contenders of each entry of the suite.
 
 pytest-benchmark drives the rounds. Its own statistics, for `--benchmark-compare`, are of single
 calls of rlhf_ext; all contenders take their turns in the set-up before each of those.
@@ -14,9 +14,9 @@ import torch
 import rlhf_ext
 from benchmarks import peers, suite
 from benchmarks.recording import DEVICE
+from rlhf_ext._bench import Timing
 from rlhf_ext._bench.clocks import Clock
 from rlhf_ext._bench.contenders import COMPILED, OURS, built_in, running
-from rlhf_ext._bench.race import Race
 from rlhf_ext._bench.workloads import LINEAR, Inputs
 
 ON_GPU = DEVICE.type == "cuda"
@@ -55,11 +55,11 @@ def test_speed(benchmark, record, entry):
         contenders.append(running(suite.FLOAT32, getattr(rlhf_ext, workload.op), widened(inputs)))
     if suite.PEERS in rivals:
         contenders += peers.contenders(inputs)
-    race = Race(
+    timing = Timing(
         inputs, contenders, SECONDS * (20 if workload.op in LINEAR and not ON_GPU else 1), ROUNDS
     )
     if benchmark.disabled:
-        assert race.left_out == {}
+        assert timing.left_out == {}
         benchmark(contenders[0].call)
         return
 
@@ -69,9 +69,9 @@ def test_speed(benchmark, record, entry):
             torch.cuda.synchronize()
 
     benchmark.group = table
-    benchmark.pedantic(ours, setup=race.run_until_ours_has_run, rounds=race.turns_of_ours())
-    race.run()
-    result = {"table": table, **race.result()}
+    benchmark.pedantic(ours, setup=timing.run_until_ours_has_run, rounds=timing.turns_of_ours())
+    timing.run()
+    result = {"table": table, **timing.result()}
     if ON_GPU and workload.op not in LINEAR:
         result["copy_us"] = copy_time(result["bytes"])
     record(result)

@@ -26,9 +26,9 @@ from transformers import (
 from benchmarks.recording import DEVICE, MB, machine
 from benchmarks.shares import now
 from rlhf_ext._bench import results
+from rlhf_ext._data import OPENINGS, read_prompts
+from rlhf_ext._lm import Classifier
 from rlhf_ext.train import PPOConfig, PPOTrainer
-from rlhf_ext.train._classifier import Classifier
-from rlhf_ext.train._prompts import OPENINGS, read_prompts
 
 LEARNING_RATE, TEMPERATURE = 1e-6, 0.7
 

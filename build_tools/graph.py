@@ -25,6 +25,8 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 
 
 class Graph:
+    """The compile and link steps of one build, which `run` hands to ninja."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self._text = StringIO()

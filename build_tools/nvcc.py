@@ -28,6 +28,8 @@ class NoCudaError(Exception):
 
 @dataclass(frozen=True)
 class Nvcc:
+    """A CUDA compiler, and what to build with it."""
+
     path: str
     release: str
     architectures: tuple[str, ...]
@@ -54,6 +56,11 @@ def find_nvcc() -> Nvcc:
     if path is None:
         raise NoCudaError("nvcc was not found" + (" under CUDA_HOME" if home else ""))
 
+    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    native = arch_list.strip().lower() == "native"
+    if native and not (arch_list := _local_cards()):
+        raise NoCudaError("TORCH_CUDA_ARCH_LIST was native, and nvidia-smi showed no GPU")
+
     match = re.search(r"release (\d+)\.(\d+)", _ask(path, "--version"))
     if match is None or (int(match[1]), int(match[2])) < _OLDEST_RELEASE:
         raise NoCudaError("nvcc was older than {}.{}".format(*_OLDEST_RELEASE))
@@ -61,12 +68,19 @@ def find_nvcc() -> Nvcc:
     # nvcc may be a wrapper script, so ask where it would link from.
     plan = _ask(path, "--dryrun", "none.o")
     library_dirs = [d for d in re.findall(r'"-L([^"]+)"', plan) if not d.endswith("stubs")]
-    return Nvcc(
-        path,
-        f"{match[1]}.{match[2]}",
-        choose_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), known),
-        tuple(dict.fromkeys(library_dirs)),
-    )
+    if native and any(_number(card) not in known for card in arch_list.split()):
+        arch_list = ""  # The default's PTX serves a card that is newer than this nvcc.
+    architectures = choose_architectures(arch_list, known)
+    return Nvcc(path, f"{match[1]}.{match[2]}", architectures, tuple(dict.fromkeys(library_dirs)))
+
+
+def _local_cards() -> str:
+    """The compute capabilities of this machine's GPUs that the kernels support, as in "8.6 9.0"."""
+    try:
+        listed = _ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    return " ".join(card for card in listed.split() if (_number(card) or 0) >= _OLDEST_CARD)
 
 
 def choose_architectures(arch_list: str, known: set[int]) -> tuple[str, ...]:

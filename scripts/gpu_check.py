@@ -55,8 +55,9 @@ def stages(out: Path) -> dict[str, list[Step]]:
         # Without torch's cache each tensor is its own allocation, so an overrun is out of bounds.
         return Step(tool, 120, command, one_thread | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
-    # The tests of feedback use no GPU, and import packages that may be missing.
-    tests = (*ON_GPU, "-n", str(workers), "--ignore=tests/feedback", "-k", "not alone_on_the_card")
+    # The ignored tests use no GPU, and import packages that may be missing.
+    tests = [*ON_GPU, "-n", str(workers), "-k", "not alone_on_the_card"]
+    tests += ["--ignore=tests/feedback", "--ignore=tests/cli", "--ignore=tests/report"]
     return {
         "smoke": [Step("smoke", 60, (*ON_GPU, "tests/test_gpu.py", "-k", "is_right"))],
         "headline": timing("headline", 120, "headline", "headline"),

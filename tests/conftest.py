@@ -100,6 +100,18 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs the command on a toy model with a toy reward, into `tmp_path / "run"`."""
+    from rlhf_ext._cli import main
+    from tests.train import toys  # Not at the top: the tests of the ops run without transformers.
+
+    usual = toys.flags(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda *flags: main([*usual, "--out", "run", *flags])
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)

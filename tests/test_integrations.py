@@ -12,9 +12,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from build_tools.graph import ROOT
-from rlhf_ext import integrations
+from rlhf_ext import integrations, token_logprobs
 from rlhf_ext.integrations import _host
-from rlhf_ext.integrations._serving import softmax_dtype
+from rlhf_ext.integrations._serving import or_host, require, softmax_dtype
 from tests import oracle
 
 ADAPTERS = [m.name for m in pkgutil.iter_modules(integrations.__path__) if m.name[0] != "_"]
@@ -111,6 +111,17 @@ def test_cuda_s_autocast_widens_log_probs_as_it_does_the_host_s(autocast, expect
             assert softmax_dtype(logits) == expected
     finally:
         torch.set_autocast_enabled("cuda", False)
+
+
+def test_only_a_call_that_is_not_served_goes_to_the_trainer():
+    attempt = or_host(lambda _: "theirs")(lambda work: work())
+    logits = torch.zeros(3)
+    assert attempt(lambda: "ours") == "ours"
+    assert attempt(lambda: require(False)) == "theirs"
+    assert attempt(lambda: token_logprobs(logits, None)) == "theirs"
+    assert attempt(lambda: token_logprobs(logits, torch.tensor(3))) == "theirs"
+    with pytest.raises(ValueError, match="invalid literal"):
+        attempt(lambda: int("a bug"))
 
 
 def test_a_moved_module_and_a_missing_dependency_are_told_apart(load):

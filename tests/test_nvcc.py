@@ -9,7 +9,7 @@ import pytest
 
 from build_tools.graph import ROOT, Graph
 from build_tools.nvcc import NoCudaError, choose_architectures, find_nvcc
-from build_tools.targets import CUDA_SOURCES
+from build_tools.targets import CUDA_SOURCES, bindings, cuda_module
 
 STRICT = "--keep -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
 
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(1024, 1) spill(volatile double* data) {
 """
 
 
-def compile_strictly(sources, directory):
+def compile_strictly(describe, directory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
         patch.setenv("NVCCFLAGS", STRICT)
@@ -43,14 +43,18 @@ def compile_strictly(sources, directory):
                 raise
             pytest.skip(str(reason))
         graph = Graph(directory)
-        graph.compile_cuda(nvcc, sources)
+        describe(graph, nvcc)
     graph.run()
 
 
 @pytest.mark.slow
 def test_no_kernel_spills_and_rows_move_in_128_bits():
     directory = ROOT / "build" / "strict"
-    compile_strictly(CUDA_SOURCES, directory)
+
+    def whole_module(graph, nvcc):
+        cuda_module(graph, bindings(graph), directory / "_cuda.so", nvcc)
+
+    compile_strictly(whole_module, directory)
 
     ptx = "".join((directory / f"{s.stem}.compute_90.ptx").read_text() for s in CUDA_SOURCES)
     kernels = {body.split("(")[0]: body for body in ptx.split(".entry ")[1:]}
@@ -64,8 +68,28 @@ def test_no_kernel_spills_and_rows_move_in_128_bits():
 def test_a_planted_spill_fails(tmp_path, capfd):
     (tmp_path / "spill.cu").write_text(SPILLER)
     with pytest.raises(subprocess.CalledProcessError):
-        compile_strictly([tmp_path / "spill.cu"], tmp_path)
+        compile_strictly(lambda g, nvcc: g.compile_cuda(nvcc, [tmp_path / "spill.cu"]), tmp_path)
     assert "spilled" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [("8.6\\n9.0\\n8.6", ("8.6", "9.0")), ("99.0", ("8.0", "9.0+PTX")), ("6.1", None), ("", None)],
+)
+def test_native_builds_for_this_machines_cards(tmp_path, monkeypatch, cards, expected):
+    programs = {"nvidia-smi": cards, "nvcc": "release 13.0 sm_80 sm_86 sm_90"}
+    for name, output in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\nprintf '{output}'")
+        (tmp_path / name).chmod(0o755)
+    for name in ("CUDA_HOME", "RLHF_EXT_CUDA"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "native")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if expected:
+        assert find_nvcc().architectures == expected
+    else:
+        with pytest.raises(NoCudaError, match="showed no GPU"):
+            find_nvcc()
 
 
 CUDA_12, CUDA_13 = {50, 70, 75, 80, 86, 89, 90}, {75, 80, 86, 89, 90, 100, 120}

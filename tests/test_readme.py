@@ -5,10 +5,14 @@ from benchmarks.tables import BLOCKS
 from build_tools.graph import ROOT
 
 
-def test_the_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+def test_the_examples_run():
+    shortest, step = re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
+    )
     names = {}
-    exec(code, names)
+    exec(shortest, names)
+    assert names["advantages"].shape == (8, 128)
+    exec(step, names)
     assert names["stats"]["tokens"] == 7
     assert names["logits"].grad.any(-1).int().tolist() == names["mask"].tolist()
 

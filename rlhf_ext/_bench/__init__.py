@@ -1,1 +1,34 @@
-"""`rlhf-ext bench`, and the parts of it that benchmarks/ builds on."""
+"""The benchmarks behind `rlhf-ext bench`: workloads, contenders, timing and results."""
+
+from rlhf_ext._bench.contenders import built_in
+from rlhf_ext._bench.results import Result, heading, machine, table, write
+from rlhf_ext._bench.timing import Timing, WrongResultError
+from rlhf_ext._bench.workloads import (
+    DIFFERENTIABLE,
+    DTYPES,
+    LINEAR,
+    MASK_DTYPES,
+    OPS,
+    OVER_LOGITS,
+    Inputs,
+    Workload,
+)
+
+__all__ = [
+    "DIFFERENTIABLE",
+    "DTYPES",
+    "LINEAR",
+    "MASK_DTYPES",
+    "OPS",
+    "OVER_LOGITS",
+    "Inputs",
+    "Result",
+    "Timing",
+    "Workload",
+    "WrongResultError",
+    "built_in",
+    "heading",
+    "machine",
+    "table",
+    "write",
+]

@@ -1,4 +1,4 @@
-"""Races as a table to read, and as JSON to keep."""
+"""Results as a table to read, and as JSON to keep."""
 
 import datetime
 import json

@@ -3,6 +3,6 @@
 Most of it is used through the command line. See docs/feedback.md.
 """
 
-from rlhf_ext.feedback._reward_model import load_reward
+from rlhf_ext.feedback._reward import load_reward
 
 __all__ = ["load_reward"]

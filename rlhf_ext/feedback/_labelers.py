@@ -3,95 +3,80 @@
 import operator
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf_ext.feedback._reward_model import as_trained
-from rlhf_ext.feedback._settings import Labeling
-from rlhf_ext.feedback._store import Counts, Query, Store
-from rlhf_ext.train._classifier import SENTIMENT, Classifier
-from rlhf_ext.train._config import Computing
-from rlhf_ext.train._ranks import Ranks
-from rlhf_ext.train._rewards import imported, names_function, scores_of
-from rlhf_ext.train._signals import Stop
+import torch
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import SENTIMENT, Classifier, scores_of
+from rlhf_ext._runs import Ranks, Stop, import_function, names_function, stop_requests
+from rlhf_ext._settings import ComputeSettings, Settings, setting
+from rlhf_ext.feedback._labels import Answer, Counts, Query, Store
+from rlhf_ext.feedback._reward import as_trained
 
 _AT_ONCE = 16  # Queries. Between such batches the ranks meet, and a signal is heeded.
 _POLL_SECONDS = 0.5
 
 
+@dataclass(frozen=True, kw_only=True)
+class LabelerSettings(Settings):
+    """The labeler."""
+
+    labeler: str | None = setting(
+        None,
+        "who picks the best response: mock, people, module:function, or a classifier's name or "
+        "folder",
+        metavar="L",
+    )
+    labeler_label: str | None = setting(None, "the label that such a classifier prefers")
+    resample: bool | None = setting(
+        None,
+        "sample a query's response again, in up to ten tries, while it is cut off or blank "
+        "(default: in `train`, unless --cut-off is score)",
+    )
+
+
 def shuffled_query(
     id: int, prompt: str, policy: Sequence[str], reference: Sequence[str], wanted: int, seed: int
 ) -> Query:
-    """So that a labeler who favours a position favours neither model."""
+    """A query with its responses in random order, so that no model gains by its position."""
     pairs = [(text, "policy") for text in policy] + [(text, "reference") for text in reference]
     random.Random(f"{seed} order {id}").shuffle(pairs)
     responses, sources = zip(*pairs, strict=True)
     return Query(id, prompt, responses, sources, wanted)
 
 
-class Labeler:
-    """Gets the queries in a folder's store answered. Only the first rank touches the store."""
+class Judge:
+    """The classifier, function or people that the settings name; by default the mock."""
 
-    def __init__(self, settings: Labeling, computing: Computing, chat: bool, ranks: Ranks) -> None:
-        self._ranks, self.name = ranks, str(settings.labeler)
+    def __init__(
+        self, settings: LabelerSettings, compute: ComputeSettings, chat: bool, device: torch.device
+    ) -> None:
+        self.name = settings.labeler or "mock"
         if self.name == "people":
             self.kind = "person"
         elif names_function(self.name):
-            self.kind, self._function = "function", imported(self.name)
+            self.kind, self._function = "function", import_function(self.name)
         else:
             self.kind, self.name = "mock", SENTIMENT if self.name == "mock" else self.name
-            loaded = Classifier.named(
-                self.name, ranks.device, computing, settings.labeler_label, chat
-            )
+            loaded = Classifier.named(self.name, device, compute, settings.labeler_label, chat)
             self._classifier = as_trained(loaded)
 
-    def open(self, folder: Path) -> None:
-        self._folder = folder
-        self.store = self._ranks.on_main(lambda: Store(folder, create=True))
-
-    def ask(self, queries: Sequence[Query]) -> None:
-        self._ranks.on_main(lambda: self.store.add(queries))
-
-    def counts(self) -> Counts:
-        return self._ranks.on_main(self.store.counts)
-
-    def work(self, stop: Stop) -> None:
-        """A model answers all that is open. People take their own time."""
-        while self.kind != "person" and not stop() and self._ranks.on_main(self._answer_some):
-            pass
-
-    def wait(self, first: Counts, missing: Callable[[Counts], int], stop: Stop) -> None:
-        """Until none are `missing`, or a skip since `first` may call for another query."""
-        counts = self.counts()
-        if missing(counts) > 0 and self._ranks.is_main:
-            print(
-                f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}",
-                flush=True,
-            )
-        while missing(counts) > 0 and counts.skipped <= first.skipped and not stop():
-            time.sleep(_POLL_SECONDS)
-            counts = self.counts()
-
-    def _answer_some(self) -> int:
-        """Each answer is stored before the next is asked for, as it may have been paid for."""
-        unfinished = self.store.unfinished(_AT_ONCE)
-        picks = (
-            self._classified([q for q, _ in unfinished])
-            if unfinished and self.kind == "mock"
-            else {}
-        )
+    def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
+        """(query, turn, best) for each missing answer. A function is asked for one at a time."""
+        queries = [query for query, _ in unfinished]
+        picks = self._classified(queries) if queries and self.kind == "mock" else {}
         for query, answered in unfinished:
             for turn in range(answered, query.wanted):
-                best = picks[query.id] if picks else self._ask_function(query)
-                self.store.answer(query.id, self.kind, self.name, best, turn)
-        return len(unfinished)
+                yield query, turn, picks[query.id] if picks else self._ask_function(query)
 
     def _classified(self, queries: Sequence[Query]) -> dict[int, int]:
         prompts = [query.prompt for query in queries for _ in query.responses]
         texts = [text for query in queries for text in query.responses]
-        parts = scores_of(self._classifier, prompts, texts).split(
-            [len(q.responses) for q in queries]
-        )
+        sizes = [len(query.responses) for query in queries]
+        parts = scores_of(self._classifier, prompts, texts).split(sizes)
         return {query.id: int(part.argmax()) for query, part in zip(queries, parts, strict=True)}
 
     def _ask_function(self, query: Query) -> int:
@@ -102,7 +87,61 @@ class Labeler:
                 return operator.index(given)
         except TypeError:  # A tensor of floats, or of several numbers.
             pass
-        raise ValueError(
+        raise UserValueError(
             f"{self.name} must return the index of the best response, from 0 to "
             f"{len(query.responses) - 1}, got {given!r:.60}"
         )
+
+
+class Labeler:
+    """Gets the queries in a folder's store answered. Only the first rank touches the store."""
+
+    def __init__(self, judge: Judge, folder: Path, ranks: Ranks) -> None:
+        self._judge, self._folder, self._ranks = judge, folder, ranks
+        self.store = ranks.on_main(lambda: Store(folder, create=True))
+
+    def ask(self, queries: Sequence[Query]) -> None:
+        self._ranks.on_main(lambda: self.store.add(queries))
+
+    def counts(self) -> Counts:
+        return self._ranks.on_main(self.store.counts)
+
+    def answers(self) -> list[Answer]:
+        return self._ranks.on_main(self.store.answers)
+
+    def work(self, stop: Stop) -> None:
+        """Has a classifier or a function answer all that is open. People take their own time."""
+        is_program = self._judge.kind != "person"
+        while is_program and not stop() and self._ranks.on_main(self._answer_some):
+            pass
+
+    def wait(self, first: Counts, missing: Callable[[Counts], int], stop: Stop) -> None:
+        """Waits until no answers are `missing`, or a skip since `first` may call for a query."""
+        counts = self.counts()
+        if missing(counts) > 0:
+            self._ranks.say(
+                f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}"
+            )
+        while missing(counts) > 0 and counts.skipped <= first.skipped and not stop():
+            time.sleep(_POLL_SECONDS)
+            counts = self.counts()
+
+    def finish_all(self, answers: int) -> int:
+        """Gets that many answers to every query. Returns the signal that stopped it, or 0."""
+        self._ranks.on_main(lambda: self.store.want(answers))
+        if self._judge.kind == "person" and answers > 1:
+            self._ranks.say(
+                f"This takes {answers} people. With fewer, resume with lower --answers."
+            )
+        with stop_requests(self._ranks) as stop:
+            self.work(stop)
+            while not stop() and (counts := self.counts()).waiting:
+                self.wait(counts, lambda now: now.waiting, stop)
+            return stop()
+
+    def _answer_some(self) -> int:
+        """Each answer is stored before the next is asked for, as it may have been paid for."""
+        judge, unfinished = self._judge, self.store.unfinished(_AT_ONCE)
+        for query, turn, best in judge.answers(unfinished):
+            self.store.answer(query.id, judge.kind, judge.name, best, turn)
+        return len(unfinished)

@@ -1,80 +1,166 @@
-"""`rlhf-ext train`, with a reward model: one trained before, or one that learns from a labeler."""
+"""Learning the reward during PPO: labels are collected, and the reward model trained again."""
 
-import dataclasses
 import itertools
 import json
 import random
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from rlhf_ext.feedback import _fitting, _statistics, _store
-from rlhf_ext.feedback._labelers import Labeler, shuffled_query
-from rlhf_ext.feedback._labels import KINDS
-from rlhf_ext.feedback._reward_model import RewardModel, as_trained
-from rlhf_ext.feedback._schedule import Schedule
-from rlhf_ext.feedback._settings import Tuning
-from rlhf_ext.feedback._store import Query
-from rlhf_ext.feedback._writer import Writer
-from rlhf_ext.train import _models, _options
-from rlhf_ext.train._command import Run
-from rlhf_ext.train._files import replacing
-from rlhf_ext.train._folder import MODEL, SUMMARY
-from rlhf_ext.train._prompts import shuffled
-from rlhf_ext.train._rewards import Reward
-from rlhf_ext.train._sampling import Sampler
-from rlhf_ext.train._settings import Training
-from rlhf_ext.train._signals import Stop
-from rlhf_ext.train._sources import reward_of
-from rlhf_ext.train._text import uses_chat
+from torch import Tensor
 
-REWARD = "reward"
+from rlhf_ext._data import read_text, replacing, shuffled
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import Reward, TextSampler, export
+from rlhf_ext._runs import MODEL, SUMMARY, Run, Stop
+from rlhf_ext._settings import SUMMARY_PRESETS, RewardSource, Settings, group, setting
+from rlhf_ext.feedback import _labels, _reward
+from rlhf_ext.feedback._labelers import Judge, Labeler, LabelerSettings, shuffled_query
+from rlhf_ext.feedback._labels import KINDS, Query
+from rlhf_ext.feedback._schedule import Schedule
+from rlhf_ext.train import PPOConfig, PPOTrainer
+
+REWARD = "reward"  # The latest reward model's folder, in that of the run.
+FILES = (_labels.STORE_FILE, REWARD)
 _QUERIES_AT_ONCE = 32
 _BAR_DELAY = 5  # Seconds. Most steps add too few queries to need a bar.
 _REPEATS = 5
 _RUNNING = 100  # Validation queries in the running win rate.
 
 
-class FixedRun(Run[Training]):
-    def make_reward(self) -> Reward:
-        return as_trained(super().make_reward())
+@dataclass(frozen=True, kw_only=True)
+class OnlineSettings(Settings):
+    """Collecting labels."""
+
+    labeling: LabelerSettings = group()
+    total_labels: int = setting(1000, "the number of queries to have labelled in all", low=2)
+    initial_labels: int | None = setting(
+        None, "the number of queries to have labelled before the first step (default: half)", low=2
+    )
+    label_lookahead: int = setting(
+        100, "the number of queries that are asked before they are due", low=0, may_change=True
+    )
+    retrainings: int = setting(
+        2, "the number of times that the reward model is trained again", low=0
+    )
+    validation_share: float = setting(
+        0.1, "the share of queries that compare the policy with the starting model", low=0, high=1
+    )
+    repeat_share: float = setting(
+        0.05,
+        "the share of queries that are answered five times, to measure agreement",
+        low=0,
+        high=1,
+    )
+    training: _reward.RewardSettings = group(prefix="reward_")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.initial_labels or 0) > self.total_labels:
+            raise UserValueError(
+                f"initial_labels must be at most total_labels, {self.total_labels}, "
+                f"got {self.initial_labels}"
+            )
 
 
-class OnlineRun(Run[Tuning]):
-    files = (_store.FILE, REWARD)
+def preset_values(preset: str) -> dict[str, Any]:
+    """The paper's online settings for that task, by their flat names."""
+    return {
+        "total_labels": 60_000 if preset in SUMMARY_PRESETS else 5000,
+        "label_lookahead": 1000,
+        "retrainings": 19,
+        "reward_batch_size": _reward.preset_batch_size(preset),
+    }
 
-    def make_reward(self) -> Reward:
-        settings = self.settings
-        chat = uses_chat(self.tokenizer, settings)
-        self._labeler = Labeler(settings, settings, chat, self.ranks)
-        initial = settings.initial_labels or max(settings.total_labels // 2, 2)
+
+class OnlineReward:
+    """The trainer's reward in a run with a labeler: the latest reward model's scores."""
+
+    def __init__(self, run: Run, settings: OnlineSettings, config: PPOConfig, chat: bool) -> None:
+        self.run, self.settings = run, settings
+        self.judge = Judge(settings.labeling, config, chat, run.ranks.device)
+        self.summary: dict[str, Any] = {"round": -1}  # Of the latest model's training.
+        self._model: Reward | None = None
+        if (folder := run.out / REWARD).exists():
+            try:
+                self.summary = json.loads(read_text(folder / SUMMARY))
+            except json.JSONDecodeError as error:
+                raise UserValueError(f"{folder / SUMMARY} is not valid JSON: {error}") from error
+            source = RewardSource(reward=str(folder))
+            self._model = _reward.named_reward(source, run.ranks.device, config, chat)
+
+    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor | Sequence[float]:
+        assert self._model is not None, "the first `catch_up` trains it"
+        return self._model(prompts, responses)
+
+    def replace(self, model: _reward.RewardModel, summary: dict[str, Any]) -> None:
+        """Makes `model` the latest, here and in the run's folder."""
+        self._model, self.summary = model, summary
+
+        def save() -> None:
+            with replacing(self.run.out / REWARD) as new:
+                export(model.model, model.tokenizer, new / MODEL)
+                (new / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+
+        self.run.ranks.on_main(save)
+
+
+class LabelCollector:
+    """Keeps the labels and the reward model as far along as the trainer's step demands."""
+
+    def __init__(
+        self,
+        reward: OnlineReward,
+        trainer: PPOTrainer,
+        model: Any,
+        tokenizer: Any,
+        prompts: Sequence[str],
+    ) -> None:
+        run, settings, config = reward.run, reward.settings, trainer.config
+        self._reward, self._trainer, self._prompts = reward, trainer, prompts
+        self._settings, self._ranks = settings, run.ranks
         self._schedule = Schedule(
-            initial,
+            settings.initial_labels or max(settings.total_labels // 2, 2),
             settings.total_labels,
-            settings.steps,
+            config.steps,
             settings.label_lookahead,
             settings.retrainings,
         )
-        self._started = False
-        self._summary: dict[str, Any] = {"round": -1}
-        if (self.out / REWARD).exists():
-            self._summary = json.loads((self.out / REWARD / SUMMARY).read_text("utf-8"))
-            self._reward = as_trained(
-                reward_of(str(self.out / REWARD), None, self.ranks.device, settings, chat)
-            )
-        return lambda prompts, responses: self._reward(prompts, responses)
+        run.write_config()  # Labels are about to be kept, and --resume must find them.
+        self._labeler = Labeler(reward.judge, run.out, run.ranks)
+        self._policy = TextSampler(model, tokenizer, config, run.ranks)
+        self._reference = TextSampler(trainer.reference_model, tokenizer, config, run.ranks)
+        self._samples: _reward.Samples | None = None
+        run.ranks.say(f"Collecting labels from {reward.judge.name}.")
 
-    def prepare(self, stop: Stop) -> dict[str, float]:
-        if not self._started:
-            self._start()
-        step = self.trainer.step
-        self._collect(self._schedule.to_request(step), self._schedule.due(step), stop)
-        if not stop() and self._summary["round"] < self._schedule.round(step):
-            self._retrain(self._schedule.round(step), stop)
-        return self.ranks.on_main(self._metrics)
+    def catch_up(self, stop: Stop) -> dict[str, float]:
+        """Gets the labels and the reward model that the next step needs. Returns their metrics."""
+        step, schedule = self._trainer.step, self._schedule
+        self._collect(schedule.to_request(step), schedule.due(step), stop)
+        if not stop() and self._reward.summary["round"] < schedule.round(step):
+            self._retrain(schedule.round(step), stop)
+        return self._ranks.on_main(self._metrics)
+
+    def described(self) -> str:
+        """What the labels came to, for the terminal."""
+        metrics = self._ranks.on_main(self._metrics)
+        by = ", ".join(f"{n} {kind}" for kind in KINDS if (n := metrics[f"labels_{kind}"]))
+        lines = ["", f"Labels by kind of labeler: {by}."]
+        if "win_rate" in metrics:
+            last = min(metrics["validation_queries"], _RUNNING)
+            lines += [
+                f"The policy won {metrics['win_rate']:.0%} of the last {last} validation queries."
+            ]
+        if "agreement" in metrics:
+            text = "Agreement on {repeated_queries} repeated queries: {agreement:.0%}."
+            lines += [text.format(**metrics)]
+        return "\n".join(lines)
 
     def _collect(self, to_ask: int, due: int, stop: Stop) -> None:
+        """Asks until `to_ask` queries are out, and waits until `due` are answered."""
         from tqdm import tqdm
 
-        labeler, quiet = self._labeler, not self.ranks.is_main
+        labeler, quiet = self._labeler, not self._ranks.is_main
         asked = labeler.counts().asked
         with tqdm(
             desc="queries",
@@ -95,104 +181,62 @@ class OnlineRun(Run[Tuning]):
                 if short <= 0:
                     labeler.wait(counts, lambda now: due - now.answered, stop)
 
-    def _start(self) -> None:
-        self.write_config()  # Labels are about to be kept, and --resume must find them.
-        self._labeler.open(self.out)
-        self._policy = Writer(self.trainer._sampler, self.ranks)
-        self._reference = Writer(Sampler(self.trainer._reference, self.tokenizer), self.ranks)
-        self._samples: _fitting.Samples | None = None
-        self._started = True
-        self.say(f"Collecting labels from {self._labeler.name}.")
-
     def _queries(self, first: int, count: int) -> list[Query]:
-        settings, ids = self.settings, range(first, first + count)
+        """New queries, numbered from `first`."""
+        settings, config = self._settings, self._trainer.config
+        ids = range(first, first + count)
         prompts = list(
-            itertools.islice(shuffled(self.prompts, f"{settings.seed} queries", first), count)
+            itertools.islice(shuffled(self._prompts, f"{config.seed} queries", first), count)
         )
 
         def drawn(what: str, id: int, share: float) -> bool:
-            return random.Random(f"{settings.seed} {what} {id}").random() < share
+            return random.Random(f"{config.seed} {what} {id}").random() < share
 
         # Before the first step the policy is the reference, and there is nothing to validate.
-        share = settings.validation_share if self.trainer.step else 0
+        share = settings.validation_share if self._trainer.step else 0
         others = [2 * drawn("validation", id, share) for id in ids]
-        resample = settings.cut_off != "score" if settings.resample is None else settings.resample
+        resample = settings.labeling.resample
+        resample = config.cut_off != "score" if resample is None else resample
 
-        def sampled(writer: Writer, name: str, counts: list[int]) -> list[list[str]]:
+        def sampled(sampler: TextSampler, name: str, counts: list[int]) -> list[list[str]]:
             repeated = [prompt for prompt, n in zip(prompts, counts, strict=True) for _ in range(n)]
-            texts = iter(writer.texts(repeated, f"{name} {first}", resample))
+            texts = iter(sampler.texts(repeated, f"{name} {first}", resample))
             return [list(itertools.islice(texts, n)) for n in counts]
 
         new = sampled(self._policy, "policy", [4 - n for n in others])
         old = sampled(self._reference, "reference", others)
         wanted = [_REPEATS if drawn("repeat", id, settings.repeat_share) else 1 for id in ids]
         return list(
-            map(shuffled_query, ids, prompts, new, old, wanted, itertools.repeat(settings.seed))
+            map(shuffled_query, ids, prompts, new, old, wanted, itertools.repeat(config.seed))
         )
 
     def _retrain(self, round: int, stop: Stop) -> None:
-        settings, ranks, fitting = self.settings, self.ranks, self.settings.fitting()
-        labels = ranks.on_main(lambda: [answer.label() for answer in self._labeler.store.answers()])
-        data = _fitting.Data.of(labels, fitting.held_out, settings.seed)
-        self._samples = self._samples or _fitting.starting_samples(
-            self._reference, self.prompts, fitting.normalization_samples
+        """Trains a new reward model, from the starting model, on all labels so far."""
+        training, config, ranks = self._settings.training, self._trainer.config, self._ranks
+        labels = [answer.label() for answer in self._labeler.answers()]
+        data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
+        self._samples = self._samples or _reward.starting_samples(
+            self._reference, self._prompts, training.normalization_samples
         )
         with ranks.together():
-            reward = RewardModel.untrained(self.model_name, settings, ranks.device, round)
-        if (summary := _fitting.fit(reward, data, self._samples, fitting, ranks, stop)) is None:
-            return
-        self._reward, self._summary = reward, summary | {"round": round, "step": self.trainer.step}
-
-        def save() -> None:
-            with replacing(self.out / REWARD) as new:
-                _models.export(reward.model, reward.tokenizer, new / MODEL)
-                (new / SUMMARY).write_text(json.dumps(self._summary, indent=2) + "\n", "utf-8")
-
-        ranks.on_main(save)
-        self.say(_fitting.described(summary))
+            name = str(self._reward.run.settings.run.model)
+            model = _reward.RewardModel.untrained(name, config, ranks.device, round)
+        if summary := _reward.fit(model, data, self._samples, training, ranks, stop):
+            self._reward.replace(model, summary | {"round": round, "step": self._trainer.step})
+            ranks.say(_reward.described(summary))
 
     def _metrics(self) -> dict[str, float]:
         answers = self._labeler.store.answers()
-        outcomes = _statistics.wins(answers)
-        agreement, repeated = _statistics.agreement(answers)
+        outcomes = _labels.wins(answers)
+        agreement, repeated = _labels.agreement(answers)
         metrics = {
             **{f"labels_{kind}": sum(a.kind == kind for a in answers) for kind in KINDS},
-            "labels_due": self._schedule.due(self.trainer.step),
-            "reward_round": self._summary["round"],
-            "reward_accuracy": self._summary.get("accuracy"),
+            "labels_due": self._schedule.due(self._trainer.step),
+            "reward_round": self._reward.summary["round"],
+            "reward_accuracy": self._reward.summary.get("accuracy"),
             "validation_queries": len(outcomes),
-            "win_rate": _statistics.interval(outcomes[-_RUNNING:])[0] if outcomes else None,
+            "win_rate": _labels.interval(outcomes[-_RUNNING:])[0] if outcomes else None,
             "repeated_queries": repeated,
             "agreement": agreement,
         }
         return {name: value for name, value in metrics.items() if value is not None}
-
-    def work(self) -> int:
-        if signal := super().work():
-            return signal
-        metrics = self.ranks.on_main(self._metrics)
-        by = ", ".join(f"{n} {kind}" for kind in KINDS if (n := metrics[f"labels_{kind}"]))
-        self.say(f"\nLabels by kind of labeler: {by}.")
-        if "win_rate" in metrics:
-            last = min(metrics["validation_queries"], _RUNNING)
-            self.say(
-                f"The policy won {metrics['win_rate']:.0%} of the last {last} validation queries."
-            )
-        if "agreement" in metrics:
-            self.say(
-                "Agreement on {repeated_queries} repeated queries: {agreement:.0%}.".format(
-                    **metrics
-                )
-            )
-        return 0
-
-
-def run_of(settings: Tuning) -> Run[Any]:
-    if settings.labeler:
-        return OnlineRun(settings)
-    # Or a forgotten --labeler would quietly train on the default reward.
-    usual = _options.built(Tuning, {"preset": settings.preset})
-    for name in sorted(Tuning.__dataclass_fields__.keys() - Training.__dataclass_fields__.keys()):
-        if getattr(settings, name) != getattr(usual, name):
-            raise ValueError(f"{name} needs --labeler")
-    return FixedRun(Training._among(dataclasses.asdict(settings)))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rlhf_ext import masked_reduce
-from rlhf_ext.train._ranks import Ranks
-from rlhf_ext.train._sampling import Sample
+from rlhf_ext._lm import Sample
+from rlhf_ext._runs import Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,11 @@ class Rollout:
     advantages: Tensor  # Before whitening.
     returns: Tensor
     _sample: Sample
+
+    @property
+    def final_values(self) -> Tensor:
+        """The critic's value after the last token. It is valid where `stops` is "length"."""
+        return self._sample.final_values
 
 
 def describe(rollout: Rollout, ranks: Ranks) -> tuple[int, int, dict[str, float]]:

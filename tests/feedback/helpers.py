@@ -2,7 +2,7 @@ import json
 import random
 from pathlib import Path
 
-from rlhf_ext.feedback._store import Query, Store
+from rlhf_ext.feedback._labels import Query, Store
 from tests.train import toys
 
 asked = []

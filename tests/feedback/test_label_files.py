@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from rlhf_ext.feedback._label_files import read_labels
-from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of, held_out_rows
+from rlhf_ext._data import held_out_rows
+from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of, read_labels
 
 
 def read(tmp_path, name, content):

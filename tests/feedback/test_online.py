@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from rlhf_ext._cli import main
+from rlhf_ext._lm import Classifier
+from rlhf_ext._settings import ComputeSettings
 from rlhf_ext.feedback import _labelers, _online
+from rlhf_ext.feedback._labels import Store
 from rlhf_ext.feedback._schedule import Schedule
-from rlhf_ext.feedback._store import Store
-from rlhf_ext.train._classifier import Classifier
-from rlhf_ext.train._config import Computing
 from tests.feedback import helpers
 from tests.feedback.helpers import summary_of
+from tests.launching import run_command
 from tests.train import toys
-from tests.train.launching import run_command
 from tests.train.toys import metrics_of
 
 PICK = "--labeler=tests.feedback.helpers:pick"
@@ -79,7 +79,7 @@ def test_offline_with_the_mock(online, tmp_path):
         (20, 0)
     }
 
-    judge = Classifier.named("judge", "cpu", Computing(), None, False)
+    judge = Classifier.named("judge", "cpu", ComputeSettings(), None, False)
     for answer in Store(Path("run")).answers():
         scores = judge([answer.query.prompt] * 4, answer.query.responses)
         assert scores[answer.best] == pytest.approx(scores.max().item(), abs=1e-5)

@@ -11,9 +11,8 @@ import pytest
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
-from rlhf_ext.feedback import _store
-from rlhf_ext.feedback._page import create_app, name_of, token_for
-from rlhf_ext.feedback._store import Counts, Query, Store
+from rlhf_ext.feedback._labels import Counts, Query, Store, _store
+from rlhf_ext.feedback._page._server import create_app, name_of, token_for
 from tests.browser import chromium
 from tests.feedback.helpers import store_of
 

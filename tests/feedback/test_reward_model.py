@@ -11,14 +11,14 @@ from transformers import AutoModelForSequenceClassification
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
-from rlhf_ext.feedback import _fitting, load_reward
-from rlhf_ext.feedback._reward_model import RewardModel
+from rlhf_ext._runs import Adam
+from rlhf_ext.feedback import load_reward
+from rlhf_ext.feedback._reward import RewardModel, _fitting
 from rlhf_ext.train import PPOConfig
-from rlhf_ext.train._adam import Adam
 from tests.batches import assert_is, assert_within
 from tests.feedback.helpers import preferences, summary_of, write_rows
+from tests.launching import run_command
 from tests.train import toys
-from tests.train.launching import run_command
 from tests.train.toys import metrics_of
 
 FLAGS = [
@@ -156,9 +156,9 @@ def test_bad_labels_leave_the_folder_free(fit, capsys):
 def test_the_papers_ids_are_gpt2s_whatever_the_model(fit, monkeypatch):
     row = {"query": [464, 3797, 50259], "sample0": [922, 13], "sample1": [2089, 50259], "best": 0}
     Path("paper.json").write_text(json.dumps([row]))
-    seen, of = [], _fitting.Data.of
+    seen, of = [], _fitting.SplitLabels.of
     monkeypatch.setattr(
-        _fitting.Data, "of", lambda labels, *rest: seen.extend(labels) or of(labels, *rest)
+        _fitting.SplitLabels, "of", lambda labels, *rest: seen.extend(labels) or of(labels, *rest)
     )
     assert fit("--labels=paper.json") == 0
     assert (seen[0].prompt, seen[0].responses) == ("The cat", (" good.", " bad"))

@@ -8,7 +8,7 @@ import torch
 import rlhf_ext
 from rlhf_ext import _backend
 from rlhf_ext._cli import main
-from rlhf_ext.train._prompts import OPENINGS, read_prompts
+from rlhf_ext._data import OPENINGS, read_prompts
 
 home = Path(rlhf_ext.__file__).parent
 assert not (home.parent / "setup.py").exists(), f"{home} is a checkout"

@@ -17,10 +17,10 @@ def critic_by_position(trainer, values):
         seen["positions"] = kwargs["position_ids"]
 
     def answer(_, __, output):
-        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]].unsqueeze(-1)
+        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]]
 
     trainer._policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
-    trainer._policy.value_head.register_forward_hook(answer)
+    trainer._critic.register_forward_hook(answer)
 
 
 def test_padding_that_is_eos_and_the_reasons_for_stopping(monkeypatch):
@@ -94,7 +94,9 @@ def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
     rollout = trainer.rollout(["the the"])
     assert_is(rollout.advantages, [[0.8, 0.7]])
-    assert_is(trainer._policy(rollout._sample.episodes)[1], [[0.2, 0.3]])
+    assert_is(
+        trainer._critic(trainer._policy.forward(rollout._sample.episodes).hidden), [[0.2, 0.3]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ def test_the_user_is_told_when_nothing_ends(monkeypatch):
 
 def test_left_padding_changes_nothing(monkeypatch):
     trainer = trainer_of(toys.model(spread=0.5), max_response_tokens=3)
-    torch.nn.init.normal_(trainer._policy.value_head.weight)
+    torch.nn.init.normal_(trainer._critic.weight)
     script_samples(monkeypatch, [[GOOD, BAD, GOOD]])
     alone = trainer.rollout(["cat"])
     script_samples(monkeypatch, [[GOOD, BAD, GOOD], [A, EOS, A]])
@@ -154,7 +156,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(
     trainer = trainer_of(model, temperature=0.7)
     assert trainer._policy.head_is_linear == linear
     rollout = trainer.rollout(["cat", "the bad dog"])
-    recomputed = trainer._policy(rollout._sample.episodes)[0][0]
+    recomputed = trainer._policy.forward(rollout._sample.episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
     expected = logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]]
     assert_within(rollout.logprobs[0], expected.detach(), 1e-5)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rlhf_ext._cli import main
+from tests.launching import launch
 from tests.train import one_update, toys
-from tests.train.launching import launch
 from tests.train.toys import PROMPTS, trainer_of
 
 

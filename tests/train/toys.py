@@ -1,4 +1,4 @@
-"""Models small enough to build in a test, with no download."""
+"""Models small enough to build in a test. The stored run in tests/formats names this module."""
 
 import json
 import random
@@ -15,7 +15,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rlhf_ext.train import PPOConfig, PPOTrainer, _sampling
+from rlhf_ext._lm import _sampling
+from rlhf_ext.train import PPOConfig, PPOTrainer
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
@@ -80,7 +81,7 @@ def trainer_of(start=None, reward=goodness, **settings):
 
 
 def weights_of(trainer):
-    return {name: weight.detach().clone() for name, weight in trainer._policy.named_parameters()}
+    return {name: weight.detach().clone() for name, weight in trainer._adam.weights.items()}
 
 
 def noisy(prompts, responses):

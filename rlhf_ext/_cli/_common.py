@@ -1,0 +1,83 @@
+"""What the commands share: adding one to the parser, and starting one that runs a model."""
+
+import argparse
+import importlib.util
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import default_model
+from rlhf_ext._runs import CONFIG, Ranks, saved_settings
+from rlhf_ext._settings import CommandSettings, add_flags, check_continues, flattened, given_values
+
+_C = TypeVar("_C", bound=CommandSettings)
+Commands = Any  # What `add_subparsers` returns.
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
+) -> argparse.ArgumentParser:
+    """Adds a subcommand, and returns its parser."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def require(extra: str, *modules: str) -> None:
+    """Refuses to go on without the trainer's packages and `modules`, which `extra` installs."""
+    for module in ("transformers", "accelerate", "tomlkit", *modules):
+        if importlib.util.find_spec(module) is None:
+            raise UserValueError(
+                f"this needs {module}: in the checkout, run pip install '.[{extra}]'"
+            )
+
+
+def add_model_command(
+    commands: Commands,
+    kind: type[_C],
+    work: Callable[[_C, Ranks], int],
+    summary: str,
+    extra: str = "feedback",
+    completed: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> None:
+    """Adds a command that has settings and a run's folder.
+
+    `work` returns the signal that stopped it, or 0. `completed` may add to what the user gave.
+    """
+
+    def run(args: argparse.Namespace) -> int:
+        require(extra)
+        return _execute(work, _settings_of(kind, completed(given_values(kind, args))))
+
+    add_flags(add_command(commands, kind.command, run, summary), kind)
+
+
+def _settings_of(kind: type[_C], given: dict[str, Any]) -> _C:
+    """The settings of a run. When resuming, what the user did not give comes from its own file."""
+    out = Path(given["out"])
+    resumes = given.get("resume") and (out / CONFIG).exists()
+    saved = saved_settings(kind, out) if resumes else {}
+    values = saved | given
+    settings = kind.of(values | {"model": values.get("model") or default_model()})
+    if resumes:
+        check_continues(settings, flattened(kind.of(saved)))
+    return settings
+
+
+def _execute(work: Callable[[_C, Ranks], int], settings: _C) -> int:
+    """Runs `work` in this process, and returns the exit status."""
+    ranks = Ranks()
+    with warnings.catch_warnings():
+        if not ranks.is_main:
+            warnings.simplefilter("ignore")
+        try:
+            signal = work(settings, ranks)
+        except BaseException as error:
+            if not ranks.all_raised(error):
+                ranks.abandon()
+            raise
+    if signal:
+        ranks.say("Stopped. To go on, add --resume.")
+    return signal and 128 + signal

@@ -1,0 +1,196 @@
+"""`rlhf-ext evaluate`: compares one model with another."""
+
+import dataclasses
+import importlib.util
+import itertools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext import _data, _lm, _runs
+from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._train import TrainSettings
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs import MODEL, Ranks
+from rlhf_ext._settings import (
+    STOP_AT_SENTENCE_ENDS,
+    SUMMARY_PRESETS,
+    CommandSettings,
+    PromptSource,
+    RewardSource,
+    SamplingSettings,
+    group,
+    setting,
+    settings_in,
+    task_of,
+)
+from rlhf_ext.feedback import _evaluation, _labelers, _labels, _online, _reward
+
+_SIDES = ("model", "against")
+_SAMPLES = "samples.jsonl"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(CommandSettings):
+    """The comparison."""
+
+    command = "evaluate"
+
+    against: str | None = setting(
+        None,
+        "the model to compare with, which is also the KL's reference (default: as for --model)",
+        metavar="M",
+    )
+    from_run: str | None = setting(
+        None,
+        "take both models, the task, the labeler and the held-out prompts from this run of `train`",
+        metavar="RUN",
+    )
+    held_out_only: bool | None = setting(
+        None,
+        "use only the prompts that `train` holds out, with this seed or the run's "
+        "(default: unless --prompts is given)",
+    )
+    queries: int = setting(
+        256, "the number of comparisons, each of two responses from each model", low=1
+    )
+    answers: int = setting(
+        1, "the number of different people who answer each query", low=1, may_change=True
+    )
+    frontier_prompts: int = setting(
+        16,
+        "the number of prompts from which the best possible score for each KL is estimated. 0 "
+        "leaves that out",
+        low=0,
+    )
+    frontier_samples: int = setting(
+        64, "the number of the other model's responses to each of those prompts", low=2
+    )
+    summaries: bool = setting(False, "report ROUGE, the lead-3 baseline and copying")
+    completion_column: str | None = setting(
+        None, "the column that holds the true summaries, if it has an unusual name"
+    )
+    source: PromptSource = group()
+    reward: RewardSource = group()
+    labeling: _labelers.LabelerSettings = group()
+    sampling: SamplingSettings = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+
+    @classmethod
+    def preset_values(cls, name: str) -> Mapping[str, Any]:
+        return task_of(name) | {"summaries": name in SUMMARY_PRESETS}
+
+
+def add_to(commands: Commands) -> None:
+    summary = "compare two models by win rate, score and KL, or by their summaries"
+    add_model_command(commands, EvaluateSettings, evaluate, summary, completed=_with_run)
+
+
+def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    sampling, labeling = settings.sampling, settings.labeling
+    names = str(settings.run.model), settings.against or _lm.default_model()
+    with ranks.together():
+        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
+        true_summaries = _true_summaries(settings)
+
+    with _runs.claimed(settings, ranks, [_labels.STORE_FILE, _SAMPLES]) as run:
+        if run.is_finished():
+            return 0
+        with ranks.together():
+            pair = _evaluation.ModelPair(names, sampling, ranks)
+            chat, reward, judge = pair.text.chat, None, None
+            # Sentiment, the default of both, is no measure of a summary.
+            if settings.reward.reward or not settings.summaries:
+                reward = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
+            if labeling.labeler or not settings.summaries:
+                judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
+            run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+        usable = _usable_prompts(settings, all_prompts, ranks)
+        pair.text.check(usable)
+
+        # A query has two samples of each model. No text is summarised in two queries.
+        count = min(settings.queries, len(usable)) if settings.summaries else settings.queries
+        prompts = list(itertools.islice(_data.shuffled(usable, sampling.seed), count))
+        twice = [prompt for prompt in prompts for _ in range(2)]
+        ranks.say(f"Sampling {len(twice)} responses of each model.")
+        sampled = [pair.sample(side, twice, "evaluation") for side in range(2)]
+        texts = [[one.text for one in some] for some in sampled]
+
+        summary: dict[str, Any] = {"prompts": len(set(prompts)), "samples": len(twice)}
+        if reward:
+            summary["reward"] = settings.reward.reward or _lm.SENTIMENT
+        for side, name, some, own in zip(_SIDES, names, sampled, texts, strict=True):
+            summary[side] = {"name": name, **pair.measures(twice, some, reward)}
+            if settings.summaries:
+                summary[side] |= _evaluation.summary_measures(twice, own, true_summaries)
+        if settings.summaries:
+            lead = _evaluation.lead_3(prompts, pair.text, sampling)
+            summary["lead_3"] = _evaluation.summary_measures(prompts, lead, true_summaries)
+        if reward and pair.share_tokens and settings.frontier_prompts:
+            few = list(dict.fromkeys(prompts))[: settings.frontier_prompts]
+            summary["frontier"] = _evaluation.frontier(pair, reward, few, settings.frontier_samples)
+
+        run.write_config()
+        rows = (
+            dict(zip(("prompt", *_SIDES), r, strict=True)) for r in zip(twice, *texts, strict=True)
+        )
+        run.write(_SAMPLES, "".join(json.dumps(row) + "\n" for row in rows))
+        if judge:
+            labeler = _labelers.Labeler(judge, run.out, ranks)
+            if labeler.counts().made == 0:
+                labeler.ask(pair.queries(twice, sampled, bool(labeling.resample)))
+            if signal := labeler.finish_all(settings.answers):
+                return signal
+            summary["win_rate"] = _evaluation.win_rate(labeler.answers(), judge.name)
+        run.write_summary(summary)
+    ranks.say(_evaluation.printed(summary))
+    return 0
+
+
+def _with_run(given: dict[str, Any]) -> dict[str, Any]:
+    """What the user gave, over what `from_run` stands for."""
+    if not given.get("from_run"):
+        return given
+    run = Path(given["from_run"])
+    saved = _runs.saved_settings(TrainSettings, run)
+    shared = [*settings_in(SamplingSettings), *settings_in(RewardSource)]
+    shared += [] if "prompts" in given else settings_in(PromptSource)
+    shared += ["preset", "labeler", "labeler_label"]
+    taken = {name: saved[name] for name in shared if name in saved}
+    models = {"model": str(run / MODEL), "against": saved["model"]}
+    if (labeler := saved.get("labeler", "mock")) != "mock" and "reward" not in given:
+        # The labeler's own scores if it has any, and else what was learned from it.
+        if labeler == "people" or _runs.names_function(labeler):
+            taken["reward"] = str(run.resolve() / _online.REWARD)
+        else:
+            taken |= {"reward": labeler, "reward_label": saved.get("labeler_label")}
+    return taken | models | {"held_out_only": "prompts" not in given} | given
+
+
+def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
+    """Each prompt's true summary. Empty if none are wanted, or the file has none."""
+    source = settings.source
+    if not settings.summaries:
+        return {}
+    if source.prompts is None:
+        raise UserValueError("summaries need --prompts: the texts to summarise")
+    if not _data.is_table(path := Path(source.prompts)):
+        return {}
+    pairs = _data.read_completions(path, source.prompt_column, settings.completion_column, False)
+    if pairs and importlib.util.find_spec("rouge_score") is None:
+        raise UserValueError(
+            "ROUGE needs rouge-score: in the checkout, run pip install '.[feedback]'"
+        )
+    return dict(pairs)
+
+
+def _usable_prompts(settings: EvaluateSettings, prompts: list[str], ranks: Ranks) -> list[str]:
+    """All the prompts, or only those that training holds out."""
+    only = settings.held_out_only
+    if not (settings.source.prompts is None if only is None else only):
+        return prompts
+    run = _runs.saved_settings(TrainSettings, Path(settings.from_run)) if settings.from_run else {}
+    if not (held_out := _data.hold_out(prompts, run.get("seed", settings.sampling.seed))[1]):
+        ranks.say("The prompts are too few for any to be held out: using all of them.")
+    return held_out or prompts

@@ -1,0 +1,33 @@
+"""`rlhf-ext label`: serves the labelling page, or exports a run's labels."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rlhf_ext._cli._common import Commands, add_command, require
+from rlhf_ext.feedback import _labels
+
+
+def add_to(commands: Commands) -> None:
+    summary = "serve the page on which people label a run's queries"
+    add = add_command(commands, "label", label, summary).add_argument
+    add("folder", type=Path, metavar="DIR", help="the folder of a run with --labeler people")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="the port, or 0 for any (default: %(default)s)")
+    add(
+        "--token",
+        default=os.environ.get("RLHF_EXT_TOKEN"),
+        help="a secret that labelers must have (default: RLHF_EXT_TOKEN; if that is unset, none "
+        "on loopback and a random one elsewhere)",
+    )
+    add("--export", type=Path, metavar="FILE", help="write the labels as JSONL, and serve no page")
+
+
+def label(args: argparse.Namespace) -> None:
+    if args.export:
+        print(f"Wrote {_labels.export(args.folder, args.export)} labels to {args.export}")
+        return
+    require("feedback", "flask", "waitress")
+    from rlhf_ext.feedback._page import serve
+
+    serve(args.folder, args.host, args.port, args.token)

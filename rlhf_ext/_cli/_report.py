@@ -1,0 +1,21 @@
+"""`rlhf-ext report`: writes an HTML page about runs."""
+
+import argparse
+from pathlib import Path
+
+from rlhf_ext._cli._common import Commands, add_command, require
+
+
+def add_to(commands: Commands) -> None:
+    summary = "write one HTML page about one run or several"
+    add = add_command(commands, "report", report, summary).add_argument
+    add("runs", type=Path, nargs="+", metavar="DIR", help="the folder of a run of `train`")
+    help = "the page to write (default: report.html in the first DIR)"
+    add("--out", type=Path, metavar="FILE", help=help)
+
+
+def report(args: argparse.Namespace) -> None:
+    require("train", "matplotlib")
+    from rlhf_ext._report import write_report
+
+    print(f"Wrote {write_report(args.runs, args.out)}")

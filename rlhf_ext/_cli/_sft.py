@@ -1,0 +1,122 @@
+"""`rlhf-ext sft`: supervised fine-tuning on prompts and completions, or on a book."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext import _data, _lm, _runs
+from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs import MODEL, Ranks
+from rlhf_ext._settings import (
+    CommandSettings,
+    ComputeSettings,
+    PromptFormat,
+    SamplingSettings,
+    group,
+    setting,
+    settings_in,
+    task_of,
+)
+
+_CHECKPOINTS = "checkpoints"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftSettings(CommandSettings):
+    """The data."""
+
+    command = "sft"
+    ignored = tuple(settings_in(SamplingSettings))
+
+    data: str = setting(
+        "",
+        "the file to learn from: rows of prompts and completions, or a book (required)",
+        may_change=True,
+        metavar="FILE",
+    )
+    prompt_column: str | None = setting(
+        None, "the column that holds the prompts, if it has an unusual name"
+    )
+    completion_column: str | None = setting(
+        None, "the column that holds the completions, if it has an unusual name"
+    )
+    held_out: float = setting(
+        0.1, "the share of the data that is kept for the validation loss", low=0, high=0.9
+    )
+    block_tokens: int = setting(256, "the number of tokens in an example cut from a book", low=2)
+    training: _lm.SupervisedSettings = group()
+    format: PromptFormat = group(
+        max_response_tokens=setting(
+            256,
+            "the most tokens of a completion, and at most half the model's context. A longer one "
+            "keeps its start",
+            low=1,
+        )
+    )
+    compute: ComputeSettings = group()
+
+    @classmethod
+    def preset_values(cls, name: str) -> Mapping[str, Any]:
+        return task_of(name)
+
+
+def add_to(commands: Commands) -> None:
+    summary = "fine-tune on prompts and completions, or on a book"
+    add_model_command(commands, SftSettings, sft, summary)
+
+
+def sft(settings: SftSettings, ranks: Ranks) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    name, path = str(settings.run.model), Path(settings.data)
+    if not settings.data:
+        raise UserValueError("--data is required: prompts with completions, or a book")
+    with ranks.together():
+        columns = settings.prompt_column, settings.completion_column
+        pairs = _data.read_completions(path, *columns) if _data.is_table(path) else []
+        book = "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path)))
+
+    with _runs.claimed(settings, ranks, [_CHECKPOINTS]) as run:
+        run.check_same("data", pairs or [book])
+        if run.is_finished():
+            return 0
+        with ranks.together():
+            model, tokenizer = _lm.load_causal_lm(name, ranks.device)
+            if pairs:
+                examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
+                prompts = (prompt for prompt, _ in pairs)
+                held = _data.held_out_rows(prompts, settings.held_out, settings.compute.seed)
+            else:
+                if not (
+                    examples := _lm.book_examples(book, model, tokenizer, settings.block_tokens)
+                ):
+                    raise UserValueError(f"{path} holds no text to learn from")
+                # The book's end: blocks between the others would share their scenes.
+                kept = max(math.floor(len(examples) * (1 - settings.held_out)), 1)
+                held = set(range(kept, len(examples)))
+        training = [example for row, example in enumerate(examples) if row not in held]
+        validation = [examples[row] for row in sorted(held)]
+
+        ranks.say(f"Fine-tuning {name} on {len(training)} examples.")
+        folder = run.out / _CHECKPOINTS
+        with _runs.stop_requests(ranks) as stop:
+            trainer = _lm.SupervisedTrainer(
+                model, training, settings.training, settings.compute, folder, ranks, stop
+            )
+            run.write_config()
+            before = trainer.loss(validation)
+            trainer.train()
+            if signal := stop():
+                return signal
+            after = trainer.loss(validation)
+            ranks.on_main(lambda: _lm.export(model, tokenizer, run.out / MODEL))
+            sizes = {"examples": len(examples), "held_out": len(validation)}
+            run.write_summary({**sizes, "validation_loss_before": before, "validation_loss": after})
+            ranks.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if validation:
+        ranks.say(f"Validation loss, in nats a token: {before:.3f} before, {after:.3f} after.")
+    ranks.say(f"To start RL from it: rlhf-ext train --model {run.out}")
+    return 0

@@ -1,0 +1,185 @@
+"""`rlhf-ext train`: a whole PPO run, from loading the models to saving the result."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext import _data, _lm, _runs
+from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._train_outputs import Outputs, seed_all
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
+from rlhf_ext._settings import (
+    PRESETS,
+    STOP_AT_SENTENCE_ENDS,
+    CommandSettings,
+    PromptSource,
+    RewardSource,
+    flattened,
+    group,
+    setting,
+)
+from rlhf_ext.feedback import _online, _reward
+from rlhf_ext.train import PPOConfig, PPOTrainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(CommandSettings):
+    """Checkpoints and logs."""
+
+    command = "train"
+
+    source: PromptSource = group()
+    reward: RewardSource = group()
+    ppo: PPOConfig = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+    save_every: int = setting(50, "the number of steps between checkpoints", low=1, may_change=True)
+    eval_episodes: int = setting(
+        192,
+        "the number of responses to held-out prompts that are sampled before and after training",
+        low=0,
+        may_change=True,
+    )
+    log_with: tuple[str, ...] = setting(
+        (), "the trackers to send the metrics to", choices=("tensorboard", "wandb"), may_change=True
+    )
+    online: _online.OnlineSettings = group()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.online.labeling.labeler and self.reward.reward:
+            raise UserValueError("give --labeler or --reward, not both: the labels make the reward")
+
+    @classmethod
+    def preset_values(cls, name: str) -> Mapping[str, Any]:
+        return PRESETS[name] | _online.preset_values(name)
+
+    def in_use(self) -> dict[str, Any]:
+        unused = {} if self.online.labeling.labeler else flattened(self.online)
+        return {name: value for name, value in flattened(self).items() if name not in unused}
+
+
+def add_to(commands: Commands) -> None:
+    summary = "tune a language model with PPO; by default, to write positive sentences"
+    add_model_command(commands, TrainSettings, train, summary, extra="train")
+
+
+def train(settings: TrainSettings, ranks: Ranks) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    config, name, labeling = settings.ppo, str(settings.run.model), settings.online.labeling
+    # Everything that can be refused quickly comes before the slow imports and downloads.
+    with ranks.together():
+        _check_no_forgotten_labeler(settings)
+        _runs.check_trackers_installed(settings.log_with)
+        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
+        if settings.reward.reward and _runs.names_function(settings.reward.reward):
+            _runs.import_function(settings.reward.reward)
+
+    with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
+        saved_step = ranks.on_main(lambda: _saved_step(run.out, config))
+        with ranks.together():
+            ranks.say(f"Training {name} on {ranks.device.type}.")
+            seed_all(config, 0, ranks)
+            model, tokenizer = _lm.load_causal_lm(name, ranks.device)
+            run.check_same("prompts", all_prompts := read_prompts(tokenizer))
+            prompts, held_out = _data.hold_out(all_prompts, config.seed)
+            chat, online = _lm.uses_chat(tokenizer, config), None
+            if labeling.labeler:
+                online = _online.OnlineReward(run, settings.online, config, chat)
+            reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
+
+        trainer = PPOTrainer(model, tokenizer, reward, config)
+        _lm.TextCodec(model, tokenizer, config).check(all_prompts)
+        if saved_step:
+            trainer.load(run.out / CHECKPOINT)
+            ranks.say(f"Resuming after step {trainer.step}.")
+        elif settings.run.resume:
+            ranks.say(f"{run.out} has no checkpoint: starting from the beginning.")
+
+        outputs = Outputs(run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes)
+        with _runs.stop_requests(ranks) as stop:
+            batches = _runs.batches(prompts, config.batch_size, config.seed, trainer.step, ranks)
+            labels = online and _online.LabelCollector(online, trainer, model, tokenizer, prompts)
+
+            def prepare() -> dict[str, float]:
+                """Collects the labels that the next step needs. Returns their metrics."""
+                return labels.catch_up(stop) if labels else {}
+
+            prepare()
+            if not stop():
+                outputs.begin()
+                _take_steps(settings, run, trainer, batches, prepare, outputs, stop)
+            if signal := stop():
+                return signal
+        outputs.finish()
+        if labels:
+            ranks.say(labels.described())
+    return 0
+
+
+def _check_no_forgotten_labeler(settings: TrainSettings) -> None:
+    """Refuses settings for labels with no labeler, which would train on the default reward."""
+    if settings.online.labeling.labeler:
+        return
+    usual = flattened(TrainSettings.of({"preset": settings.run.preset}).online)
+    for name, value in sorted(flattened(settings.online).items()):
+        if value != usual[name]:
+            raise UserValueError(f"{name} needs --labeler")
+
+
+def _saved_step(out: Path, config: PPOConfig) -> int:
+    """The step of the folder's checkpoint, or 0 if there is none."""
+    step = _runs.checkpoint_step(out / CHECKPOINT) if (out / CHECKPOINT).exists() else 0
+    if not step and (out / MODEL).exists():
+        raise UserValueError(f"{out} has a trained model but no {CHECKPOINT} to resume from")
+    if step > config.steps:
+        raise UserValueError(f"steps must be at least the {step} taken, got {config.steps}")
+    return step
+
+
+def _take_steps(
+    settings: TrainSettings,
+    run: Run,
+    trainer: PPOTrainer,
+    batches: Iterator[Sequence[str]],
+    prepare: Callable[[], dict[str, float]],
+    outputs: Outputs,
+    stop: Stop,
+) -> None:
+    """Trains until the last step, a signal or an error, and then saves the last whole step."""
+    from tqdm import tqdm
+
+    config, ranks = settings.ppo, run.ranks
+    with _runs.metrics_log(run, settings.log_with, trainer.step) as log:
+        logged_step, latest = trainer.step, None
+        try:
+            with tqdm(
+                initial=trainer.step, total=config.steps, unit="step", disable=not ranks.is_main
+            ) as bar:
+                while trainer.step < config.steps:
+                    label_metrics = prepare()
+                    if stop():
+                        break
+                    start = time.perf_counter()
+                    seed_all(config, trainer.step + 1, ranks)
+                    rollout = trainer.rollout(next(batches))
+                    if stop():  # A launcher does not wait long.
+                        break
+                    metrics = trainer.update(rollout) | label_metrics
+                    log(metrics | {"seconds": round(time.perf_counter() - start, 3)})
+                    logged_step, latest = trainer.step, rollout
+
+                    progress = "score {score:.2f}, KL {kl:.2f}".format(**metrics)
+                    bar.set_postfix_str(progress, refresh=False)
+                    bar.update()
+                    if trainer.step % settings.save_every == 0:
+                        outputs.save(latest)
+        except BaseException as error:
+            # The last step is worth having if it is still whole, but the cause matters more.
+            if ranks.all_raised(error) and trainer.can_save and trainer.step == logged_step:
+                with contextlib.suppress(OSError):
+                    outputs.save(latest, with_model=True)
+            raise
+        outputs.save(latest, with_model=True)

@@ -1,0 +1,157 @@
+"""What `rlhf-ext train` leaves behind: checkpoints, the model, and responses for people to read."""
+
+import itertools
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf_ext._lm import export
+from rlhf_ext._runs import (
+    AFTER,
+    BEFORE,
+    CHECKPOINT,
+    KEPT_RESPONSES,
+    MODEL,
+    Ranks,
+    Response,
+    Run,
+    read_samples,
+    write_samples,
+)
+from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
+
+_PRINTED = 6
+
+
+def seed_all(config: PPOConfig, step: int, ranks: Ranks) -> None:
+    """Seeds the global generators, so that a reward that uses them repeats in a resumed run."""
+    from transformers import set_seed
+
+    set_seed(random.Random(f"{config.seed} {step} {ranks.index}").getrandbits(32))
+
+
+class Outputs:
+    """Writes a run's checkpoints, model and samples. All ranks call its methods."""
+
+    def __init__(
+        self,
+        run: Run,
+        trainer: PPOTrainer,
+        model: Any,
+        tokenizer: Any,
+        prompts: Sequence[str],
+        held_out: Sequence[str],
+        episodes: int,
+    ) -> None:
+        self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
+        self._prompts, self._episodes = held_out or prompts, episodes
+        self._source = f"{len(held_out)} prompts held out" if held_out else "the training prompts"
+        self._saved_step = trainer.step
+
+    def begin(self) -> None:
+        """Saves the settings, and in a new run the untrained model's responses."""
+        # Sampling comes first: a reward that fails on these leaves the folder free.
+        before = self._sample_held_out() if self._trainer.step == 0 else []
+        self._run.write_config()
+        self._keep(BEFORE, before, self._source)
+
+    def save(self, latest: Rollout | None, with_model: bool = False) -> None:
+        """Saves the step that trained on `latest`, if that is new."""
+        out, ranks, step = self._run.out, self._run.ranks, self._trainer.step
+        if latest is not None and step != self._saved_step:
+            self._trainer.save(out / CHECKPOINT, rewind=True)
+            self._saved_step = step
+            self._keep(AFTER, self._responses(latest), f"the prompts of step {step}")
+        if step and with_model:
+            ranks.on_main(lambda: export(self._model, self._tokenizer, out / MODEL))
+            ranks.say(f"The model after step {step} is in {out / MODEL}.")
+
+    def finish(self) -> None:
+        """Saves the trained model's responses, and prints some beside the untrained one's."""
+        self._keep(AFTER, self._sample_held_out(), self._source)
+        if self._run.ranks.is_main and self._episodes:
+            before, after = (read_samples(self._run.out / name) for name in (BEFORE, AFTER))
+            if before and after:
+                _show(before, after)
+
+    def _responses(self, rollout: Rollout) -> list[Response]:
+        return self._run.ranks.joined(responses_of(rollout, self._tokenizer, self._trainer.config))
+
+    def _sample_held_out(self) -> list[Response]:
+        trainer, ranks = self._trainer, self._run.ranks
+        seed_all(trainer.config, trainer.step, ranks)
+        endless, left = itertools.cycle(self._prompts), self._episodes
+        responses: list[Response] = []
+        while left > 0:
+            size = max(min(left, trainer.config.batch_size), ranks.count)
+            prompts = ranks.share(list(itertools.islice(endless, size)))
+            responses += self._responses(trainer.rollout(prompts))
+            left -= size
+        return responses
+
+    def _keep(self, name: str, responses: list[Response], source: str) -> None:
+        config, path = self._trainer.config, self._run.out / name
+        facts = {"step": self._trainer.step, "source": source}
+        facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
+        if responses:
+            self._run.ranks.on_main(lambda: write_samples(path, responses, **facts))
+
+
+def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Response]:
+    """A rollout as plain data. The first few responses have all that the report's `gae` needs."""
+    responses = []
+    for row, length in enumerate(rollout.mask.sum(-1).tolist()):
+        cut_off = rollout.stops[row] == "length"
+        response: Response = {
+            "prompt": rollout.prompts[row],
+            "response": rollout.responses[row],
+            "score": rollout.scores[row].item(),
+            # Before training it is rounding error, which would be shown as -0.0.
+            "kl": round(rollout.kl[row].item(), 3) or 0.0,
+            "cut_off": cut_off,
+        }
+        if row < KEPT_RESPONSES:
+            bootstrapped = cut_off and config.cut_off == "bootstrap"
+            first, *rest = _pieces(tokenizer, rollout.tokens[row, :length].tolist())
+            lost_space = response["response"].startswith(" ") and not first.startswith(" ")
+            response |= {
+                "tokens": [" " * (lost_space and bool(first)) + first, *rest],
+                "rewards": rollout.rewards[row, :length].tolist(),
+                "values": rollout.values[row, :length].tolist(),
+                "bootstrap_value": rollout.final_values[row].item() if bootstrapped else None,
+            }
+        responses.append(response)
+    return responses
+
+
+def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
+    """What each token adds to the text. Decoded alone it might lose a space, or half a letter."""
+    pieces, known = [], 0
+    for count in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
+        text = text if count == len(ids) else text.rstrip("\ufffd")
+        pieces.append(text[known:])
+        known = max(known, len(text))
+    return pieces
+
+
+def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for old, new in zip(before["responses"][:_PRINTED], after["responses"], strict=False):
+        print(f"\n{printable(old['prompt'])[-200:]} ...")
+        for label, response in (("before", old), ("after", new)):
+            text = printable(response["response"]) + " [cut off]" * response["cut_off"]
+            print(f"  {label:<6} {response['score']:+5.1f}  {text}")
+
+    print(f"\n{after['count']} responses to {after['source']}:")
+    print("          positive   score     KL   cut off")
+    for label, all_ in (("before", before), ("after", after)):
+        figures = "{positive:9.0%} {score:+7.2f} {kl:6.2f} {cut_off:9.0%}".format(**all_)
+        print(f"  {label:<6} {figures}")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal cannot show or would obey."""
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)

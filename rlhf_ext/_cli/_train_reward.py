@@ -1,0 +1,98 @@
+"""`rlhf-ext train-reward`: trains a reward model on a file of preferences."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext import _lm, _runs
+from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks
+from rlhf_ext._settings import (
+    STOP_AT_SENTENCE_ENDS,
+    CommandSettings,
+    SamplingSettings,
+    group,
+    setting,
+    task_of,
+)
+from rlhf_ext.feedback import _labels, _reward
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainRewardSettings(CommandSettings):
+    """Labels and checkpoints."""
+
+    command = "train-reward"
+
+    labels: str = setting(
+        "",
+        "the file of labels: JSON, JSONL, CSV or TSV (required)",
+        may_change=True,
+        metavar="FILE",
+    )
+    save_every: int = setting(
+        500, "the number of steps between checkpoints", low=1, may_change=True
+    )
+    training: _reward.RewardSettings = group()
+    sampling: SamplingSettings = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+
+    @classmethod
+    def preset_values(cls, name: str) -> Mapping[str, Any]:
+        return task_of(name) | {"batch_size": _reward.preset_batch_size(name)}
+
+
+def add_to(commands: Commands) -> None:
+    summary = "train a reward model on preferences"
+    add_model_command(commands, TrainRewardSettings, train_reward, summary)
+
+
+def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    name, training, sampling = str(settings.run.model), settings.training, settings.sampling
+    if not settings.labels:
+        raise UserValueError("--labels is required: the file of preferences")
+    with ranks.together():
+        labels = _labels.read_labels(Path(settings.labels), _gpt2_decoder(name))
+        data = _reward.SplitLabels.of(labels, training.held_out, sampling.seed)
+
+    with _runs.claimed(settings, ranks) as run:
+        run.check_same("labels", map(dataclasses.astuple, labels))
+        if run.is_finished():
+            return 0
+        ranks.say(f"Training a reward model from {name} on {ranks.device.type}.")
+        with ranks.together():
+            sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
+        prompts = [label.prompt for label in labels]
+        samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
+        del sampler  # Its memory is the reward model's now.
+        with ranks.together():
+            reward = _reward.RewardModel.untrained(name, sampling, ranks.device)
+
+        run.write_config()
+        checkpoint = run.out / CHECKPOINT
+        with _runs.stop_requests(ranks) as stop:
+            saving = checkpoint, settings.save_every
+            summary = _reward.fit(reward, data, samples, training, ranks, stop, *saving)
+            if summary is None:
+                return stop()
+            ranks.on_main(lambda: _lm.export(reward.model, reward.tokenizer, run.out / MODEL))
+            run.write_summary(summary)
+            ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
+    ranks.say(f"{_reward.described(summary)}\nTo use it: rlhf-ext train --reward {run.out}")
+    return 0
+
+
+def _gpt2_decoder(model: str) -> Callable[[list[int]], str]:
+    """Turns GPT-2's ids into text. If the model has that tokenizer, it saves a download."""
+
+    @functools.cache
+    def tokenizer() -> Any:
+        own = _lm.load_tokenizer(model)
+        is_gpt2 = own.convert_ids_to_tokens([13, 198]) == [".", "Ċ"] and own.eos_token_id == 50256
+        return own if is_gpt2 else _lm.load_tokenizer("openai-community/gpt2")
+
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    return lambda ids: tokenizer().decode(ids, **options)

@@ -1,0 +1,30 @@
+"""From files to rows: text, tables, prompts and books."""
+
+from rlhf_ext._data._completions import read_completions
+from rlhf_ext._data._files import check_version, read_text, replacing, write_text
+from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
+from rlhf_ext._data._prompts import OPENINGS, PROMPT_COLUMNS, read_prompts, read_prose
+from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
+from rlhf_ext._data._tables import Row, is_table, read_rows
+
+__all__ = [
+    "OPENINGS",
+    "PROMPT_COLUMNS",
+    "Row",
+    "check_version",
+    "held_out_rows",
+    "hold_out",
+    "is_table",
+    "paragraphs",
+    "passages",
+    "read_completions",
+    "read_prompts",
+    "read_prose",
+    "read_rows",
+    "read_text",
+    "replacing",
+    "sentences",
+    "shuffled",
+    "wrapped_at",
+    "write_text",
+]

@@ -1,0 +1,100 @@
+"""A sequence classifier of transformers as a reward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import _loading
+from rlhf_ext._lm._episodes import by_length, padded
+from rlhf_ext._lm._running import running
+from rlhf_ext._lm._text import context_of
+from rlhf_ext._settings import ComputeSettings
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_ROWS_AT_ONCE = 16
+
+
+def _index_of(label: str | None, labels: list[str]) -> int:
+    folded = [name.casefold() for name in labels]
+    if label is None and len(labels) == 1:
+        return 0
+    if label is None and folded == ["label_0", "label_1"]:
+        return 1
+    if (wanted := (label or "positive").casefold()) not in folded:
+        raise UserValueError(
+            f"reward_label must be one of {', '.join(labels)}, got {label or 'none'}"
+        )
+    return folded.index(wanted)
+
+
+class Classifier:
+    """The log-odds of one label for prompt and response together, or a lone output as it is."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        config: ComputeSettings,
+        label: str | None = None,
+        chat: bool = False,
+    ) -> None:
+        """`chat` says that a response answers its prompt, and does not continue it."""
+        self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
+        self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
+        # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
+        self._longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
+        tokenizer.truncation_side = "left"  # The response matters most.
+        # A decoder finds its last token by the padding's id.
+        inner = model.config.get_text_config()
+        known = (inner.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+        self._padding = inner.pad_token_id = next(i for i in known if i is not None)
+        inner.use_cache = False
+
+    @classmethod
+    def named(
+        cls, name: str, device: torch.device, config: ComputeSettings, label: str | None, chat: bool
+    ) -> "Classifier":
+        model, tokenizer = _loading.load("AutoModelForSequenceClassification", name, device)
+        kinds = model.config.architectures or ["ForSequenceClassification"]
+        if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
+            raise UserValueError(
+                f"{name} must be a classifier, but is a {kinds[0]}: it has no scores"
+            )
+        return cls(model, tokenizer, config, label, chat)
+
+    def encode(self, prompt: str, response: str) -> list[int]:
+        templated = self.chat and bool(self.tokenizer.chat_template)
+        text = prompt + "\n" * self.chat + response
+        if templated:
+            turns = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": response},
+            ]
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        options = {"truncation": True, "max_length": self._longest}
+        ids = self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
+        return ids or [self._padding]
+
+    def scores(self, rows: list[list[int]]) -> Tensor:
+        """In one pass, and with gradients if they are on."""
+        tokens, mask = padded(rows, self.model.device, "right")
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+            tokens = tokens.masked_fill(~mask, self._padding)
+            logits = self.model(input_ids=tokens, attention_mask=mask.long()).logits.float()
+        chosen = logits[:, self._index]
+        independent = self.model.config.problem_type in ("regression", "multi_label_classification")
+        if logits.shape[-1] == 1 or independent:
+            return chosen
+        others = [i for i in range(logits.shape[-1]) if i != self._index]
+        return chosen - logits[:, others].logsumexp(-1)
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor:
+        rows = list(map(self.encode, prompts, responses))
+        result = torch.zeros(len(rows), device=self.model.device)
+        size = self.config.micro_batch_size or _ROWS_AT_ONCE
+        for group in by_length([len(row) for row in rows], size):
+            result[group] = self.scores([rows[i] for i in group])
+        return result

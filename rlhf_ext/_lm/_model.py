@@ -1,0 +1,108 @@
+"""Runs a causal language model for the log-probs and hidden states of responses."""
+
+import copy
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_ext import (
+    linear_logprobs,
+    linear_logprobs_and_entropy,
+    token_logprobs,
+    token_logprobs_and_entropy,
+)
+from rlhf_ext._errors import UserTypeError
+from rlhf_ext._lm import _probing
+from rlhf_ext._lm._cache import Cache, cache_of
+from rlhf_ext._lm._episodes import Episodes
+from rlhf_ext._lm._running import layers_of, running, without_cudnn_attention
+from rlhf_ext._settings import SamplingSettings
+
+
+class PolicyOutput(NamedTuple):
+    """What a language model makes of each token of some responses."""
+
+    logprobs: Tensor
+    hidden: Tensor  # The output layer's input, at the position before the token.
+    entropy: Tensor | None
+
+
+class LanguageModel:
+    """A model of transformers, and what probing has shown of how to run it."""
+
+    def __init__(self, model: Any, config: SamplingSettings) -> None:
+        if not hasattr(model, "generation_config"):
+            raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
+        self.model, self.config = model.eval(), config
+        with without_cudnn_attention():
+            self.head_is_linear, self.width = _probing.head_of(model)
+            shortcuts = _probing.shortcuts_of(self.run, model.device)
+        self.takes_padding, self.has_cache, self.drops_rows = shortcuts
+        if not self.takes_padding:
+            warnings.warn(
+                f"Padding changes the results of {type(model).__name__}, so it will run one row at "
+                "a time, which is slow.",
+                stacklevel=3,
+            )
+        if config.gradient_checkpointing:
+            layers_of(model)
+
+    def frozen_copy(self) -> "LanguageModel":
+        """A copy with weights of its own, which get no gradient."""
+        frozen = copy.copy(self)
+        frozen.model = copy.deepcopy(self.model).requires_grad_(False)
+        return frozen
+
+    def forward(self, episodes: Episodes, with_entropy: bool = False) -> PolicyOutput:
+        """Runs one micro-batch, with gradients if they are on."""
+        tokens = torch.cat([episodes.prompt_tokens, episodes.tokens[:, :-1]], -1)
+        seen = torch.cat([episodes.prompt_mask, episodes.mask[:, :-1]], -1)
+        last, fused = episodes.tokens.shape[1], self.head_is_linear
+        targets, temperature = (episodes.tokens, episodes.mask), self.config.temperature
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+            hidden, logits, _ = self.run(tokens, seen, last, skip_head=fused, use_cache=False)
+            op: Any
+            if fused:
+                head = self.model.get_output_embeddings()
+                op = linear_logprobs_and_entropy if with_entropy else linear_logprobs
+                result = op(hidden, head.weight, *targets, bias=head.bias, temperature=temperature)
+            else:
+                op = token_logprobs_and_entropy if with_entropy else token_logprobs
+                result = op(logits, *targets, temperature=temperature)
+        logprobs, entropy = result if with_entropy else (result, None)
+        return PolicyOutput(logprobs, hidden, entropy)
+
+    @torch.no_grad()
+    def logprobs(self, episodes: Episodes) -> Tensor:
+        result = torch.zeros_like(episodes.mask, dtype=torch.float32)
+        for at, some in episodes.split(self.rows_at_once(self.config.micro_batch_size)):
+            result[at] = self.forward(some).logprobs.float()
+        return result
+
+    def rows_at_once(self, wanted: int | None) -> int | None:
+        return wanted if self.takes_padding else 1
+
+    def run(
+        self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
+    ) -> tuple[Tensor, Tensor, Cache]:
+        """The head's input and the logits at the `last` positions, and the cache.
+
+        `seen` covers the cached positions too.
+        """
+        inputs = []
+
+        def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            inputs.append(args[0][:, -last:])
+            return inputs[0][:, :0] if skip_head else inputs[0]
+
+        positions = (seen.cumsum(-1) - 1).clamp(min=0)  # Left padding must not shift them.
+        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self.model(
+                input_ids=tokens,
+                attention_mask=seen.long(),
+                position_ids=positions[:, -tokens.shape[1] :],
+                **caching,
+            )
+        return inputs[0], output.logits, cache_of(output)

@@ -1,0 +1,64 @@
+"""How a model's forward pass is run: precision, attention kernel and gradient checkpointing."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from rlhf_ext._errors import UserValueError
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Turns off cuDNN's attention, which torch prefers for 16-bit inputs on an H100.
+
+    Under a mask its backward can give NaN at lengths of 64 modulo 128 (pytorch/pytorch#196678),
+    and it builds a graph for every new shape, which in sampling is every token.
+    """
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    """The layers that gradient checkpointing computes again."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserValueError(
+            f"gradient_checkpointing must be off, as {type(model).__name__} has none"
+        )
+    return layers
+
+
+@contextlib.contextmanager
+def recomputing(model: Any, on: bool) -> Iterator[None]:
+    """Gradient checkpointing. That of transformers only works with dropout on."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(model) if on and torch.is_grad_enabled() else ():
+            if "forward" in vars(layer):  # As Accelerate's hooks leave it.
+                stack.callback(setattr, layer, "forward", layer.forward)
+            else:
+                stack.callback(delattr, layer, "forward")
+            # Backward runs the layer again, outside the caller's choice of attention.
+            forward = without_cudnn_attention()(layer.forward)
+            layer.forward = functools.partial(checkpoint, forward, use_reentrant=False)
+        yield
+
+
+@contextlib.contextmanager
+def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
+    """The context of every forward pass. Dropout is off, and an enclosing autocast stays on."""
+    precision = (
+        torch.autocast(model.device.type, torch.bfloat16) if bf16 else contextlib.nullcontext()
+    )
+    with precision, without_cudnn_attention(), recomputing(model.eval(), recompute):
+        yield

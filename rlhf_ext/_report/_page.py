@@ -1,0 +1,87 @@
+"""The report: one HTML page that needs no other file and no network."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from rlhf_ext import _runs, gae
+from rlhf_ext._data import write_text
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._report import _charts
+from rlhf_ext._settings import read_toml
+
+_TEMPLATE = Path(__file__).with_name("report.html")
+_NOTCHES = 20  # Of the slider.
+
+
+def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
+    """A row for each notch of lambda."""
+    lam = torch.linspace(0, 1, _NOTCHES + 1)
+    rewards, values = (
+        torch.tensor(response[k]).expand(len(lam), -1) for k in ("rewards", "values")
+    )
+    bootstrap = response["bootstrap_value"]
+    advantages, _ = gae(
+        rewards,
+        values,
+        gamma=gamma,
+        lam=lam,
+        truncated=torch.full_like(lam, bootstrap is not None),
+        bootstrap_values=torch.full_like(lam, bootstrap or 0),
+    )
+    return advantages.double().round(decimals=3).tolist()
+
+
+def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
+    if not (folder / _runs.METRICS).is_file():
+        raise UserValueError(f"{folder} holds no run: it has no {_runs.METRICS}")
+    has_config = (folder / _runs.CONFIG).exists()
+    config = read_toml(folder / _runs.CONFIG) if has_config else {}
+    config.pop("run", None)
+    before, after = (_runs.read_samples(folder / file) for file in (_runs.BEFORE, _runs.AFTER))
+    run: dict[str, Any] = {
+        "name": name,
+        "colour": colour,
+        "config": config,
+        "before": before,
+        "after": after,
+    }
+    if after:
+        for response in after["responses"]:
+            response["advantages"] = _advantages(response, after["gamma"])
+        # One scale for every lambda, so that the slider shows the spread growing.
+        sizes = sorted(abs(a) for r in after["responses"] for a in r["advantages"][-1])
+        run["scale"] = round(sizes[len(sizes) * 9 // 10], 3) or 1
+    return run | {"metrics": _runs.read_metrics(folder)}
+
+
+def write_report(folders: Sequence[Path], out: Path | None) -> Path:
+    out = out or folders[0] / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserValueError(f"--out must name an .html file, got {out}")
+    names = [folder.resolve().name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs = list(map(_run, folders, names, itertools.cycle(_charts.COLOURS)))
+
+    def series(run: dict[str, Any]) -> _charts.Series:
+        target = run["config"].get("target_kl")
+        return _charts.Series(run["metrics"], run["colour"], None if target == "none" else target)
+
+    lam = next((run["after"]["lam"] for run in runs if run["after"]), 0.95)
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    page = pages.from_string(_TEMPLATE.read_text("utf-8")).render(
+        runs=runs,
+        charts=_charts.charts(list(map(series, runs))),
+        notches=_NOTCHES,
+        lam=round(lam * _NOTCHES) / _NOTCHES,
+        nonce=secrets.token_hex(16),
+    )
+    write_text(out, page)
+    return out

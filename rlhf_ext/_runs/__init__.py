@@ -1,0 +1,57 @@
+"""What every run needs: its folder, checkpoints, processes, optimiser, signals and logs."""
+
+from rlhf_ext._runs._adam import Adam
+from rlhf_ext._runs._batches import batches
+from rlhf_ext._runs._checkpoint import (
+    checkpoint_step,
+    fingerprint,
+    load_checkpoint,
+    save_checkpoint,
+)
+from rlhf_ext._runs._folder import (
+    AFTER,
+    BEFORE,
+    CHECKPOINT,
+    CONFIG,
+    METRICS,
+    MODEL,
+    SUMMARY,
+    read_metrics,
+)
+from rlhf_ext._runs._functions import import_function, names_function
+from rlhf_ext._runs._ranks import Ranks
+from rlhf_ext._runs._run import Run, claimed, saved_settings
+from rlhf_ext._runs._samples import KEPT_RESPONSES, Response, read_samples, write_samples
+from rlhf_ext._runs._signals import Stop, stop_requests
+from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log
+
+__all__ = [
+    "AFTER",
+    "BEFORE",
+    "CHECKPOINT",
+    "CONFIG",
+    "KEPT_RESPONSES",
+    "METRICS",
+    "MODEL",
+    "SUMMARY",
+    "Adam",
+    "Ranks",
+    "Response",
+    "Run",
+    "Stop",
+    "batches",
+    "check_trackers_installed",
+    "checkpoint_step",
+    "claimed",
+    "fingerprint",
+    "import_function",
+    "load_checkpoint",
+    "metrics_log",
+    "names_function",
+    "read_metrics",
+    "read_samples",
+    "save_checkpoint",
+    "saved_settings",
+    "stop_requests",
+    "write_samples",
+]

@@ -1,0 +1,96 @@
+"""Training state as one safetensors file: tensors, and JSON in its header. Nothing is pickled.
+
+`weight/NAME` is a trained weight. `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME` are Adam's.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf_ext._data import check_version, replacing
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs._adam import MOMENTS, Adam
+
+_FORMAT_VERSION = 1
+_HEADER_KEY = "rlhf_ext"
+_SAMPLED = 1024
+
+
+def fingerprint(model: torch.nn.Module) -> str:
+    """From a spread of each weight's entries, whatever the weights' names and order."""
+    digests = []
+    for weight in model.parameters():
+        entries = weight.detach().flatten()[:: max(weight.numel() // _SAMPLED, 1)]
+        digests.append(hashlib.sha256(entries.float().cpu().numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def save_checkpoint(path: Path, adam: Adam, **state: Any) -> None:
+    from safetensors.torch import save_file
+
+    def write() -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        for name, weight in adam.weights.items():
+            tensors[f"weight/{name}"] = weight
+            tensors |= {f"{key}/{name}": held for key, held in adam.moments(name).items()}
+        tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        header = json.dumps({"format": _FORMAT_VERSION, "adam_steps": adam.steps, **state})
+        with replacing(path) as new:
+            save_file(tensors, new, {_HEADER_KEY: header})
+
+    adam.ranks.on_main(write)
+
+
+def _open(path: Path) -> tuple[Any, dict[str, Any]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise UserValueError(f"{path} is not a whole checkpoint: {error}") from error
+    if _HEADER_KEY not in (file.metadata() or {}):
+        raise UserValueError(f"{path} is not a checkpoint of rlhf_ext")
+    state = json.loads(file.metadata()[_HEADER_KEY])
+    check_version(path, state["format"], _FORMAT_VERSION)
+    return file, state
+
+
+def checkpoint_step(path: Path) -> int:
+    return _open(path)[1]["step"]
+
+
+@torch.no_grad()
+def load_checkpoint(
+    path: Path,
+    adam: Adam,
+    starting_model: str,
+    check: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Returns the rest of the state. Nothing changes unless all is well, and `check` passes it."""
+    with adam.ranks.together():
+        file, state = _open(path)
+        if state["starting_model"] != starting_model:
+            raise UserValueError(
+                f"{path} is of a run that started from other weights: the trainer must be built on "
+                "the starting model"
+            )
+        stored = set(file.keys())
+        names = {key.removeprefix("weight/") for key in stored if key.startswith("weight/")}
+        if differing := names ^ set(adam.weights):
+            raise UserValueError(
+                f"{path} trains other weights than this model does: {min(differing)}"
+            )
+        if check:
+            check(state)
+
+    for name, weight in adam.weights.items():
+        weight.copy_(file.get_tensor(f"weight/{name}"))
+        held = (key for key in MOMENTS if f"{key}/{name}" in stored)
+        adam.set_moments(name, {key: file.get_tensor(f"{key}/{name}") for key in held})
+    adam.steps = state["adam_steps"]
+    adam.reset()
+    return state

@@ -1,0 +1,65 @@
+"""Imports the user's own functions, named as `module:function` or `file.py:function`."""
+
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._errors import UserValueError
+
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+
+
+def names_function(name: str) -> bool:
+    return bool(_FUNCTION.fullmatch(name)) and not Path(name).is_dir()
+
+
+def _failure(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+
+
+def _module(source: str) -> Any:
+    is_file = source.endswith(".py")
+    path = Path(source).resolve()
+    # As `python -m` and `python FILE` would have it. An installed command has neither.
+    if (home := str(path.parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, home)
+    if not is_file:
+        return importlib.import_module(source)
+    # Under a name of its own, or a file called math.py would be Python's.
+    if (name := str(path).replace(".", "_")) not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    """The function that `name` names. What it raises is reported as the user's error."""
+    source, _, attributes = name.rpartition(":")
+    try:
+        function = _module(source)
+        for attribute in attributes.split("."):
+            function = getattr(function, attribute)
+    except (ImportError, AttributeError, SyntaxError, FileNotFoundError) as error:
+        raise UserValueError(f"could not import {name}: {error}") from error
+    except Exception as error:
+        raise UserValueError(f"could not import {name}: {_failure(error)}") from error
+    if not callable(function):
+        raise UserValueError(f"{name} must be a function, got {type(function).__name__}")
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise UserValueError(f"{name} raised {_failure(error)}") from error
+
+    return call

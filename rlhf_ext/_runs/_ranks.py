@@ -1,0 +1,152 @@
+"""The processes of one run, as `accelerate launch` or `torchrun` started them. Often just one."""
+
+import atexit
+import contextlib
+import datetime
+import gc
+import importlib
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+_T = TypeVar("_T")
+_SHARED = "_raised_in_all_ranks"
+# How long a rank waits for the others' messages. One that dies is noticed at once.
+_PATIENCE = datetime.timedelta(days=14)
+# Weak, so that the group ends with the default one.
+_message_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _message_group() -> Any:
+    """A gloo group for Python objects, which is where ranks wait for a slow one.
+
+    NCCL would give up after 10 minutes, and needs GPU memory even to report that none is left.
+    """
+    if not _message_groups:
+        _message_groups.add(distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    return next(iter(_message_groups))
+
+
+def _end_groups() -> None:
+    """Runs at exit. NCCL leaks without it, and a gloo thread can abort Python's shutdown."""
+    # Messages first: a rank that waits for one then stops too, and NCCL needs all to end it.
+    while distributed.is_initialized() and _message_groups:
+        distributed.destroy_process_group(_message_groups.pop())
+    gc.collect()  # Sockets and threads end with the last reference to their group.
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    gc.collect()
+
+
+class Ranks:
+    """This process's place among those of the run, and the messages between them.
+
+    All ranks must call every method in the same order, but for `say`, `share`, `all_raised` and
+    `abandon`.
+    """
+
+    def __init__(self) -> None:
+        self.index, self.count = 0, 1
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from accelerate import PartialState
+
+            if not distributed.is_initialized():
+                # If imported later, it would keep the group for ever, in its default arguments.
+                importlib.import_module("torch.distributed.nn")
+                atexit.register(_end_groups)
+            state = PartialState(cpu=self.device.type == "cpu")
+            self.index, self.count = state.process_index, state.num_processes
+            self.device = state.device if state.device.type != "cpu" else torch.device("cpu")
+            _message_group()  # Now, while no rank is busy.
+        self.is_main = self.index == 0
+
+    @property
+    def group(self) -> Any:
+        return distributed.group.WORLD if self.count > 1 else None
+
+    def say(self, text: str) -> None:
+        """Prints in the first rank alone."""
+        if self.is_main:
+            print(text, flush=True)
+
+    def share(self, items: Sequence[_T]) -> Sequence[_T]:
+        """This rank's part. In the order of the ranks, the parts make up the whole."""
+        start, end = (len(items) * i // self.count for i in (self.index, self.index + 1))
+        return items[start:end]
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        distributed.all_gather_object(values, value, _message_group())
+        return values
+
+    def wait(self) -> None:
+        """Returns once every rank has called it, however long that takes."""
+        self.gather(None)
+
+    def joined(self, items: Iterable[_T]) -> list[_T]:
+        return [item for part in self.gather(list(items)) for item in part]
+
+    def sums(self, **values: float) -> dict[str, float]:
+        parts = self.gather(values)
+        return {key: sum(part[key] for part in parts) for key in values}
+
+    def offset(self, count: int) -> int:
+        """Where this rank's `count` items begin among those of all ranks."""
+        return sum(self.gather(count)[: self.index])
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in one rank is raised in all, so that none waits for it for ever.
+
+        The ranks must not wait for each other inside.
+        """
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"process {self.index} stopped: {error}")
+            vars(error)[_SHARED] = True
+            raise
+        for message in self.gather(""):
+            if message:
+                vars(theirs := ChildProcessError(message))[_SHARED] = True
+                raise theirs
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank raised this error. If not, a collective in its handler would hang."""
+        return self.count == 1 or _SHARED in vars(error)
+
+    def abandon(self) -> None:
+        """Lets this process exit alone: ending NCCL would wait for ranks that wait for this one."""
+        if self.device.type == "cuda":
+            atexit.unregister(_end_groups)
+
+    def on_main(self, action: Callable[[], _T]) -> _T:
+        """Runs in the first rank alone. All get its result, or its error."""
+        with self.together():
+            result: Any = action() if self.is_main else None
+        return self.gather(result)[0]
+
+    def copy_first(self, module: nn.Module) -> None:
+        if self.count > 1:
+            for weight in module.parameters():
+                distributed.broadcast(weight.detach(), 0)
+
+    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
+        """Not DDP: it regroups its sums after one pass, so a resumed run would round otherwise."""
+        if self.count == 1:
+            return
+        # A rank's rows may miss an expert that another's use.
+        used = self.gather([weight.grad is not None for weight in weights])
+        shared = [w for w, *users in zip(weights, *used, strict=True) if any(users)]
+        with self.together():
+            for weight in shared:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for work in [distributed.all_reduce(weight.grad, async_op=True) for weight in shared]:
+            work.wait()

@@ -1,0 +1,78 @@
+"""A run in progress: its locked folder, its saved settings and what it must find unchanged."""
+
+import contextlib
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._data import write_text
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused, locked
+from rlhf_ext._runs._ranks import Ranks
+from rlhf_ext._settings import CommandSettings, from_toml, read_toml, to_toml
+
+
+def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
+    """The flat values of the run in `folder`, which must be of this command."""
+    path = folder / CONFIG
+    facts = read_toml(path).get("run") if path.exists() else None
+    if not isinstance(facts, dict) or facts.get("command") != kind.command:
+        raise UserValueError(f"{folder} holds no run of `rlhf-ext {kind.command}`")
+    return from_toml(kind, path)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A folder that this run has claimed. All ranks call its methods, and the first writes."""
+
+    settings: CommandSettings
+    ranks: Ranks
+    out: Path
+    facts: dict[str, str]  # Saved with the settings: the command, an id, and the data's digests.
+
+    def check_same(self, what: str, data: Iterable[Any]) -> None:
+        """Refuses to resume on other data, in which the saved place would mean nothing."""
+        digest = hashlib.sha256(json.dumps(list(data)).encode()).hexdigest()
+        if self.facts.setdefault(f"{what}_sha256", digest) != digest:
+            raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
+
+    def is_finished(self) -> bool:
+        """Whether the summary is there, which a command writes last. If so, tells the user."""
+        if finished := self.ranks.on_main((self.out / SUMMARY).exists):
+            self.ranks.say(f"The run in {self.out} is finished: see {SUMMARY}.")
+        return finished
+
+    def write(self, name: str, text: str) -> None:
+        """Writes a file in the folder, whole or not at all."""
+        self.ranks.on_main(lambda: write_text(self.out / name, text))
+
+    def write_config(self) -> None:
+        """Saves the settings. From here on the folder holds a run."""
+        self.write(CONFIG, to_toml(self.settings, **self.facts))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """Saves the results, which marks the run as finished."""
+        self.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def claimed(settings: CommandSettings, ranks: Ranks, files: Iterable[str] = ()) -> Iterator[Run]:
+    """Locks the run's folder, and refuses one that holds another run.
+
+    `files` are what the command keeps there beyond the usual.
+    """
+    out, resume = Path(settings.run.out), settings.run.resume
+    with contextlib.ExitStack() as stack:
+
+        def facts() -> dict[str, str]:
+            stack.enter_context(locked(out))
+            if resume and (out / CONFIG).exists():
+                return read_toml(out / CONFIG)["run"]
+            check_unused(out, files, "" if resume else ", or add --resume")
+            return {"command": settings.command, "id": uuid.uuid4().hex}
+
+        yield Run(settings, ranks, out, ranks.on_main(facts))

@@ -1,0 +1,49 @@
+"""Settings: their fields and groups, flags, TOML files and presets."""
+
+from rlhf_ext._settings._fields import (
+    Setting,
+    Settings,
+    check_continues,
+    flattened,
+    group,
+    setting,
+    settings_in,
+)
+from rlhf_ext._settings._flags import add_flags, given_values
+from rlhf_ext._settings._groups import (
+    STOP_AT_SENTENCE_ENDS,
+    CommandSettings,
+    ComputeSettings,
+    PromptFormat,
+    PromptSource,
+    RewardSource,
+    SamplingSettings,
+)
+from rlhf_ext._settings._presets import BOOK_PRESETS, PRESETS, SUMMARY_PRESETS, task_of
+from rlhf_ext._settings._toml import from_toml, read_toml, to_toml
+
+__all__ = [
+    "BOOK_PRESETS",
+    "PRESETS",
+    "STOP_AT_SENTENCE_ENDS",
+    "SUMMARY_PRESETS",
+    "CommandSettings",
+    "ComputeSettings",
+    "PromptFormat",
+    "PromptSource",
+    "RewardSource",
+    "SamplingSettings",
+    "Setting",
+    "Settings",
+    "add_flags",
+    "check_continues",
+    "flattened",
+    "from_toml",
+    "given_values",
+    "group",
+    "read_toml",
+    "setting",
+    "settings_in",
+    "task_of",
+    "to_toml",
+]

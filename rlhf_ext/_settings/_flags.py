@@ -1,0 +1,81 @@
+"""Settings from the command line's flags."""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._settings._fields import Setting, settings_in
+from rlhf_ext._settings._groups import CommandSettings
+from rlhf_ext._settings._toml import NONE, from_toml
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([nt\\])", lambda found: _ESCAPES[found[1]], text)
+
+
+def _or_none(kind: type) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        return None if text.lower() == NONE else kind(text)
+
+    parse.__name__ = kind.__name__  # For argparse's message.
+    return parse
+
+
+def _anchored(value: str) -> str:
+    """Makes a path or `file.py:function` absolute, so that a run can resume from any folder."""
+    file, colon, function = value.rpartition(":")
+    if file.endswith(".py") and Path(file).is_file():
+        return f"{Path(file).resolve()}{colon}{function}"
+    path = Path(value).expanduser()
+    return str(path.resolve()) if value and path.exists() else value
+
+
+def _flag_options(setting: Setting) -> dict[str, Any]:
+    """How argparse reads the setting's value."""
+    kind, choices = setting.kind, setting.choices or None
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    usual = None if choices else {int: "N", float: "X"}.get(kind, "NAME")
+    options: dict[str, Any] = {"choices": choices, "metavar": setting.metavar or usual}
+    if kind is tuple:
+        options |= {"nargs": "*", "action": "extend"}
+    if kind in (int, float):
+        options["type"] = _or_none(kind) if setting.optional else kind
+    elif setting.metavar == "TEXT":
+        options["type"] = _unescaped
+    return options
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[CommandSettings]) -> None:
+    """Adds a flag for each setting, under the heading of its group."""
+    help = "a TOML file, with a line for any of the flags below"
+    parser.add_argument("--config", type=Path, metavar="FILE", help=help)
+    section = functools.cache(parser.add_argument_group)
+    for name, setting in settings_in(kind).items():
+        shown = " ".join(setting.default) if setting.kind is tuple else setting.default
+        help = setting.help + f" (default: {shown})" * (shown not in (None, ""))
+        section(setting.section).add_argument(
+            "--" + name.replace("_", "-"),
+            default=argparse.SUPPRESS,
+            help=help.replace("%", "%%"),
+            **_flag_options(setting),
+        )
+
+
+def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[str, Any]:
+    """The flat values that the user set. A flag overrides the file."""
+    values = from_toml(kind, args.config) if args.config else {}
+    for name, setting in settings_in(kind).items():
+        if name in args:
+            values[name] = getattr(args, name)
+        if values.get(name) and setting.metavar not in (None, "TEXT", "DIR"):
+            values[name] = _anchored(values[name])
+    if not values.get("out"):
+        raise UserValueError("--out is required: the folder for the results")
+    return values

@@ -1,0 +1,175 @@
+"""The groups of settings that several commands share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._settings._fields import Settings, composed, flattened, group, setting
+from rlhf_ext._settings._presets import PRESETS
+
+_C = TypeVar("_C", bound="CommandSettings")
+_STOP_STRINGS = "a token that contains one of these ends the response. Each must fit in one token"
+# The commands' default: a base model seldom writes EOS, so without these no response would end.
+STOP_AT_SENTENCE_ENDS = setting((".", "!", "?"), _STOP_STRINGS, metavar="TEXT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """The run."""
+
+    out: str = setting(
+        "",
+        "the folder for the results (required). One that holds another run is refused",
+        may_change=True,
+        metavar="DIR",
+    )
+    model: str | None = setting(
+        None,
+        "the causal language model: its name, its folder or the folder of a run "
+        "(default: distilbert/distilgpt2 on CPU, openai-community/gpt2 on a GPU)",
+        metavar="M",
+    )
+    preset: str | None = setting(
+        None, "take the defaults from this task of Ziegler et al. 2019", choices=tuple(PRESETS)
+    )
+    resume: bool = setting(
+        False, "go on with the run in the folder, or start one if it has none", may_change=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptFormat(Settings):
+    """The model's input."""
+
+    max_prompt_tokens: int = setting(256, "the most tokens of a prompt. A longer one is cut", low=1)
+    prompt_keep: str = setting(
+        "end",
+        "which part of a long prompt is kept: its end, its start, or its first whole lines",
+        choices=("end", "start", "lines"),
+    )
+    prompt_prefix: str = setting(
+        "", "text to put before each prompt. The reward does not see it", metavar="TEXT"
+    )
+    prompt_suffix: str = setting(
+        "", "text to put after each prompt. The reward does not see it", metavar="TEXT"
+    )
+    chat_template: bool | None = setting(
+        None, "make each prompt a user's turn in a chat (default: if the tokenizer has a template)"
+    )
+    max_response_tokens: int = setting(
+        20, "the most tokens of a response. One that has not ended by then is cut off", low=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSettings(Settings):
+    """Running the models."""
+
+    seed: int = setting(
+        0,
+        "the random seed for sampling, the order of the data and what is held out",
+        low=0,
+        high=2**63 - 1,
+    )
+    micro_batch_size: int | None = setting(
+        None,
+        "the most rows in one forward and backward pass (default: all; 16 for a classifier's "
+        "scores)",
+        low=1,
+        may_change=True,
+    )
+    bf16: bool = setting(
+        False, "compute in bfloat16. The weights, Adam and the critic stay in float32"
+    )
+    gradient_checkpointing: bool = setting(
+        False, "compute each layer again in backward, to save memory", may_change=True
+    )
+
+
+# These three inherit only because the public PPOConfig, which extends this one, is flat.
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings(ComputeSettings, PromptFormat):
+    """Sampling."""
+
+    temperature: float = setting(
+        1.0, "the softmax's temperature, for sampling and for all log-probs", above_zero=True
+    )
+    stop_strings: tuple[str, ...] = setting((), _STOP_STRINGS, metavar="TEXT")
+    stop_from: int = setting(
+        0, "the first position in a response, from 0, at which a stop string ends it", low=0
+    )
+    stop_at_eos: bool = setting(
+        True, "end a response at an EOS token. If off, that is a token like any other"
+    )
+    sampling_batch_size: int | None = setting(
+        None,
+        "the most responses sampled at once (default: all; 64 for labels and evaluation)",
+        low=1,
+        may_change=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stop_strings and self.stop_from >= self.max_response_tokens:
+            raise UserValueError(
+                f"stop_from must be below max_response_tokens, {self.max_response_tokens}, "
+                f"got {self.stop_from}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSource(Settings):
+    """The prompts."""
+
+    prompts: str | None = setting(
+        None,
+        "the file of prompts: text, JSONL, JSON, CSV or TSV. On resuming it may have moved, but "
+        "not changed (default: 300 short, model-written openings)",
+        may_change=True,
+        metavar="FILE",
+    )
+    prompt_column: str | None = setting(
+        None, "the column that holds the prompts, if it has an unusual name"
+    )
+    book: bool | None = setting(None, "take the text file for a book, and cut it into prompts")
+    book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", low=1)
+    book_max_tokens: int = setting(64, "the most tokens of a prompt cut from a book", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSource(Settings):
+    """The reward."""
+
+    reward: str | None = setting(
+        None,
+        "what scores a response: a classifier's name or folder, or module:function "
+        "(default: a sentiment classifier)",
+        metavar="R",
+    )
+    reward_label: str | None = setting(None, "the classifier's label whose log-odds are the score")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandSettings(Settings):
+    """The base of a command's settings, which adds its own groups and fields."""
+
+    command: ClassVar[str]
+    ignored: ClassVar[Collection[str]] = ()  # In a file that also serves other commands.
+
+    run: RunSettings = group()
+
+    @classmethod
+    def preset_values(cls, name: str) -> Mapping[str, Any]:
+        """The defaults that the preset `name` gives this command."""
+        return PRESETS[name]
+
+    @classmethod
+    def of(cls: type[_C], values: Mapping[str, Any]) -> _C:
+        """From flat values, over those of the preset that they name."""
+        preset = cls.preset_values(values["preset"]) if values.get("preset") else {}
+        return composed(cls, {**preset, **values})
+
+    def in_use(self) -> dict[str, Any]:
+        """The flat values that the run depends on, and saves."""
+        return flattened(self)

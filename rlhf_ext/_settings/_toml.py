@@ -1,0 +1,61 @@
+"""Settings from TOML files, and back."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._data import check_version, read_text
+from rlhf_ext._errors import UserError, UserValueError
+from rlhf_ext._settings._fields import settings_in
+from rlhf_ext._settings._groups import CommandSettings
+
+NONE = "none"  # TOML has no null.
+_FORMAT_VERSION = 1
+_NOT_SAVED = ("out", "resume")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The file's values, unchecked but for the format's version."""
+    import tomlkit
+
+    try:
+        values = tomlkit.parse(read_text(path)).unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise UserValueError(f"{path} is not valid TOML: {error}") from error
+    check_version(path, values.pop("format", _FORMAT_VERSION), _FORMAT_VERSION)
+    return values
+
+
+def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
+    """The checked values that the file gives for this command, by their flat names."""
+    known, values = settings_in(kind), {}
+    for key, value in read_toml(path).items():
+        name = key.replace("-", "_")
+        if name not in known and name in ("run", *kind.ignored):
+            continue
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            hint = f": did you mean {near[0]}?" if near else ""
+            hint = ": settings go at the top, under no heading" if isinstance(value, dict) else hint
+            raise UserValueError(f"{path}: there is no setting {key}{hint}")
+        if name in values:
+            raise UserValueError(f"{path}: {name} is set twice")
+        if known[name].kind in (int, float) and str(value).lower() == NONE:
+            value = None
+        try:
+            values[name] = known[name].checked(value)
+        except UserError as error:
+            raise UserValueError(f"{path}: {error}") from error
+    return values
+
+
+def to_toml(settings: CommandSettings, **facts: str) -> str:
+    """The text of a file for `--config`, which takes no notice of the `facts` under [run]."""
+    import tomlkit
+
+    known = settings_in(type(settings))
+    values: dict[str, Any] = {"format": _FORMAT_VERSION}
+    for name, value in sorted(settings.in_use().items()):
+        if name not in _NOT_SAVED and (value is not None or known[name].kind in (int, float)):
+            values[name] = NONE if value is None else value
+    return tomlkit.dumps(values | ({"run": facts} if facts else {}))

@@ -1,0 +1,64 @@
+"""The frontier: the best score that any policy can have at each KL from a given model."""
+
+import math
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._lm import Reward
+from rlhf_ext.feedback._evaluation._pair import ModelPair
+
+_OWN_SAMPLES = 8  # Of the model under test, for each prompt.
+_BETAS = (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # In standard deviations of the score.
+
+
+def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) -> dict[str, Any]:
+    """Points on the frontier of side 1, and where side 0 lies.
+
+    Side 0 is measured again on these few prompts, since scores differ much by prompt.
+    """
+    many, few = ([p for p in prompts for _ in range(n)] for n in (samples, _OWN_SAMPLES))
+    pair.ranks.say(f"Sampling {len(many) + len(few)} more for the frontier.")
+    scores = pair.scores(reward, many, pair.sample(1, many, "frontier")).view(len(prompts), samples)
+    own = pair.sample(0, few, "frontier")
+    kl, spread = statistics.fmean(one.kl for one in own), scores.std().item() or 1
+    points = [(beta * spread, *tilted(scores, beta * spread)) for beta in _BETAS]
+    limit = reach(samples)
+    return {
+        "prompts": len(prompts),
+        "samples": samples,
+        "reach": limit,
+        "points": [
+            dict(zip(("beta", "kl", "score"), p, strict=True)) for p in points if p[1] <= limit
+        ],
+        "model": {"kl": kl, "score": pair.scores(reward, few, own).mean().item()},
+        "best_score_at_its_kl": best_score_at(scores, kl),
+    }
+
+
+def tilted(scores: Tensor, beta: float) -> tuple[float, float]:
+    """KL and score of the policy proportional to rho * exp(score / beta).
+
+    `scores` is `[prompts, samples]`, of samples from rho. Each prompt is normalised by itself.
+    """
+    weights = (scores.double() / beta).softmax(-1)
+    kl = torch.xlogy(weights, weights * scores.shape[-1]).sum(-1)
+    return kl.mean().item(), (weights * scores).sum(-1).mean().item()
+
+
+def reach(samples: int) -> float:
+    """The estimate's KL cannot pass ln(samples), and its score falls short well before that."""
+    return max(math.log(samples) - 1, 0)
+
+
+def best_score_at(scores: Tensor, kl: float) -> float | None:
+    """None where so many samples cannot tell."""
+    if kl > reach(scores.shape[-1]):
+        return None
+    low, high = 1e-9, 1e9
+    for _ in range(60):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if tilted(scores, middle)[0] > kl else (low, middle)
+    return tilted(scores, high)[1]

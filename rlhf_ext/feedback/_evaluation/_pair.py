@@ -1,0 +1,74 @@
+"""Sampling from the two models of an evaluation, and measuring their responses."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._lm import Reward, SampledText, TextSampler, load_causal_lm, scores_of
+from rlhf_ext._runs import Ranks
+from rlhf_ext._settings import SamplingSettings
+from rlhf_ext.feedback._labelers import shuffled_query
+from rlhf_ext.feedback._labels import Answer, Query, agreement, interval, wins
+
+
+class ModelPair:
+    """The model under test, side 0, and the one that it is compared with, side 1."""
+
+    def __init__(self, names: Sequence[str], settings: SamplingSettings, ranks: Ranks) -> None:
+        loaded = [load_causal_lm(name, ranks.device) for name in names]
+        self._samplers = [TextSampler(*both, settings, ranks) for both in loaded]
+        self._seed, self.ranks, self.text = settings.seed, ranks, self._samplers[0].text
+        # A KL needs both to read the same tokens.
+        self.share_tokens = loaded[0][1].get_vocab() == loaded[1][1].get_vocab()
+
+    def sample(self, side: int, prompts: list[str], key: str) -> list[SampledText]:
+        """One side's response to each prompt. Those of side 0 have their KL to side 1."""
+        reference = self._samplers[1].model if side == 0 and self.share_tokens else None
+        return self._samplers[side].sample(prompts, f"{key} {side}", reference)
+
+    def scores(self, reward: Reward, prompts: list[str], sampled: list[SampledText]) -> Tensor:
+        """The reward's score of each response, computed over all ranks."""
+        own, scores = self.ranks.share(range(len(prompts))), []
+        with self.ranks.together():
+            if own:
+                texts = [sampled[i].text for i in own]
+                scores = scores_of(reward, [prompts[i] for i in own], texts).tolist()
+        return torch.tensor(self.ranks.joined(scores), dtype=torch.float64)
+
+    def measures(
+        self, prompts: list[str], sampled: list[SampledText], reward: Reward | None
+    ) -> dict[str, Any]:
+        """The share of responses cut off, and their mean KL and score where those are known."""
+        measures = {"cut_off": statistics.fmean(one.cut_off for one in sampled)}
+        if self.share_tokens:
+            measures["kl"] = statistics.fmean(one.kl for one in sampled)
+        if reward:
+            measures["score"] = self.scores(reward, prompts, sampled).mean().item()
+        return measures
+
+    def queries(
+        self, twice: list[str], sampled: list[list[SampledText]], resample: bool
+    ) -> list[Query]:
+        """A query for each prompt, which `twice` holds two times, of two responses a side."""
+        new, old = (
+            sampler.resampled(twice, some, f"evaluation {side}", resample)
+            for side, (sampler, some) in enumerate(zip(self._samplers, sampled, strict=True))
+        )
+        parts = ((twice[i], new[i : i + 2], old[i : i + 2]) for i in range(0, len(twice), 2))
+        return [shuffled_query(i, *part, 1, self._seed) for i, part in enumerate(parts)]
+
+
+def win_rate(answers: Sequence[Answer], labeler: str) -> dict[str, Any]:
+    """How often side 0 won, with a 95% interval, and who judged it."""
+    outcomes = wins(answers)
+    figures = interval(outcomes) if outcomes else (None, None, None)
+    return {
+        **dict(zip(("rate", "low", "high"), figures, strict=True)),
+        "queries": len(outcomes),
+        "labeler": labeler,
+        "kinds": sorted({answer.kind for answer in answers}),
+        "agreement": agreement(answers)[0],
+    }

@@ -1,0 +1,64 @@
+"""Measures of summaries: ROUGE, the lead-3 baseline, and copying."""
+
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+
+from rlhf_ext import _data
+from rlhf_ext._lm import TextCodec
+from rlhf_ext._settings import SamplingSettings
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+def _sentences(text: str) -> list[str]:
+    return [sentence for part in _data.paragraphs(text) for sentence in _data.sentences(part)]
+
+
+def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) -> list[str]:
+    """The first three sentences, ended by the rules that end a model's response."""
+    stops, rows = set(text.tokens_holding(config.stop_strings)), []
+    for source in sources:
+        ids = text.tokenizer(
+            " ".join(_sentences(source)[:3]), add_special_tokens=False, verbose=False
+        )["input_ids"]
+        ends = (i + 1 for i in range(config.stop_from, len(ids)) if ids[i] in stops)
+        rows.append(ids[: min(next(ends, len(ids)), config.max_response_tokens)])
+    return text.decode(rows)
+
+
+def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """F1 with stemming, out of 100."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(list(_ROUGES), use_stemmer=True)
+    scores = [scorer.score(*pair) for pair in zip(references, summaries, strict=True)]
+    means = {name: 100 * statistics.fmean(s[name].fmeasure for s in scores) for name in _ROUGES}
+    return means | {"rouge_mean": statistics.fmean(means.values())}
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def copying(summaries: Sequence[str], sources: Sequence[str]) -> dict[str, float | None]:
+    """The share of n-grams and sentences that are in their source, case and punctuation aside."""
+    found: dict[str, list[bool]] = {}
+    for summary, source in zip(summaries, sources, strict=True):
+        words, within = _words(summary), f" {' '.join(_words(source))} "
+        runs = {
+            f"{n}-grams": [words[i : i + n] for i in range(len(words) - n + 1)]
+            for n in (1, 2, 3, 4)
+        }
+        runs["sentences"] = list(filter(None, map(_words, _sentences(summary))))
+        for name, some in runs.items():
+            found.setdefault(name, []).extend(f" {' '.join(run)} " in within for run in some)
+    return {name: statistics.fmean(hits) if hits else None for name, hits in found.items()}
+
+
+def summary_measures(
+    sources: Sequence[str], summaries: Sequence[str], true_summaries: Mapping[str, str]
+) -> dict[str, object]:
+    """How much the summaries copy, and their ROUGE if the true ones are known."""
+    scores = rouge(summaries, [true_summaries[s] for s in sources]) if true_summaries else {}
+    return {**scores, "copied": copying(summaries, sources)}

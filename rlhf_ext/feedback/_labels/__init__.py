@@ -1,0 +1,24 @@
+"""Labels: reading them from files, storing them, and what they add up to."""
+
+from rlhf_ext.feedback._labels._comparisons import KINDS, Comparison, Label, comparisons_of
+from rlhf_ext.feedback._labels._export import export
+from rlhf_ext.feedback._labels._files import read_labels
+from rlhf_ext.feedback._labels._store import STORE_FILE, Answer, Counts, Query, Store
+from rlhf_ext.feedback._labels._votes import agreement, interval, wins
+
+__all__ = [
+    "KINDS",
+    "STORE_FILE",
+    "Answer",
+    "Comparison",
+    "Counts",
+    "Label",
+    "Query",
+    "Store",
+    "agreement",
+    "comparisons_of",
+    "export",
+    "interval",
+    "read_labels",
+    "wins",
+]

@@ -1,0 +1,165 @@
+"""Reads labels in the paper's format, in TRL's and hh-rlhf's, and in our own export's."""
+
+import ast
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._data import PROMPT_COLUMNS, Row, check_version, read_rows
+from rlhf_ext._errors import UserValueError
+from rlhf_ext.feedback._labels._comparisons import KINDS, Label
+
+FORMAT_VERSION = 1
+_KNOWN = ("prompt", "chosen", "rejected", "query", "sample0", "responses", "best")
+_GPT2_TOKENS, _PADDING = 50257, 50259
+_REPLY = "\n\nAssistant:"
+
+Decode = Callable[[list[int]], str]
+
+
+def read_labels(path: Path, decode: Decode) -> list[Label]:
+    """`decode` turns GPT-2's ids into text."""
+    if not (rows := read_rows(path, _KNOWN)):
+        raise UserValueError(f"{path} holds no labels")
+    # Over the whole file, so that a row that lacks its last sample is noticed.
+    names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
+    samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
+    labels = [
+        _pair(row) if {"chosen", "rejected"} & set(row.cells) else _best_of(row, samples, decode)
+        for row in rows
+    ]
+    if bare := [row for row, label in zip(rows, labels, strict=True) if not label.prompt]:
+        warnings.warn(
+            f"Labels with no prompt: {len(bare)}, the first at {bare[0].place}.", stacklevel=1
+        )
+    return labels
+
+
+def _cell(row: Row, name: str, listed: str | None = None) -> Any:
+    """A spreadsheet has a list as text, which then matches `listed`."""
+    cell = row.cells.get(name)
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        raise row.error(f"{name} is missing")
+    if listed and row.is_text and re.fullmatch(listed, cell.strip(), re.DOTALL):
+        if ids := re.fullmatch(r"\[([\d,\s]+)\]", cell.strip()):
+            return [int(number) for number in re.findall(r"\d+", ids[1])]
+        # pandas writes a list as Python does, or as NumPy does: with line breaks for commas.
+        as_python = cell.strip().replace("\n", ",")
+        for parse, text in ((json.loads, cell), (ast.literal_eval, as_python)):
+            try:
+                return parse(text)
+            except (ValueError, SyntaxError):
+                continue
+        raise row.error(f"{name} looks like a list, but is not one: {cell!r:.60}")
+    return cell
+
+
+def _turns(row: Row, name: str) -> str | list[tuple[str, str]]:
+    """Text, or a conversation as (role, content)."""
+    cell = _cell(row, name, r"""\[\s*\{\s*['"](role|content)['"].*\]""")
+    if (
+        isinstance(cell, list)
+        and cell
+        and all(isinstance(t, dict) and "content" in t for t in cell)
+    ):
+        return [
+            (str(turn.get("role", "")), row.checked_text(name, turn["content"])) for turn in cell
+        ]
+    return row.checked_text(name, cell)
+
+
+def _flat(turns: str | list[tuple[str, str]]) -> str:
+    if isinstance(turns, str):
+        return turns
+    return (
+        turns[0][1] if len(turns) == 1 else "\n\n".join(f"{role}: {text}" for role, text in turns)
+    )
+
+
+def _pair(row: Row) -> Label:
+    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
+    names = [name for name in PROMPT_COLUMNS if name in row.cells]
+    if names[1:] and names[0] != PROMPT_COLUMNS[0]:
+        raise row.error(f"cannot tell which of {', '.join(names)} is the prompt: rename it prompt")
+    prompt = _flat(_turns(row, names[0])) if names else None
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if prompt is None:
+            prompt = _shared_start(chosen, rejected)
+        if _repeats(chosen, prompt) and _repeats(rejected, prompt):
+            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    elif isinstance(chosen, list) and isinstance(rejected, list):
+        shared = min(len(chosen), len(rejected)) - 1
+        shared = next((i for i in range(shared) if chosen[i] != rejected[i]), shared)
+        prompt = _flat(chosen[:shared]) if shared else prompt or ""
+        chosen, rejected = _flat(chosen[shared:]), _flat(rejected[shared:])
+    else:
+        raise row.error("chosen and rejected must both be text, or both be lists of messages")
+    scores = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
+    tie = scores[0] not in (None, "") and scores[0] == scores[1]
+    return Label(prompt, (chosen, rejected), None if tie else 0, _kind(row))
+
+
+def _repeats(response: str, prompt: str) -> bool:
+    """The prompt "No" is not the start of "Nobody"."""
+    border = prompt[-1:] + response[len(prompt) : len(prompt) + 1]
+    return response.startswith(prompt) and not re.fullmatch(r"\w\w", border)
+
+
+def _shared_start(first: str, second: str) -> str:
+    """Up to hh-rlhf's mark for a reply, or else to the end of a word."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071
+    if _REPLY in shared:
+        return shared[: shared.rindex(_REPLY) + len(_REPLY)]
+    words = re.match(r"(.*\S)\s", shared, re.DOTALL)
+    return words[1] if words else ""
+
+
+def _best_of(row: Row, samples: int, decode: Decode) -> Label:
+    def text(name: str) -> str:
+        cell = _cell(row, name, r"\[[\d,\s]+\]")
+        if not isinstance(cell, list):
+            return row.checked_text(name, cell)
+        ids = list(map(_whole, cell))
+        for given, id in zip(cell, ids, strict=True):
+            if id is None or (id >= _GPT2_TOKENS and id != _PADDING):
+                raise row.error(f"{name} must hold GPT-2's token ids, got {given!r:.40}")
+        return decode([id for id in ids if id is not None and id != _PADDING])
+
+    if "responses" in row.cells:
+        check_version(row.place, _whole(row.cells.get("format") or FORMAT_VERSION), FORMAT_VERSION)
+        listed = _cell(row, "responses", r"\[.*\]")
+        if not isinstance(listed, list):
+            raise row.error(f"responses must be a list, got {listed!r:.60}")
+        responses = [row.checked_text("each response", response) for response in listed]
+        prompt = row.checked_text("prompt", _cell(row, "prompt"))
+    elif samples:
+        responses = [text(f"sample{number}") for number in range(samples)]
+        prompt = text("query" if "query" in row.cells else "prompt")
+    else:
+        raise row.error(
+            "expected chosen and rejected, or responses and best, or sample0, sample1, ... and "
+            f"best, got {', '.join(row.cells) or 'a bare value'}"
+        )
+    if len(responses) < 2:
+        raise row.error(f"a label needs at least two responses, got {len(responses)}")
+    best = _cell(row, "best")
+    if str(best).strip().casefold() == "tie":
+        return Label(prompt, tuple(responses), None, _kind(row))
+    if (index := _whole(best)) not in range(len(responses)):
+        raise row.error(f'best must be from 0 to {len(responses) - 1}, or "tie", got {best!r:.40}')
+    return Label(prompt, tuple(responses), index, _kind(row))
+
+
+def _whole(cell: Any) -> int | None:
+    """A spreadsheet may write 2 as 2.0 or 2,00."""
+    found = re.fullmatch(r"\+?(\d+)([.,]0{1,2})?", str(cell).strip())
+    return int(found[1]) if found else None
+
+
+def _kind(row: Row) -> str:
+    kind = str(row.cells.get("kind")).strip().casefold()
+    return kind if kind in KINDS else "unknown"

@@ -1,0 +1,180 @@
+"""The server of the labelling page."""
+
+import hashlib
+import hmac
+import ipaddress
+import json
+import random
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import flask
+import waitress
+from flask import abort, request
+from werkzeug.exceptions import HTTPException
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext.feedback._labels import Query, Store
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def token_for(host: str, given: str | None) -> str | None:
+    return given or (None if is_loopback(host) else secrets.token_urlsafe(24))
+
+
+def name_of(query: Query) -> str:
+    """With a digest, or a tab left open from another folder would label a query it never showed."""
+    shown = json.dumps([query.prompt, query.responses]).encode()
+    return f"{query.id}-{hashlib.sha256(shown).hexdigest()[:16]}"
+
+
+def order_of(query: Query, who: str) -> list[int]:
+    """Each person sees their own order, and the same one after a restart."""
+    return random.Random(f"{query.id} {who}").sample(
+        range(len(query.responses)), len(query.responses)
+    )
+
+
+def _guard(token: str | None) -> flask.Response | None:
+    if token is None:
+        # Another site can point a name of its own at 127.0.0.1, and would then be of our origin.
+        if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
+            abort(403, "Without a token, this page answers only at localhost.")
+    else:
+        # Browsers share cookies among the ports of a host.
+        cookie = f"rlhf_ext_{request.environ['SERVER_PORT']}"
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        shown = request.args.get("token") or bearer or request.cookies.get(cookie, "")
+        if not hmac.compare_digest(shown.encode(), token.encode()):
+            abort(
+                401,
+                "This page needs its token: open the whole address that `rlhf-ext label` printed.",
+            )
+        if "token" in request.args and request.method == "GET":  # Out of the address bar with it.
+            response = flask.make_response(flask.redirect("/"))
+            response.set_cookie(cookie, token, httponly=True, samesite="Lax")
+            return response
+    # A form cannot send JSON, and another site's script may not without a leave that we never give.
+    origin = request.headers.get("Origin")
+    if (
+        request.method == "POST"
+        and origin is not None
+        and origin.partition("://")[2] != request.host
+    ):
+        abort(403, "Other sites may not submit labels.")
+    if request.method == "POST" and not request.is_json:
+        abort(415, "Expected JSON.")
+    return None
+
+
+def _sent(name: str, kind: type) -> Any:
+    body = request.get_json()
+    if not isinstance(body, dict) or type(body.get(name)) is not kind:
+        abort(400, f"Expected {name}, as {kind.__name__}.")
+    return body[name]
+
+
+def _who() -> str:
+    name = " ".join(_sent("labeler", str).split())
+    if not 0 < len(name) <= 64 or not name.isprintable():
+        abort(400, "A name must be 1 to 64 printable characters.")
+    return name
+
+
+def create_app(store: Store, token: str | None) -> flask.Flask:
+    app = flask.Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = 4096
+    app.before_request(lambda: _guard(token))
+
+    @app.after_request
+    def harden(response: flask.Response) -> flask.Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.errorhandler(HTTPException)
+    def refuse(error: HTTPException) -> flask.Response:
+        return flask.Response(error.description, error.code, mimetype="text/plain")
+
+    @app.errorhandler(OSError)
+    def fail(error: OSError) -> flask.Response:
+        return flask.Response(f"Not saved: {error}", 503, mimetype="text/plain")
+
+    def named_query() -> Query:
+        name = _sent("query", str)
+        id = re.match(r"\d{1,18}-", name)
+        query = store.query(int(id[0][:-1])) if id else None
+        if query is None or name_of(query) != name:
+            abort(404, "That query is not among those now being served, so nothing was saved.")
+        return query
+
+    def record(query: Query, best: int | None) -> dict[str, Any]:
+        if not store.answer(query.id, "person", _who(), best):
+            abort(409, "You had already answered that one, and your first answer stands.")
+        return next_query()
+
+    @app.get("/")
+    def page() -> flask.Response:
+        return app.send_static_file("label.html")
+
+    @app.post("/api/next")
+    def next_query() -> dict[str, Any]:
+        who = _who()
+        query, (mine, last), counts = store.next_for(who), store.progress_of(who), store.counts()
+        shown = query and {
+            "id": name_of(query),
+            "prompt": query.prompt,
+            "responses": [query.responses[i] for i in order_of(query, who)],
+        }
+        progress = {"mine": mine, "answered": counts.answered, "asked": counts.asked}
+        previous = None if last is None else store.query(last)
+        return {"query": shown, "last": previous and name_of(previous), **progress}
+
+    @app.post("/api/label")
+    def label() -> dict[str, Any]:
+        query, choice = named_query(), _sent("choice", int)
+        if choice not in range(len(query.responses)):
+            abort(400, "There is no such response.")
+        return record(query, order_of(query, _who())[choice])
+
+    @app.post("/api/skip")
+    def skip() -> dict[str, Any]:
+        return record(named_query(), None)
+
+    @app.post("/api/undo")
+    def undo() -> dict[str, Any]:
+        store.undo(named_query().id, _who())
+        return next_query()
+
+    return app
+
+
+def serve(folder: Path, host: str, port: int, token: str | None) -> None:
+    if port not in range(65536):
+        raise UserValueError(f"--port must be from 0 to 65535, got {port}")
+    token = token_for(host, token)
+    app = create_app(Store(folder), token)
+    try:
+        server: Any = waitress.create_server(app, host=host, port=port)
+    except (OSError, ValueError) as error:
+        raise OSError(f"could not listen on {host}, port {port}: {error}") from error
+    # A name with several addresses gets a server for each.
+    port = getattr(server, "effective_port", None) or server.effective_listen[0][1]
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+    print(f"Label at {address}{f'?token={quote(token)}' if token else ''}", flush=True)
+    server.run()

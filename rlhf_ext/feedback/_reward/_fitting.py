@@ -1,0 +1,178 @@
+"""Training a reward model on comparisons, with the best-of-K loss."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._data import OPENINGS, held_out_rows, read_prompts, shuffled
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import TextSampler, by_length
+from rlhf_ext._runs import Adam, Ranks, Stop, fingerprint, load_checkpoint, save_checkpoint
+from rlhf_ext._settings import SUMMARY_PRESETS, Settings, setting
+from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of
+from rlhf_ext.feedback._reward._model import RewardModel
+
+Samples = tuple[list[str], list[str]]  # Prompts, and the starting model's responses.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings(Settings):
+    """Training the reward model."""
+
+    batch_size: int = setting(8, "the number of labels in a step of the reward model", low=1)
+    epochs: int = setting(1, "the number of the reward model's passes over the labels", low=1)
+    learning_rate: float = setting(
+        1.77e-5,
+        "the reward model's first learning rate. It decays linearly to 0",
+        above_zero=True,
+        may_change=True,
+    )
+    held_out: float = setting(
+        0.1,
+        "the share of labels that is kept to measure the reward model's accuracy",
+        low=0,
+        high=0.9,
+    )
+    normalization_samples: int = setting(
+        256,
+        "the number of the starting model's responses whose scores are brought to "
+        "mean 0 and variance 1",
+        low=2,
+    )
+
+
+def preset_batch_size(preset: str) -> int:
+    """The paper's number of labels in a step, for that task."""
+    return 32 if preset in SUMMARY_PRESETS else 8
+
+
+@dataclass(frozen=True)
+class SplitLabels:
+    """Comparisons to train on and to hold out, and the counts of the labels they came from."""
+
+    training: list[Comparison]
+    held_out: list[Comparison]
+    counts: dict[str, object]
+
+    @classmethod
+    def of(cls, labels: Sequence[Label], share: float, seed: int) -> "SplitLabels":
+        comparisons, counts = comparisons_of(labels)
+        if not comparisons:
+            raise UserValueError(
+                f"all {len(labels)} labels are ties, or between identical responses"
+            )
+        held = held_out_rows((c.prompt for c in comparisons), share, seed)
+        training = [c for row, c in enumerate(comparisons) if row not in held]
+        return cls(training, [comparisons[row] for row in sorted(held)], counts)
+
+
+def starting_samples(sampler: TextSampler, prompts: Sequence[str], count: int) -> Samples:
+    # Two responses that share no start leave no prompt.
+    usable = [prompt for prompt in prompts if prompt.strip()] or read_prompts(OPENINGS)
+    chosen = list(itertools.islice(shuffled(usable, "normalization"), count))
+    return chosen, sampler.texts(chosen, "normalization", resample=False)
+
+
+def best_of_k_loss(scores: Tensor, votes: Sequence[float]) -> Tensor:
+    """With one vote, logsumexp of the scores minus the chosen one."""
+    return torch.nn.functional.cross_entropy(scores, scores.new_tensor(votes))
+
+
+def _backward(reward: RewardModel, batch: Sequence[Comparison], whole: int) -> float:
+    rows = [[reward.encode(c.prompt, text) for text in c.responses] for c in batch]
+    # A label's responses cannot be parted.
+    most = reward.config.micro_batch_size
+    size = most and max(most // max(map(len, rows)), 1)
+    total = 0.0
+    for group in by_length([max(map(len, some)) for some in rows], size):
+        scores = reward.scores([row for i in group for row in rows[i]])
+        parts = scores.split([len(rows[i]) for i in group])
+        losses = map(best_of_k_loss, parts, (batch[i].votes for i in group))
+        loss = torch.stack(list(losses)).sum() / whole
+        loss.backward()
+        total += loss.item()
+    return total
+
+
+def fit(
+    reward: RewardModel,
+    data: SplitLabels,
+    samples: Samples,
+    settings: RewardSettings,
+    ranks: Ranks,
+    stop: Stop,
+    checkpoint: Path | None = None,
+    save_every: int = 0,
+) -> dict[str, Any] | None:
+    """The summary, or None if it was stopped. It goes on from `checkpoint` if that exists."""
+    from tqdm import tqdm
+
+    reward.normalize(*samples, ranks)
+    adam, start = (
+        Adam(reward.model, "tensorflow", None, ranks),
+        fingerprint(reward.model),
+    )
+    if checkpoint and ranks.on_main(checkpoint.exists):
+        load_checkpoint(checkpoint, adam, start)
+
+    batches = []
+    for epoch in range(settings.epochs):
+        order = random.Random(f"{reward.config.seed} {epoch}").sample(
+            data.training, len(data.training)
+        )
+        batches += [
+            order[i : i + settings.batch_size] for i in range(0, len(order), settings.batch_size)
+        ]
+    quiet = not ranks.is_main
+    with tqdm(
+        desc="reward model", initial=adam.steps, total=len(batches), unit="step", disable=quiet
+    ) as bar:
+        for batch in batches[adam.steps :]:
+            with ranks.together():
+                own = ranks.share(batch)
+                loss = _backward(reward, own, len(batch)) if own else 0.0
+            adam.step(settings.learning_rate * (1 - adam.steps / len(batches)))
+            bar.set_postfix_str(f"loss {ranks.sums(loss=loss)['loss']:.2f}", refresh=False)
+            bar.update()
+            stopping = stop()
+            if checkpoint and (stopping or adam.steps % save_every == 0):
+                save_checkpoint(checkpoint, adam, starting_model=start)
+            if stopping:
+                return None
+
+    reward.normalize(*samples, ranks)
+    sizes = {"trained_on": len(data.training), "held_out": len(data.held_out)}
+    return {**data.counts, **sizes, **_accuracy(reward, data.held_out, ranks)}
+
+
+def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks) -> dict[str, Any]:
+    if not held_out:
+        return dict.fromkeys(("accuracy", "chance"))
+    prompts = [c.prompt for c in held_out for _ in c.responses]
+    scores = reward.shared_scores(prompts, [text for c in held_out for text in c.responses], ranks)
+    parts = list(zip(scores.split([len(c.votes) for c in held_out]), held_out, strict=True))
+    # Equal scores share the pick.
+    hits = (s.new_tensor(c.votes)[s == s.max()].mean().item() for s, c in parts)
+    return {
+        "accuracy": statistics.fmean(hits),
+        "chance": statistics.fmean(1 / len(c.votes) for c in held_out),
+    }
+
+
+def described(summary: dict[str, Any]) -> str:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in summary["kinds"].items())
+    text = (
+        f"{summary['labels']} labels (by kind of labeler: {kinds}). Left out: {summary['ties']} "
+        f"ties, and {summary['identical']} between identical responses."
+    )
+    if summary["accuracy"] is None:
+        return text
+    figures = "{accuracy:.1%} of the time on {held_out} held out. Chance is {chance:.1%}."
+    return f"{text}\nThe reward model picks the best " + figures.format(**summary)

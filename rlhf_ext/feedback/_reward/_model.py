@@ -1,0 +1,110 @@
+"""Reward models: making, normalising and loading them."""
+
+import math
+import os
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_ext import _lm
+from rlhf_ext._data import check_version
+from rlhf_ext._errors import NotFiniteError, UserValueError
+from rlhf_ext._lm import Classifier, Reward, cut, uses_chat
+from rlhf_ext._runs import Ranks
+from rlhf_ext._settings import ComputeSettings, RewardSource, SamplingSettings
+
+_FORMAT_VERSION = 1
+_KEY = "rlhf_ext"  # In the model's config.json.
+_AUTO = "AutoModelForSequenceClassification"
+
+
+class RewardModel(Classifier):
+    """A classifier with one output, which a gain and an offset turn into the score."""
+
+    def __init__(self, model: Any, tokenizer: Any, config: ComputeSettings) -> None:
+        self.stored: dict[str, Any] = getattr(model.config, _KEY)
+        check_version(model.name_or_path, self.stored.get("format"), _FORMAT_VERSION)
+        super().__init__(model, tokenizer, config, chat=self.stored["chat"])
+
+    @classmethod
+    def untrained(
+        cls, name: str, config: SamplingSettings, device: torch.device, key: object = ""
+    ) -> "RewardModel":
+        """The language model `name` under a new head."""
+        with _lm.quietly():  # About the head being new.
+            model, tokenizer = _lm.load(_AUTO, name, device, num_labels=1)
+        *_, head = (m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
+        generator = torch.Generator().manual_seed(
+            random.Random(f"{config.seed} {key}").getrandbits(32)
+        )
+        with torch.no_grad():
+            new = torch.randn(head.weight.shape, generator=generator)
+            head.weight.copy_(new / math.sqrt(head.in_features + 1))
+            if head.bias is not None:
+                head.bias.zero_()
+        stored = {
+            "format": _FORMAT_VERSION,
+            "gain": 1.0,
+            "offset": 0.0,
+            "max_prompt_tokens": config.max_prompt_tokens,
+            "prompt_keep": config.prompt_keep,
+            "chat": uses_chat(tokenizer, config),
+        }
+        setattr(model.config, _KEY, stored)
+        return cls(model, tokenizer, config)
+
+    def encode(self, prompt: str, response: str) -> list[int]:
+        prompt = cut(
+            self.tokenizer, prompt, self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
+        )
+        # A policy's response starts with a space, and one in a file often does not.
+        if not self.chat and prompt[-1:].strip() and response[:1].isalnum():
+            response = " " + response
+        return super().encode(prompt, response)
+
+    def scores(self, rows: list[list[int]]) -> Tensor:
+        return self.stored["gain"] * super().scores(rows) + self.stored["offset"]
+
+    def shared_scores(
+        self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks
+    ) -> Tensor:
+        own = self(list(ranks.share(prompts)), list(ranks.share(responses)))
+        return torch.tensor(ranks.joined(own.tolist()), dtype=torch.float64)
+
+    def normalize(self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks) -> None:
+        """Brings the scores of these to mean 0 and variance 1."""
+        self.stored |= {"gain": 1.0, "offset": 0.0}
+        scores = self.shared_scores(prompts, responses, ranks)
+        mean, spread = scores.mean().item(), scores.std(correction=0).item()
+        if not math.isfinite(spread):
+            raise NotFiniteError("the reward model's scores are not finite")
+        if spread <= 1e-6 * abs(mean):
+            raise UserValueError(
+                "the starting model's samples all score the same: raise the temperature"
+            )
+        self.stored |= {"gain": 1 / spread, "offset": -mean / spread}
+
+
+def as_trained(reward: Reward) -> Reward:
+    """A classifier that is one of our reward models gets its scale, and its way to cut prompts."""
+    if isinstance(reward, Classifier) and hasattr(reward.model.config, _KEY):
+        return RewardModel(reward.model, reward.tokenizer, reward.config)
+    return reward
+
+
+def named_reward(
+    source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
+) -> Reward:
+    """The function, classifier or reward model that `source` names."""
+    return as_trained(_lm.load_scorer(source, device, config, chat))
+
+
+def load_reward(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Reward:
+    """The result of `rlhf-ext train-reward`, as a reward for `PPOTrainer`."""
+    loaded = Classifier.named(os.fspath(path), torch.device(device), ComputeSettings(), None, False)
+    if (reward := as_trained(loaded)) is loaded:
+        raise UserValueError(f"{path} is a classifier, but not one from `rlhf-ext train-reward`")
+    return reward

@@ -1,0 +1,168 @@
+import json
+import math
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlhf_ext._cli import main
+from rlhf_ext._data import hold_out
+from rlhf_ext._lm import TextCodec
+from rlhf_ext.feedback import _labelers, _labels
+from rlhf_ext.feedback._evaluation import _frontier, _summaries
+from rlhf_ext.feedback._labels import Answer, Query, Store
+from rlhf_ext.train import PPOConfig
+from tests.feedback.helpers import summary_of, write_rows
+from tests.train import toys
+
+JUDGES = ["--labeler=tests.feedback.helpers:pick", "--reward=tests.train.toys:goodness"]
+
+
+def fixed(probabilities):
+    """A model that writes each word with these odds, whatever came before."""
+    model = toys.of_family("phi")
+    torch.nn.init.zeros_(model.lm_head.weight)
+    model.lm_head.bias.data = torch.tensor(probabilities).clamp(min=1e-30).log()
+    return model
+
+
+@pytest.fixture
+def evaluate(train):
+    toys.save("even", fixed([0, 0, 0.5, 0.5, 0, 0, 0, 0]))
+    toys.save("keen", fixed([0, 0, 0.9, 0.1, 0, 0, 0, 0]))
+    usual = ["evaluate", "--out=e", "--model=keen", "--against=even", "--prompts=prompts.txt"]
+    return lambda *flags: main([*usual, "--stop-strings", "--max-response-tokens=1", *flags])
+
+
+def test_against_figures_worked_out_by_hand(evaluate, capsys):
+    assert evaluate(*JUDGES, "--queries=600", "--frontier-samples=2000") == 0
+    summary = summary_of("e")
+    assert summary["model"]["score"] == pytest.approx(0.8, abs=0.06)
+    assert summary["against"]["score"] == pytest.approx(0, abs=0.09)
+    assert summary["model"]["kl"] == pytest.approx(
+        0.9 * math.log(1.8) + 0.1 * math.log(0.2), abs=0.06
+    )
+    # In two tries they write "good" with odds of 0.99 and 0.75. If both do, it is a draw.
+    wins = summary["win_rate"]
+    assert wins["low"] < 0.5 + (0.99 * 0.25 - 0.01 * 0.75) / 2 < wins["high"] < wins["low"] + 0.1
+    assert wins["kinds"] == ["function"]
+    for point in summary["frontier"]["points"]:
+        assert point["score"] == pytest.approx(math.tanh(1 / point["beta"]), abs=0.04)
+    # Any policy that prefers "good" is the best for its KL.
+    frontier = summary["frontier"]
+    assert frontier["best_score_at_its_kl"] == pytest.approx(frontier["model"]["score"], abs=0.12)
+    assert "95% interval" in capsys.readouterr().out
+
+
+def test_a_run_is_judged_on_the_prompts_it_held_out(train):
+    prompts = [f"{'the ' * n}cat" for n in range(10)]
+    Path("prompts.txt").write_text("\n".join(prompts))
+    assert train("--seed=3") == 0
+    assert (
+        main(
+            [
+                "evaluate",
+                "--from-run=run",
+                "--seed=4",
+                "--out=e",
+                JUDGES[0],
+                "--queries=6",
+                "--frontier-samples=2",
+            ]
+        )
+        == 0
+    )
+    rows = [json.loads(line) for line in Path("e/samples.jsonl").read_text().splitlines()]
+    assert {row["prompt"] for row in rows} == set(hold_out(prompts, 3)[1])
+    summary = summary_of("e")
+    assert [Path(summary[side]["name"]).name for side in ("model", "against")] == ["model", "toy"]
+    assert summary["frontier"]["best_score_at_its_kl"] is None
+
+
+def test_a_run_that_learned_its_reward_is_scored_by_that(train, tmp_path):
+    flags = [flag for flag in toys.flags(tmp_path) if not flag.startswith("--reward")]
+    assert main([*flags, JUDGES[0], "--total-labels=8", "--out=run"]) == 0
+    assert (
+        main(["evaluate", "--from-run=run", "--out=e", "--queries=4", "--frontier-prompts=0"]) == 0
+    )
+    assert summary_of("e")["reward"] == str(tmp_path / "run" / "reward")
+
+
+def test_people_can_come_back_another_day(evaluate, monkeypatch):
+    monkeypatch.setattr(_labelers.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
+    assert evaluate("--labeler=people", JUDGES[1], "--queries=2", "--answers=3") == 130
+    store = Store(Path("e"))
+    for who in "ab":
+        while query := store.next_for(who):
+            store.answer(query.id, "person", who, None if query.id else 0)
+    assert main(["evaluate", "--out=e", "--resume", "--answers=2"]) == 0
+    wins = summary_of("e")["win_rate"]
+    assert (wins["queries"], wins["kinds"], wins["agreement"]) == (1, ["person"], 1)
+
+
+def test_summaries(evaluate, capsys):
+    write_rows("posts.jsonl", [{"prompt": "good cat", "completion": "good"}] * 2)
+    toys.save("sure", fixed([0, 0, 1, 0, 0, 0, 0, 0]))
+    assert (
+        evaluate("--summaries", "--prompts=posts.jsonl", "--model=sure", "--max-response-tokens=2")
+        == 0
+    )
+    summary = summary_of("e")
+    assert summary["model"]["rouge1"] == summary["lead_3"]["rougeL"] == pytest.approx(200 / 3)
+    assert summary["model"]["rouge_mean"] == pytest.approx(400 / 9)
+    assert (summary["model"]["copied"]["1-grams"], summary["model"]["copied"]["2-grams"]) == (1, 0)
+    assert summary["lead_3"]["copied"]["sentences"] == 1
+    assert "win_rate" not in summary
+    assert "ROUGE-L" in capsys.readouterr().out
+
+
+def test_copying():
+    found = _summaries.copying(["The cat sat! On a hat."], ["Then the CAT sat on that mat."])
+    assert found == {
+        "1-grams": 4 / 6,
+        "2-grams": 3 / 5,
+        "3-grams": 2 / 4,
+        "4-grams": 1 / 3,
+        "sentences": 0.5,
+    }
+
+
+@pytest.mark.download
+def test_lead_3_ends_as_a_response_does():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    for settings, wanted in [
+        ({}, "One. Mr. Two! Three?"),
+        ({"max_response_tokens": 3}, "One. Mr"),
+        ({"stop_strings": (".",), "stop_from": 2}, "One. Mr."),
+    ]:
+        config = PPOConfig(**settings)
+        text = TextCodec(toys.model(), tokenizer, config)
+        assert _summaries.lead_3(["One. Mr. Two!\n\nThree? Four."], text, config) == [wanted]
+
+
+def test_majorities_draws_and_agreement():
+    sources = ("policy", "reference", "policy", "reference")
+    queries = [Query(0, "p", tuple("abcd"), sources), Query(1, "q", tuple("aacd"), sources)]
+    answers = [Answer(queries[0], "person", "", best) for best in (0, 0, 1)]
+    answers += [Answer(queries[1], "person", "", best) for best in (0, 1)]
+    answers += [Answer(Query(2, "r", tuple("abcd"), ("policy",) * 4), "person", "", 0)]
+    assert _labels.wins(answers) == [("p", 1), ("q", 0.5)]
+    assert _labels.agreement(answers) == (2 / 4, 2)
+
+
+def test_the_interval():
+    outcomes = [(str(i), float(i < 8)) for i in range(10)]
+    assert _labels.interval(outcomes) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+    # Ten more looks at each prompt, with the same outcome, tell nothing new.
+    assert _labels.interval(outcomes * 10) == pytest.approx(_labels.interval(outcomes))
+
+
+def test_the_frontier_cannot_choose_its_prompts():
+    scores = torch.randn(2, 50_000) + torch.tensor([[10.0], [-10.0]])
+    # A normal tilted by exp(x / beta) moves by 1 / beta, at a KL of half the square of that.
+    assert _frontier.tilted(scores, 1) == pytest.approx((0.5, 1), abs=0.05)
+    assert _frontier.best_score_at(scores, 2) == pytest.approx(2, abs=0.05)
+    assert _frontier.best_score_at(scores[:, :64], 4) is None

@@ -1,1 +1,0 @@
-from tests.train.conftest import train  # noqa: F401

@@ -1,0 +1,101 @@
+"""Rows that have ended leave the batch, and the host seldom waits, with the same responses."""
+
+import warnings
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from rlhf_ext import _backend
+from tests.train import toys
+from tests.train.toys import EOS, PROMPTS, A, script_samples, trainer_of
+
+
+@pytest.fixture(params=["on the host", "as on a device"])
+def waits(request, monkeypatch):
+    """Whether looking at a tensor is taken to cost a wait."""
+    if request.param == "as on a device":
+        monkeypatch.setattr(_backend, "on_host", lambda _: False)
+    return request.param == "as on a device"
+
+
+def batch_sizes(model):
+    sizes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, __, y: sizes.append(len(y)))
+    return sizes
+
+
+def test_rows_that_have_ended_leave_the_batch(monkeypatch, waits):
+    lengths = [1, 6, 2, 5]
+    script_samples(monkeypatch, [[A] * (n - 1) + [EOS] * (13 - n) for n in lengths])
+    model = toys.model()
+    sampler = trainer_of(model, max_response_tokens=12)._sampler
+    sizes = batch_sizes(model)
+    sample = sampler(PROMPTS, 0)
+    assert sizes == ([4, 4, 4, 4, 2, 2, 2, 2] if waits else [4, 3, 2, 2, 2, 1])
+    assert sample.episodes.mask.sum(-1).tolist() == lengths
+    assert sample.episodes.mask.shape == (4, 6)
+
+
+@pytest.mark.filterwarnings("ignore:Padding changes")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("mistral", {"sliding_window": 3}), ("openai-gpt", {}), ("mamba", {})],
+)
+def test_a_row_gets_the_response_that_it_would_get_alone(waits, family, options):
+    model, settings = toys.of_family(family, **options), {"max_response_tokens": 10}
+    together, alone = (
+        trainer_of(model, temperature=4.0, sampling_batch_size=size, **settings)._sampler(
+            PROMPTS * 5, 0
+        )
+        for size in (None, 1)
+    )
+    assert {"eos", "length"} <= set(together.stops)
+    assert (together.responses, together.stops) == (alone.responses, alone.stops)
+    mask = together.episodes.mask
+    assert torch.equal(mask, alone.episodes.mask)
+    torch.testing.assert_close(together.logprobs, alone.logprobs)
+
+
+def test_a_cut_off_row_keeps_its_own_last_value(waits):
+    trainer = trainer_of(toys.model(0.3), temperature=4.0, max_response_tokens=10)
+    torch.nn.init.normal_(trainer._critic.weight)
+    sample = trainer._sampler(PROMPTS * 5, 0)
+    episodes, cut_off = sample.episodes, sample.truncated
+    assert 0 < cut_off.sum() < len(cut_off)
+    tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
+    seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)
+    values = trainer._critic(trainer._policy.run(tokens, seen, 11)[0]).detach()
+    close = {"rtol": 1e-4, "atol": 1e-4}
+    torch.testing.assert_close(sample.final_values[cut_off], values[cut_off, -1], **close)
+    torch.testing.assert_close(sample.values[episodes.mask], values[:, :-1][episodes.mask], **close)
+
+
+def test_a_cache_that_cannot_drop_rows_keeps_them(monkeypatch):
+    model = toys.model(0.3)
+    expected = trainer_of(model).rollout(PROMPTS * 3).responses
+    monkeypatch.setattr(DynamicCache, "reorder_cache", None)
+    trainer = trainer_of(model)
+    sizes = batch_sizes(model)
+    assert trainer.rollout(PROMPTS * 3).responses == expected
+    assert set(sizes) == {12}
+
+
+@pytest.mark.gpu
+def test_the_host_waits_once_in_four_tokens():
+    def count_waits(tokens):
+        settings = {"max_response_tokens": tokens, "stop_at_eos": False}
+        sampler = trainer_of(toys.model().cuda(), **settings)._sampler
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                sampler(PROMPTS, 0)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    count_waits(8)  # The first calls load kernels.
+    if not (few := count_waits(8)):
+        pytest.skip("this torch reports no waits, not even those for the results")
+    assert count_waits(40) - few == 8

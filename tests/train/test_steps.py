@@ -1,0 +1,50 @@
+"""What the trainer offers to the code around it."""
+
+import copy
+
+import torch
+
+from rlhf_ext import masked_reduce
+from rlhf_ext.train import PPOConfig, PPOTrainer
+from tests.train import toys
+from tests.train.toys import PROMPTS, trainer_of
+
+
+class Reinforce(PPOTrainer):
+    """Swaps both steps: each token's advantage is its response's score, and there is no critic."""
+
+    def _advantages(self, sample, scores, ref_logprobs):
+        each = scores[:, None] * sample.episodes.mask
+        return each, torch.zeros_like(scores), each, each
+
+    def _loss(self, new, old, at, advantages, tokens):
+        loss = masked_reduce(-advantages * new.logprobs, old.mask[at], normalizer=tokens)
+        return loss, {"policy_loss": loss}
+
+
+def test_the_advantage_and_loss_steps_can_be_swapped():
+    config = PPOConfig(steps=20, learning_rate=0.01, max_response_tokens=6, cut_off="score")
+    trainer = Reinforce(toys.model(), toys.tokenizer(), toys.goodness, config)
+    assert list(trainer.train(PROMPTS))[-1]["score"] > 4
+    assert not trainer.rollout(PROMPTS).values.any()
+
+
+def test_the_reference_model_stays_the_starting_one():
+    model = toys.model()
+    start = copy.deepcopy(model.state_dict())
+    trainer = trainer_of(model, steps=1, learning_rate=0.01)
+    list(trainer.train(PROMPTS))
+    torch.testing.assert_close(trainer.reference_model.state_dict(), start, rtol=0, atol=0)
+    assert not torch.equal(model.lm_head.weight, start["lm_head.weight"])
+
+
+def test_rewind_draws_an_unused_rollout_again(tmp_path):
+    model = toys.model()
+    trainer = trainer_of(copy.deepcopy(model))
+    trainer.update(trainer.rollout(PROMPTS))
+    unused = trainer.rollout(PROMPTS).responses
+    for rewind in (True, False):
+        trainer.save(tmp_path / "state", rewind=rewind)
+        resumed = trainer_of(copy.deepcopy(model))
+        resumed.load(tmp_path / "state")
+        assert (resumed.rollout(PROMPTS).responses == unused) == rewind
