@@ -1,4 +1,7 @@
-"""What other programs load on rlhf_ext's behalf, apart from it because it imports torch."""
+"""Hooks that verl and Ray load on rlhf_ext's behalf.
+
+They are in a package of their own because importing rlhf_ext imports torch.
+"""
 
 import importlib.machinery
 import os
@@ -8,6 +11,7 @@ from typing import Any
 
 
 def driver_variable(host: str) -> str:
+    """The environment variable by which a Ray driver tells its workers that it patched `host`."""
     # Not RLHF_EXT_PATCH itself: Ray refuses a variable that both a job and its driver set.
     return f"RLHF_EXT_DRIVER_PATCHED_{host.upper()}"
 
@@ -32,6 +36,8 @@ def after_import(submodule: str, callback: Callable[[], object]) -> None:
 
 
 class _Watcher:
+    """An import finder that calls `callback` after `submodule` has been executed."""
+
     def __init__(self, submodule: str, callback: Callable[[], object]) -> None:
         self._submodule, self._callback = submodule, callback
 

@@ -14,6 +14,7 @@ EARLIER_HOOK = "RLHF_EXT_EARLIER_SETUP_HOOK"
 
 
 def set_up() -> None:
+    """Arranges for OpenRLHF to be patched on import, then runs the job's earlier hook, if any."""
     for module in ("openrlhf.models", EXPERIENCE):
         after_import(module, _patch)
     if earlier := os.environ.get(EARLIER_HOOK):

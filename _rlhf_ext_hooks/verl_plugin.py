@@ -1,4 +1,4 @@
-"""The entry point that every `import verl` loads. verl hides its errors, so none is left to it."""
+"""The plugin that every `import verl` loads. It reports its own errors, as verl hides them."""
 
 import importlib
 import warnings
@@ -10,7 +10,7 @@ _ALGORITHMS = "verl.trainer.ppo.core_algos"
 
 
 def _load_adapter() -> None:
-    """The adapter registers its loss, and patches if the environment asks."""
+    """Imports the adapter, which registers its loss, and patches verl if the environment asks."""
     try:
         importlib.import_module("rlhf_ext.integrations.verl")
         return

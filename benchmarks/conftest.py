@@ -1,3 +1,5 @@
+"""Collects the benchmarks' results, to print at the end and to write as JSON."""
+
 from pathlib import Path
 
 import pytest

@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 
 def compare(what: str, shape: tuple[int, ...], call: Callable[[Any], Any], *functions: Any) -> Row:
-    """Times `call` on ours and on theirs, in turns, once their results are seen to agree."""
+    """Checks that our function and the trainer's agree, then times `call` on each, in turns."""
     calls = [functools.partial(call, function) for function in functions]
     torch.testing.assert_close(*(run() for run in calls), rtol=1e-4, atol=1e-4)
     clock = Clock(CPU)

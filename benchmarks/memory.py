@@ -14,7 +14,10 @@ from rlhf_ext._bench.workloads import LINEAR, Inputs, Workload
 
 
 def measure(by: str, op: str, tokens: int) -> dict[str, Any]:
-    """Megabytes beyond the inputs: forward, and forward and backward beyond the gradients too."""
+    """Measures an op's peak megabytes beyond its inputs: forward, and with backward.
+
+    The second figure leaves out the gradients too.
+    """
     function = getattr(rlhf_ext if by == OURS else eager, op)
     shape = (tokens, 768, GPT2) if op in LINEAR else (tokens, GPT2)
     inputs = Inputs(Workload(op, shape, backward=True), DEVICE)

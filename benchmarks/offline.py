@@ -31,7 +31,7 @@ def early_words(prompts: Sequence[str], responses: Sequence[str]) -> list[int]:
 
 
 def save_model(folder: Path, vocabulary: int = 0, **sizes: int) -> str:
-    """A GPT-2 with random weights. Its tokens are the built-in prompts' words, then fillers."""
+    """Saves a random GPT-2, whose tokens are the built-in prompts' words and then fillers."""
     words = ["<eos>", *sorted({word for line in read_prompts(OPENINGS) for word in line.split()})]
     words += [f"#{number}" for number in range(len(words), vocabulary)]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<eos>"))

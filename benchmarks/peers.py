@@ -16,7 +16,7 @@ _LONGEST_LOOP_ON_GPU = 1024
 
 
 def _transitions(inputs: Inputs) -> tuple[Tensor, ...] | None:
-    """A scan's inputs as `[N, T]` rewards, values, next values, terminated and done."""
+    """Converts a scan's inputs to `[N, T]` rewards, values, next values, terminated and done."""
     if inputs.workload.op == "rollout_gae":
         rewards, values, following, terminated, truncated = (x.T.contiguous() for x in inputs.args)
         return rewards, values, following, terminated.bool(), terminated.logical_or(truncated)
@@ -38,7 +38,7 @@ def _loops(inputs: Inputs, steps: int) -> bool:
 
 
 def _batched(x: Tensor) -> Tensor:
-    """Positions as sequences of 128: on CPU these peers take a sequence at a time."""
+    """Groups positions into sequences of 128, as on CPU these libraries take one at a time."""
     return x.unflatten(0, (-1, 128)) if len(x) % 128 == 0 else x[None]
 
 
@@ -183,8 +183,10 @@ INSTALLED = [
 
 
 def contenders(inputs: Inputs) -> list[Contender]:
+    """The contenders for `inputs` from all the other libraries that are installed."""
     return [contender for peer in INSTALLED for contender in peer(inputs)]
 
 
 def versions() -> dict[str, str]:
+    """The version of each of the other libraries that is installed."""
     return {peer.__name__: importlib.metadata.version(peer.__name__) for peer in INSTALLED}

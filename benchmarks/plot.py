@@ -26,6 +26,7 @@ RIVALS = {
 
 
 def draw(path: Path) -> None:
+    """Draws the plot from the stored results, and saves it to `path`."""
     figure = Figure(figsize=(8.5, 4.6), layout="constrained")
     axes, y, middles, labels = figure.subplots(), 0.0, [], []
     for table, op, shape in PLOTTED:

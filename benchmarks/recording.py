@@ -14,6 +14,7 @@ MB = 1e6
 
 
 def machine() -> dict[str, Any]:
+    """Describes the hardware, the software versions and the commit, to store with results."""
     try:
         commit = subprocess.check_output(
             ["git", "describe", "--always"],

@@ -12,16 +12,21 @@ from benchmarks.recording import DEVICE
 
 
 def now() -> float:
+    """Waits for the GPU, if there is one, and returns the time in seconds."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 class Stopwatch:
+    """Adds up the seconds spent in wrapped functions, by name."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps `function` so that its forward and backward time are added under `name`."""
+
         def wrapper(first: Tensor, *rest: Any, **options: Any) -> Any:
             trained = first.requires_grad and torch.is_grad_enabled()
             # Autograd runs later nodes first, so it reaches this alias as it leaves the function.

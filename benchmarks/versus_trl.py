@@ -34,7 +34,7 @@ LEARNING_RATE, TEMPERATURE = 1e-6, 0.7
 
 
 def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
-    """The policy, its tokenizer, a reward model of its size, and prompts all of one length."""
+    """Loads the policy, its tokenizer, a reward model of its size, and prompts of one length."""
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
@@ -98,6 +98,8 @@ def trl(args: argparse.Namespace) -> dict[str, Any]:
     ends = []
 
     class Clock(TrainerCallback):
+        """Records the time at which each step ends."""
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(now())
 

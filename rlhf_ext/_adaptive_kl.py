@@ -29,7 +29,7 @@ class AdaptiveKL:
         self._set(beta, target, horizon)
 
     def update(self, kl: float | Tensor, episodes: int) -> None:
-        """Takes in a batch of `episodes` responses whose summed log-ratios have the mean `kl`."""
+        """Updates beta after `episodes` responses, whose summed log-ratios have the mean `kl`."""
         if isinstance(kl, Tensor):
             if kl.numel() != 1:
                 raise ValueError(f"kl must be the batch's mean, got shape {list(kl.shape)}")
@@ -44,7 +44,7 @@ class AdaptiveKL:
         self.beta *= 1 + gain * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
 
     def state_dict(self) -> dict[str, float]:
-        """Plain numbers, fit for JSON or `torch.save`."""
+        """Returns the state as plain numbers, fit for JSON or `torch.save`."""
         return {
             "version": _FORMAT_VERSION,
             "beta": self.beta,

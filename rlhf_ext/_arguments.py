@@ -17,7 +17,7 @@ _FLAGS = (
     *(torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32, torch.uint64),
 )
 
-# The dtypes that a kind of tensor may have, and how to say so.
+# The dtypes that a kind of tensor may have, and their description for error messages.
 Kind = tuple[tuple[torch.dtype, ...], str]
 REAL: Kind = (_REALS, "float32, bfloat16, float16 or float64")
 FLAG: Kind = (_FLAGS, "a bool, integer or floating-point dtype")
@@ -28,7 +28,7 @@ LARGEST = sys.float_info.max
 
 
 def typed(name: str, value: object, kind: Kind = REAL) -> Tensor:
-    """`value`, if it is a tensor with a dtype of that kind."""
+    """Checks that `value` is a tensor with a dtype of that kind, and returns it."""
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in kind[0]:
@@ -37,7 +37,7 @@ def typed(name: str, value: object, kind: Kind = REAL) -> Tensor:
 
 
 class Batch:
-    """The first token tensor of a call, which the other tensors must match."""
+    """Checks a call's tensors against its first token tensor, for shape, dtype and device."""
 
     __slots__ = ("device", "name", "packed_rows", "shape")
 
@@ -64,7 +64,7 @@ class Batch:
         return tuple(self.shape[:-1]) if self.packed_rows is None else (self.packed_rows,)
 
     def beside(self, name: str, value: object, kind: Kind = REAL) -> Tensor:
-        """`value`, if it is a tensor of that kind on the batch's device."""
+        """Checks that `value` is a tensor of that kind on the batch's device, and returns it."""
         tensor = typed(name, value, kind)
         if tensor.device != self.device:
             raise ArgumentValueError(
@@ -73,7 +73,8 @@ class Batch:
         return tensor
 
     def per_token(self, name: str, value: object, kind: Kind = REAL) -> None:
-        # In one piece, as a small op takes less time than a few nested calls do.
+        """Checks that `value` has the shape and device of the first tensor."""
+        # Checked inline, as a few nested calls would take longer than a small op does.
         if (
             isinstance(value, Tensor)
             and value.dtype in kind[0]
@@ -87,6 +88,7 @@ class Batch:
         )
 
     def per_row(self, name: str, value: object, kind: Kind = REAL, row: str = "row") -> None:
+        """Checks that `value` has one entry per row. `row` is the error's word for a row."""
         shape = self.beside(name, value, kind).shape
         if shape != self.row_shape:
             raise ArgumentValueError(
@@ -95,11 +97,12 @@ class Batch:
             )
 
     def mask(self, mask: Tensor | None) -> None:
+        """Checks the mask, if there is one."""
         if mask is not None:
             self.per_token("mask", mask, FLAG)
 
     def axis(self, dim: int) -> int:
-        """`dim`, counted from the front."""
+        """Checks `dim`, and returns it as a non-negative index."""
         if isinstance(dim, bool) or not isinstance(dim, (int, numbers.Integral)):
             raise ArgumentTypeError(f"dim must be an int, got {type(dim).__name__}")
         rank = len(self.shape)
@@ -129,7 +132,10 @@ class Batch:
 
 
 def number(name: str, value: object, low: float, high: float = math.inf) -> float:
-    """`value` as a float in [low, high]. A `high` of LARGEST admits all but infinity."""
+    """Checks that `value` is a number in [low, high], and returns it as a float.
+
+    A `high` of LARGEST admits all but infinity.
+    """
     if type(value) is float and low <= value <= high:
         return value
     if not isinstance(value, float) and (
@@ -146,6 +152,7 @@ def number(name: str, value: object, low: float, high: float = math.inf) -> floa
 
 
 def positive(name: str, value: object) -> float:
+    """Checks that `value` is a finite number above 0, and returns it as a float."""
     result = number(name, value, -math.inf)
     if not 0 < result < math.inf:
         raise ArgumentValueError(f"{name} must be finite and above 0, got {value}")
@@ -153,6 +160,7 @@ def positive(name: str, value: object) -> float:
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> int:
+    """Checks that `value` is one of `choices`, and returns its index."""
     if not isinstance(value, str) or value not in choices:
         raise ArgumentValueError(
             f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}"
@@ -161,7 +169,7 @@ def option(name: str, value: object, choices: Sequence[str]) -> int:
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:
-    """float64 if any input is, but for 0-d ones, and otherwise float32."""
+    """The dtype of an op's results: float64 if any input that is not 0-d is, else float32."""
     for tensor in inputs:
         if tensor is not None and tensor.dtype == torch.float64 and tensor.dim() > 0:
             return torch.float64

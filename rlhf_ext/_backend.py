@@ -1,4 +1,4 @@
-"""Loads the compiled modules, and decides which devices they serve."""
+"""Loads the compiled modules, and decides which devices get their kernels."""
 
 import importlib
 import json
@@ -29,13 +29,13 @@ if _wanted := os.environ.get("RLHF_EXT_CPU"):
         )
     cpu.use_instruction_set(_wanted)
 
-# "nvcc" and "architectures", or else "not_built".
+# How the CUDA module was built. The keys are "nvcc" and "architectures", or else "not_built".
 cuda_build: dict[str, str] = json.loads(Path(cpu.__file__).with_name("_cuda.json").read_text())
 _REBUILD = "reinstall with `pip install --force-reinstall --no-deps --no-cache-dir`"
 
 
 def _load_cuda() -> tuple[ModuleType | None, str | None]:
-    """The CUDA module, or why there is none and what to do about it."""
+    """Imports the CUDA module. Returns (module, None), or (None, the cause and how to fix it)."""
     if torch.version.hip:
         return None, "rlhf_ext has no kernels for ROCm"
     if "not_built" in cuda_build:
@@ -53,7 +53,7 @@ _cuda, no_cuda = _load_cuda()
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why `device` cannot run the compiled kernels, and the cure; None if it can."""
+    """Says why `device` cannot run the compiled kernels, and how to fix that. None if it can."""
     if device.type == "cpu":
         return None
     if device.type != "cuda":
@@ -74,7 +74,7 @@ _warned: set[str] = set()
 
 
 def serves(tensor: torch.Tensor) -> bool:
-    """Whether the kernels take this call. If the device is why not, warns once."""
+    """Whether the compiled kernels can run a call on `tensor`. Warns once if its device cannot."""
     # Under torch.func or forward-mode AD the kernels would silently drop the derivative.
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
@@ -119,7 +119,10 @@ def fake(name: str) -> Callable[[_Fake], _Fake]:
 
 
 def define(schema: str, function: Callable[..., Any]) -> None:
-    """Makes an op of Python code that torch.compile must not look into. It needs a `fake` too."""
+    """Registers a Python function as an op that torch.compile does not trace.
+
+    The op needs a `fake` too.
+    """
     _library.impl(_library.define(schema), function, "CompositeExplicitAutograd")
 
 

@@ -14,7 +14,7 @@ class ArgumentTypeError(ArgumentError, TypeError):
 
 
 class UserError(Exception):
-    """The user can mend this by changing a setting, a file, a model or a reward.
+    """An error that the user can fix by changing a setting, a file, a model or a reward.
 
     The command line prints these in one line. Anything else is a bug, and keeps its traceback.
     """

@@ -1,4 +1,7 @@
-"""The fastest scans we can write in plain PyTorch. They take padding on the right, but no holes."""
+"""The fastest scans we can write in plain PyTorch.
+
+They take masks with padding on the right, but not with holes.
+"""
 
 import functools
 import math
@@ -9,11 +12,14 @@ from torch import Tensor
 from rlhf_ext._bench.eager import Pair, wide
 
 _CHUNK = 32  # Of 16 to 128, the fastest on CPU.
-_WIDE_ENOUGH = 1024  # Columns at which a step's arithmetic outweighs its call.
+_WIDE_ENOUGH = 1024  # With this many columns, a step's arithmetic outweighs its call overhead.
 
 
 def _triangle(decay: float, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`decay ** (i - j)` on and below the diagonal, without the subnormals that slow a CPU."""
+    """The matrix of `decay ** (i - j)` on and below the diagonal.
+
+    Tiny entries are 0, as subnormals slow a CPU.
+    """
     steps = torch.arange(size, device=device)
     powers = (decay ** (steps[:, None] - steps).clamp(min=0).double()).tril()
     return torch.where(powers > 1e-20, powers, 0).to(dtype)
@@ -23,7 +29,7 @@ _cached_triangle = functools.cache(_triangle)
 
 
 def _discount(x: Tensor, decay: float) -> Tensor:
-    """`y[t] = x[t] + decay * y[t + 1]` as a matrix product within chunks. Overwrites `x`."""
+    """Solves `y[t] = x[t] + decay * y[t + 1]` by matrix products within chunks. Overwrites `x`."""
     rows, length = x.shape
     triangle = _triangle if torch.compiler.is_compiling() else _cached_triangle
     if length <= 2 * _CHUNK:
@@ -81,7 +87,7 @@ def rollout_gae(
     gamma: float,
     lam: float,
 ) -> Pair:
-    """Time comes first, whatever `dim` says."""
+    """`rollout_gae` as a chunked scan. Time is the first axis, whatever `dim` says."""
     values = wide(values)
     alive = 1 - _factor(terminated, values.dtype)
     deltas = (rewards - values).addcmul_(alive, next_values, value=gamma)
@@ -91,7 +97,7 @@ def rollout_gae(
     if columns >= _WIDE_ENOUGH or chunk in (1, steps):
         _walk(deltas, decays)
     else:
-        # All chunks walk side by side. Their first steps then walk, and reach back into the rest.
+        # Scan all chunks at once, then their first steps, then add each to the chunk before.
         own, reach = (x.view(-1, chunk, columns) for x in (deltas, decays))
         rows, factors = own.unbind(1), reach.unbind(1)
         for t in reversed(range(chunk - 1)):

@@ -1,4 +1,4 @@
-"""Times one call: as its caller waits for it, and on a GPU also the device's part alone."""
+"""Times one call: its wall-clock time, and on a GPU also the device's time alone."""
 
 import math
 import time
@@ -11,6 +11,8 @@ _WARM_BELOW = 0.1
 
 
 class Clock:
+    """Times calls on one device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._flush = None
@@ -25,6 +27,7 @@ class Clock:
             torch.cuda.synchronize(self._device)
 
     def once(self, call: Callable[[], object], repeats: int = 1) -> float:
+        """Makes `repeats` calls, waits for the device, and returns the seconds per call."""
         self._wait()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -33,15 +36,18 @@ class Clock:
         return (time.perf_counter() - start) / repeats
 
     def whole_call(self, call: Callable[[], object], expected: float) -> float:
-        """Seconds a call when calls follow one another, as in a training loop."""
+        """Measures the seconds per call when calls follow one another, as in a training loop.
+
+        `expected` is a rough estimate of the result.
+        """
         if expected < _WARM_BELOW:
-            call()  # Or it would meet the caches and the heap as the last contender left them.
+            call()  # A warm-up, as another contender has just used the caches and the heap.
         return self.once(call, math.ceil(_BURST_SECONDS / expected))
 
     def on_device(self, call: Callable[[], object], expected: float) -> float | None:
-        """Seconds between two events around one call, with a cold cache.
+        """Measures one call's seconds on the GPU, between two CUDA events, with a cold cache.
 
-        None on CPU, and for a call that keeps the device waiting for the host.
+        Returns None on CPU, and for a call that keeps the device waiting for the host.
         """
         if self._flush is None:
             return None

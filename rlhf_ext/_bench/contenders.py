@@ -1,4 +1,4 @@
-"""The ways to compute a workload that need nothing but torch."""
+"""The built-in contenders: ways to compute a workload that need nothing but torch."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,23 +12,28 @@ from rlhf_ext import _cpu
 from rlhf_ext._bench import chunked, eager
 from rlhf_ext._bench.workloads import LINEAR, SCANS, Inputs, Results
 
+# The contenders' names, as stored in results. "floor" is torch copying and summing as many bytes as
+# the op must move.
 OURS, EAGER, CHUNKED, COMPILED, FLOOR = "rlhf_ext", "eager", "chunked", "torch.compile", "floor"
 
 
 @dataclasses.dataclass
 class Contender:
+    """One way to compute a workload, to be timed beside the others."""
+
     name: str
     call: Callable[[], Any]  # This alone is timed.
-    # From what `call` returned to the op's results; None for each that it does not offer.
+    # Converts what `call` returned to the op's results, with None for each that it lacks.
     read: Callable[[Any], tuple[Tensor | None, ...]] = tuple
 
 
 def running(name: str, function: Callable[..., Any], inputs: Inputs) -> Contender:
-    """A contender with the op's own signature."""
+    """Makes a contender from a function that has the op's own signature."""
     return Contender(name, lambda: inputs.run(function))
 
 
 def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
+    """The contenders for `inputs`: ours, eager, and where they apply chunked and torch.compile."""
     op = inputs.workload.op
     plain = getattr(eager, op, None) or getattr(rlhf_ext.reference, op)
     functions = {OURS: getattr(rlhf_ext, op), EAGER: plain}
@@ -51,12 +56,13 @@ def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def floor(inputs: Inputs, results: Results) -> Contender | None:
-    """Copies a full-size input for each full-size result, and sums the others.
+    """Makes the "floor" contender: torch copying and summing as many bytes as the op must move.
 
-    The copies are new tensors, allocated as the op's results are.
+    It copies a full-size input for each full-size result, and sums the other inputs. The copies are
+    new tensors, allocated as the op's results are.
     """
     if inputs.workload.op in LINEAR:
-        return None  # Their limit is arithmetic.
+        return None  # These are bound by arithmetic, not by memory.
     shape = inputs.workload.shape
     sources = [x.detach() for x in inputs.args if x.shape == shape]
     if inputs.workload.op == "rollout_gae":

@@ -7,12 +7,12 @@ Pair = tuple[Tensor, Tensor]
 
 
 def wide(x: Tensor) -> Tensor:
-    """16-bit inputs are upcast first, as their sums would otherwise not be the same result."""
+    """Upcasts a 16-bit tensor to float32, as sums in 16 bits would give a different result."""
     return x.float() if x.element_size() == 2 else x
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float) -> Pair:
-    """A Python loop over time that skips masked tokens."""
+    """`gae` as a Python loop over time that skips masked tokens."""
     rewards, values, keep = wide(rewards), wide(values), mask.bool()
     next_value = advantage = torch.zeros_like(values[:, 0])
     columns = []
@@ -50,7 +50,7 @@ def rollout_gae(
     gamma: float,
     lam: float,
 ) -> Pair:
-    """Time comes first, whatever `dim` says."""
+    """`rollout_gae` as a Python loop. Time is the first axis, whatever `dim` says."""
     values = wide(values)
     deltas = rewards + gamma * wide(next_values) * terminated.logical_not() - values
     decays = gamma * lam * terminated.logical_or(truncated).logical_not()

@@ -47,7 +47,7 @@ def _by_blocks(inputs: Inputs) -> Results:
 
 
 def _block(inputs: Inputs, rows: slice) -> Inputs:
-    """The same call on some of its positions."""
+    """The inputs of the same call, for only the positions in `rows`."""
     weight = 1 if inputs.workload.op in LINEAR else None
     block = copy.copy(inputs)
     block.args = tuple(x.detach()[... if i == weight else rows] for i, x in enumerate(inputs.args))

@@ -1,4 +1,4 @@
-"""How far memory rises while something runs."""
+"""Measures the peak memory that a block of code adds."""
 
 import ctypes
 import dataclasses
@@ -12,7 +12,9 @@ import torch
 
 @dataclasses.dataclass
 class Peak:
-    bytes: int | None = None  # None where the system cannot say.
+    """The result of `peak_memory`, filled in when its block ends."""
+
+    bytes: int | None = None  # None if the system cannot measure it.
 
 
 def _resident(field: str) -> int:
@@ -22,7 +24,10 @@ def _resident(field: str) -> int:
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[Peak]:
-    """On CPU that is the process's resident set as Linux counts it, so nothing can hide from it."""
+    """Measures how far memory rises above its level at the start of the block.
+
+    On CPU that is the process's resident set as Linux counts it, so no allocation is missed.
+    """
     peak = Peak()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,4 @@
-"""Results as a table to read, and as JSON to keep."""
+"""Formats benchmark results as a table for the terminal, and as JSON."""
 
 import datetime
 import json
@@ -28,6 +28,7 @@ def _read(path: str, pattern: str) -> str | None:
 
 
 def machine(device: torch.device) -> dict[str, Any]:
+    """Describes the hardware and the software versions, to store with results."""
     return {
         "date": datetime.date.today().isoformat(),
         "cpu": _read("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
@@ -44,30 +45,33 @@ def machine(device: torch.device) -> dict[str, Any]:
 
 
 def write(path: Path, described: dict[str, Any], results: list[Result]) -> None:
-    """A result to a line, which keeps differences between two files readable."""
+    """Writes results as JSON, one to a line, which keeps a diff of two files readable."""
     lines = ",\n".join(json.dumps(result) for result in results)
     head = f'"format": {FORMAT},\n"machine": {json.dumps(described)}'
     path.write_text(f'{{{head},\n"results": [\n{lines}\n]}}\n')
 
 
 def workload_of(result: Result) -> Workload:
+    """The workload that a stored result was measured on."""
     options = (result[key] for key in ("backward", "dtype", "mask_dtype", "holes", "lam"))
     return Workload(result["op"], tuple(result["shape"]), *options)
 
 
 def figure(x: float, digits: int = 3) -> str:
-    """Rounded to significant digits, and never in scientific notation."""
+    """Formats `x` to `digits` significant digits, never in scientific notation."""
     rounded = float(f"{x:.{digits}g}")
     decimals = digits - 1 - math.floor(math.log10(rounded)) if rounded else 0
     return f"{rounded:,.{max(decimals, 0)}f}"
 
 
 def heading(on_gpu: bool) -> str:
+    """The line of column names that goes above `table`."""
     names = ["call, us", "spread", "speed-up", *["device, us"] * on_gpu, "GB/s", "peak MB"]
     return _row("", names)
 
 
 def table(result: Result, on_gpu: bool) -> Iterator[str]:
+    """Yields the table's lines for one result: the workload, then a row for each contender."""
     yield str(workload_of(result))
     ours = result["contenders"][OURS]["call_us"][1]
     for name, measured in result["contenders"].items():

@@ -22,7 +22,7 @@ class _Runner:
     """A contender, and its times so far."""
 
     contender: Contender
-    expected: float  # Roughly, seconds a call.
+    expected: float  # A rough estimate of the seconds per call.
     turns: int
     whole_call: list[float] = dataclasses.field(default_factory=list)
     on_device: list[float] = dataclasses.field(default_factory=list)
@@ -77,19 +77,24 @@ class Timing:
         return None if pairs else "no result"
 
     def _tolerance(self, *results: Tensor) -> float:
-        """Enough for any order of summation, and for a result or a product in 16 bits."""
+        """The relative error allowed: enough for any summation order, or 16-bit rounding.
+
+        A result may be in 16 bits, and so may the matrix product of a linear op.
+        """
         product = self._inputs.args[: self._inputs.workload.op in LINEAR]
         return max(2e-4, *(4 * torch.finfo(x.dtype).eps for x in (*results, *product)))
 
     def run(self) -> None:
-        """Takes all the rounds that are left."""
+        """Runs all the rounds that are left."""
         while self._round < self._rounds:
             self._take_round()
 
     def turns_of_ours(self) -> int:
+        """The number of turns in which rlhf_ext is timed."""
         return self._runners[0].turns
 
     def run_until_ours_has_run(self) -> None:
+        """Runs rounds until rlhf_ext has had one more turn, if it has any left."""
         taken = len(self._runners[0].whole_call)
         while len(self._runners[0].whole_call) == taken < self._runners[0].turns:
             self._take_round()
@@ -106,7 +111,10 @@ class Timing:
             runner.whole_call.append(self._clock.whole_call(call, runner.expected))
 
     def result(self) -> dict[str, Any]:
-        """Measures memory, last because that disturbs the heap, and gives all as plain data."""
+        """Measures peak memory, and returns all measurements as plain data.
+
+        Memory comes last, as measuring it disturbs the heap.
+        """
         measured = {}
         for runner in self._runners:
             with peak_memory(self._inputs.device) as peak:
@@ -136,7 +144,7 @@ def _error(found: Tensor, wanted: Tensor) -> float:
 
 
 def _quartiles(seconds: list[float]) -> list[float] | None:
-    """In microseconds; the median is in the middle."""
+    """The three quartiles of the times, in microseconds. The second is the median."""
     if not seconds:
         return None
     cuts = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else seconds * 3

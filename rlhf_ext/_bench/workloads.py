@@ -24,6 +24,8 @@ Results = tuple[Tensor, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """One case to time: an op, a shape, dtypes and options."""
+
     op: str
     # Rows x tokens; steps x environments; positions x vocabulary; positions x width x vocabulary.
     shape: tuple[int, ...]
@@ -64,7 +66,7 @@ class Inputs:
         self.upstream = [self._normal(workload.shape[:1]).to(dtype) for _ in range(count)]
 
     def run(self, function: Callable[..., Any]) -> Results:
-        """One call of something with the op's signature: its results, then any gradients."""
+        """Calls a function with the op's signature. Returns its results, then any gradients."""
         return self.finish(function(*self.args, **self.options))
 
     def finish(self, returned: Any) -> Results:

@@ -1,4 +1,4 @@
-"""The command line, a module to a command."""
+"""The command line, with one module for each command."""
 
 from rlhf_ext._cli._main import main
 

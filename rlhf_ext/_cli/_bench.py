@@ -36,6 +36,7 @@ floor     torch copying and summing as many numbers as the op must write and rea
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `bench` command to the parser."""
     summary = "time each op beside eager PyTorch and a plain copy, in about a minute"
     add = add_command(commands, "bench", bench, summary).add_argument
     add("--device", help="where to run: cpu, cuda or cuda:N (default: the GPU, if there is one)")
@@ -110,6 +111,7 @@ def _default_shapes(op: str, on_gpu: bool) -> list[tuple[int, ...]]:
 
 
 def workloads(args: argparse.Namespace, on_gpu: bool) -> list[Workload]:
+    """The workloads that the command's flags select."""
     chosen = []
     for op in dict.fromkeys(args.ops or OPS):
         rank = 3 if op in LINEAR else 2

@@ -26,7 +26,10 @@ def add_command(
 
 
 def require(extra: str, *modules: str) -> None:
-    """Refuses to go on without the trainer's packages and `modules`, which `extra` installs."""
+    """Raises unless the trainer's packages and `modules` are installed.
+
+    The error tells the user to install `extra`.
+    """
     for module in ("transformers", "accelerate", "tomlkit", *modules):
         if importlib.util.find_spec(module) is None:
             raise UserValueError(
@@ -55,7 +58,7 @@ def add_model_command(
 
 
 def _settings_of(kind: type[_C], given: dict[str, Any]) -> _C:
-    """The settings of a run. When resuming, what the user did not give comes from its own file."""
+    """Builds a run's settings. On resuming, those not given come from the run's saved file."""
     out = Path(given["out"])
     resumes = given.get("resume") and (out / CONFIG).exists()
     saved = saved_settings(kind, out) if resumes else {}

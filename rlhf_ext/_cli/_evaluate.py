@@ -82,12 +82,13 @@ class EvaluateSettings(CommandSettings):
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `evaluate` command to the parser."""
     summary = "compare two models by win rate, score and KL, or by their summaries"
     add_model_command(commands, EvaluateSettings, evaluate, summary, completed=_with_run)
 
 
 def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
-    """Returns the signal that stopped the run, or 0."""
+    """Samples from both models and compares them. Returns the signal that stopped it, or 0."""
     sampling, labeling = settings.sampling, settings.labeling
     names = str(settings.run.model), settings.against or _lm.default_model()
     with ranks.together():
@@ -100,7 +101,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
         with ranks.together():
             pair = _evaluation.ModelPair(names, sampling, ranks)
             chat, reward, judge = pair.text.chat, None, None
-            # Sentiment, the default of both, is no measure of a summary.
+            # The default reward and labeler judge sentiment, which says nothing of a summary.
             if settings.reward.reward or not settings.summaries:
                 reward = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
             if labeling.labeler or not settings.summaries:
@@ -149,7 +150,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
 
 
 def _with_run(given: dict[str, Any]) -> dict[str, Any]:
-    """What the user gave, over what `from_run` stands for."""
+    """Fills in settings from the run that `from_run` names. Those that the user gave win."""
     if not given.get("from_run"):
         return given
     run = Path(given["from_run"])

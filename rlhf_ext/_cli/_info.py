@@ -11,6 +11,7 @@ from rlhf_ext._cli._common import Commands, add_command
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `info` command to the parser."""
     add_command(commands, "info", info, "show the build, and which kernels each device gets")
 
 

@@ -9,6 +9,7 @@ from rlhf_ext.feedback import _labels
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `label` command to the parser."""
     summary = "serve the page on which people label a run's queries"
     add = add_command(commands, "label", label, summary).add_argument
     add("folder", type=Path, metavar="DIR", help="the folder of a run with --labeler people")

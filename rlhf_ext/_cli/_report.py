@@ -7,6 +7,7 @@ from rlhf_ext._cli._common import Commands, add_command, require
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `report` command to the parser."""
     summary = "write one HTML page about one run or several"
     add = add_command(commands, "report", report, summary).add_argument
     add("runs", type=Path, nargs="+", metavar="DIR", help="the folder of a run of `train`")

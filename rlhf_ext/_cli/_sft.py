@@ -65,12 +65,13 @@ class SftSettings(CommandSettings):
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `sft` command to the parser."""
     summary = "fine-tune on prompts and completions, or on a book"
     add_model_command(commands, SftSettings, sft, summary)
 
 
 def sft(settings: SftSettings, ranks: Ranks) -> int:
-    """Returns the signal that stopped the run, or 0."""
+    """Fine-tunes the model and saves it. Returns the signal that stopped it, or 0."""
     name, path = str(settings.run.model), Path(settings.data)
     if not settings.data:
         raise UserValueError("--data is required: prompts with completions, or a book")
@@ -94,7 +95,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
                     examples := _lm.book_examples(book, model, tokenizer, settings.block_tokens)
                 ):
                     raise UserValueError(f"{path} holds no text to learn from")
-                # The book's end: blocks between the others would share their scenes.
+                # Hold out the end: blocks from the middle would share scenes with training.
                 kept = max(math.floor(len(examples) * (1 - settings.held_out)), 1)
                 held = set(range(kept, len(examples)))
         training = [example for row, example in enumerate(examples) if row not in held]

@@ -62,12 +62,13 @@ class TrainSettings(CommandSettings):
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `train` command to the parser."""
     summary = "tune a language model with PPO; by default, to write positive sentences"
     add_model_command(commands, TrainSettings, train, summary, extra="train")
 
 
 def train(settings: TrainSettings, ranks: Ranks) -> int:
-    """Returns the signal that stopped the run, or 0."""
+    """Runs or resumes PPO training. Returns the signal that stopped it, or 0."""
     config, name, labeling = settings.ppo, str(settings.run.model), settings.online.labeling
     # Everything that can be refused quickly comes before the slow imports and downloads.
     with ranks.together():
@@ -165,7 +166,7 @@ def _take_steps(
                     start = time.perf_counter()
                     seed_all(config, trainer.step + 1, ranks)
                     rollout = trainer.rollout(next(batches))
-                    if stop():  # A launcher does not wait long.
+                    if stop():  # Skip the update: after a signal, a launcher does not wait long.
                         break
                     metrics = trainer.update(rollout) | label_metrics
                     log(metrics | {"seconds": round(time.perf_counter() - start, 3)})
@@ -177,7 +178,7 @@ def _take_steps(
                     if trainer.step % settings.save_every == 0:
                         outputs.save(latest)
         except BaseException as error:
-            # The last step is worth having if it is still whole, but the cause matters more.
+            # Save the last step if it is intact. A failure to save must not hide `error`.
             if ranks.all_raised(error) and trainer.can_save and trainer.step == logged_step:
                 with contextlib.suppress(OSError):
                     outputs.save(latest, with_model=True)

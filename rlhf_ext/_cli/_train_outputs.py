@@ -57,7 +57,10 @@ class Outputs:
         self._keep(BEFORE, before, self._source)
 
     def save(self, latest: Rollout | None, with_model: bool = False) -> None:
-        """Saves the step that trained on `latest`, if that is new."""
+        """Saves a checkpoint and the responses in `latest`, unless this step is already saved.
+
+        `with_model` also exports the model.
+        """
         out, ranks, step = self._run.out, self._run.ranks, self._trainer.step
         if latest is not None and step != self._saved_step:
             self._trainer.save(out / CHECKPOINT, rewind=True)
@@ -99,7 +102,10 @@ class Outputs:
 
 
 def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Response]:
-    """A rollout as plain data. The first few responses have all that the report's `gae` needs."""
+    """Converts a rollout to plain data.
+
+    The first few responses also keep all that the report needs to run `gae`.
+    """
     responses = []
     for row, length in enumerate(rollout.mask.sum(-1).tolist()):
         cut_off = rollout.stops[row] == "length"
@@ -126,7 +132,7 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
 
 
 def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    """What each token adds to the text. Decoded alone it might lose a space, or half a letter."""
+    """The text that each token adds. Decoded alone, a token might lose a space or half a letter."""
     pieces, known = [], 0
     for count in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
@@ -151,7 +157,7 @@ def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing that a terminal cannot show or would obey."""
+    """Escapes `text` to one line, with no control characters or any that stdout cannot encode."""
     line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())
     encoding = sys.stdout.encoding or "utf-8"
     return line.encode(encoding, "backslashreplace").decode(encoding)

@@ -45,12 +45,13 @@ class TrainRewardSettings(CommandSettings):
 
 
 def add_to(commands: Commands) -> None:
+    """Adds the `train-reward` command to the parser."""
     summary = "train a reward model on preferences"
     add_model_command(commands, TrainRewardSettings, train_reward, summary)
 
 
 def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
-    """Returns the signal that stopped the run, or 0."""
+    """Trains a reward model and saves it. Returns the signal that stopped it, or 0."""
     name, training, sampling = str(settings.run.model), settings.training, settings.sampling
     if not settings.labels:
         raise UserValueError("--labels is required: the file of preferences")
@@ -67,7 +68,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
             sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
         prompts = [label.prompt for label in labels]
         samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
-        del sampler  # Its memory is the reward model's now.
+        del sampler  # Frees its memory for the reward model.
         with ranks.together():
             reward = _reward.RewardModel.untrained(name, sampling, ranks.device)
 
@@ -86,7 +87,10 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
 
 
 def _gpt2_decoder(model: str) -> Callable[[list[int]], str]:
-    """Turns GPT-2's ids into text. If the model has that tokenizer, it saves a download."""
+    """Returns a function that decodes GPT-2's token ids.
+
+    It uses the model's own tokenizer if that is GPT-2's, which saves a download.
+    """
 
     @functools.cache
     def tokenizer() -> Any:

@@ -1,4 +1,4 @@
-"""From files to rows: text, tables, prompts and books."""
+"""Reads data files: text, tables, prompts and books."""
 
 from rlhf_ext._data._completions import read_completions
 from rlhf_ext._data._files import check_version, read_text, replacing, write_text

@@ -1,4 +1,4 @@
-"""Prompts with what should follow them."""
+"""Reads prompts with their completions from a table."""
 
 from pathlib import Path
 
@@ -12,7 +12,10 @@ _USUAL = ("completion", "response", "summary", "highlights", "reference", "outpu
 def read_completions(
     path: Path, prompt_column: str | None, column: str | None, required: bool = True
 ) -> list[tuple[str, str]]:
-    """Empty if the file has no such column and need not have one."""
+    """Reads (prompt, completion) pairs from a table.
+
+    The list is empty if the file has no completion column, and none is `required` or named.
+    """
     if not (rows := rows_with_prompts(path, prompt_column)):
         raise UserValueError(f"{path} holds no prompts")
     first = rows[0][1]

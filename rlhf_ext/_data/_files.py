@@ -22,7 +22,7 @@ def _flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a place to write a file or folder, which then becomes `path`.
+    """Replaces `path` atomically: yields a temporary path to write a file or folder to.
 
     A folder cannot be swapped in one move: for an instant there is none.
     """
@@ -49,11 +49,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with replacing(path) as new:
         new.write_text(text, encoding="utf-8")
 
 
 def check_version(path: object, found: object, known: int) -> None:
+    """Raises unless the format version `found` in a file is the one that this release reads."""
     if found != known:
         raise UserValueError(
             f"{path} has format version {found}, and this release of rlhf_ext reads version {known}"
@@ -61,7 +63,7 @@ def check_version(path: object, found: object, known: int) -> None:
 
 
 def read_text(path: Path) -> str:
-    """With every line ending as \\n."""
+    """Reads a UTF-8 file, gzipped or not, and turns every line ending into \\n."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data

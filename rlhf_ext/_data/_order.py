@@ -12,7 +12,10 @@ _FEWEST_PROMPTS = 10
 def hold_out(
     prompts: Sequence[str], seed: int, most: int = _MOST_HELD_OUT
 ) -> tuple[list[str], list[str]]:
-    """(to train on, to evaluate on). A fifth of the distinct prompts, or `most`, are held out."""
+    """Splits prompts into (to train on, to evaluate on).
+
+    A fifth of the distinct prompts are held out, up to `most`.
+    """
     distinct = list(dict.fromkeys(prompts))
     held_out = random.Random(seed).sample(distinct, min(len(distinct) // 5, most))
     excluded = set(held_out)
@@ -20,7 +23,10 @@ def hold_out(
 
 
 def held_out_rows(prompts: Iterable[str], share: float, seed: int) -> set[int]:
-    """Whole prompts, so that none is on both sides, unless they are too few to choose from."""
+    """Picks about `share` of the rows to hold out, given each row's prompt.
+
+    Rows with the same prompt stay on one side, unless there are too few prompts to choose from.
+    """
     groups: dict[str, list[int]] = {}
     for row, prompt in enumerate(prompts):
         groups.setdefault(prompt, []).append(row)
@@ -37,7 +43,10 @@ def held_out_rows(prompts: Iterable[str], share: float, seed: int) -> set[int]:
 
 
 def shuffled(prompts: Sequence[str], key: object, start: int = 0) -> Iterator[str]:
-    """Without end, going through all prompts before any repeats."""
+    """Yields the prompts in random order for ever, going through all before any repeats.
+
+    `key` seeds the order, and the first `start` are skipped.
+    """
     done, within = divmod(start, len(prompts))
     passes = (
         random.Random(f"{key} {n}").sample(prompts, len(prompts)) for n in itertools.count(done)

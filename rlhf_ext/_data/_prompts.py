@@ -20,7 +20,10 @@ _TABLE_START = re.compile(
 
 
 def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = False) -> list[str]:
-    """A text file has one prompt a line. A table has them in `column`, or in one named as usual."""
+    """Reads prompts from a text file, one to a line, or from a table.
+
+    A table has them in `column`, or in a column with one of the usual names.
+    """
     if _tables.is_table(path):
         prompts = [prompt for prompt, _ in rows_with_prompts(path, column)]
     elif column is not None:
@@ -33,6 +36,7 @@ def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = F
 
 
 def read_prose(path: Path) -> str:
+    """Reads a plain text file, and refuses one that looks like a table."""
     text = _files.read_text(path)
     if _TABLE_START.match(text.lstrip().partition("\n")[0].rstrip()):
         number = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
@@ -55,6 +59,7 @@ def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
 
 
 def rows_with_prompts(path: Path, column: str | None) -> list[tuple[str, _tables.Row]]:
+    """Reads a table as (prompt, row) pairs. Leaves out blank prompts, with a warning."""
     known = PROMPT_COLUMNS if column is None else (_tables.column_name(column),)
     if not (rows := _tables.read_rows(path, known)):
         return []
@@ -75,7 +80,7 @@ def rows_with_prompts(path: Path, column: str | None) -> list[tuple[str, _tables
 
 
 def text_of(row: _tables.Row, name: str) -> str:
-    """A cell that holds text, or a conversation of one turn."""
+    """Returns a cell's text. The cell may also be a conversation of one turn."""
     if name not in row.cells:
         raise row.error(f"there is no {name or 'bare string, as in the first row'}")
     cell: Any = row.cells[name]

@@ -1,4 +1,4 @@
-"""Running text: its paragraphs and sentences, and a book cut into prompts."""
+"""Splits prose into paragraphs and sentences, and cuts a book into prompts."""
 
 import itertools
 import re
@@ -11,7 +11,10 @@ _ENDED = re.compile(r"""[.!?]["'\u2019\u201d)\]_*]*$""")
 
 
 def wrapped_at(text: str) -> int | None:
-    """If `text` is prose wrapped to a width, a line whose sentence runs on into the next."""
+    """Detects prose that is wrapped to a fixed width.
+
+    Returns the number of a line whose sentence runs on into the next, or None if it is not wrapped.
+    """
     lines = [line.strip() for line in text.split("\n")]
     widths = sorted(len(line) for line in lines if line)
     if len(widths) < 8 or not 50 <= (width := widths[len(widths) * 9 // 10]) <= 120:
@@ -26,11 +29,13 @@ def wrapped_at(text: str) -> int | None:
 
 
 def paragraphs(text: str) -> list[str]:
+    """Splits text into paragraphs: at blank lines if it is wrapped, and else at every line."""
     parts = re.split(r"\n\s*\n" if wrapped_at(text) else r"\n", text)
     return [" ".join(part.split()) for part in parts if part.strip()]
 
 
 def sentences(paragraph: str) -> list[str]:
+    """Splits a paragraph into sentences."""
     starts = [0] + [
         end.end()
         for end in _END.finditer(paragraph)
@@ -42,7 +47,7 @@ def sentences(paragraph: str) -> list[str]:
 
 
 def passages(text: str, tokenizer: Any, shortest: int, longest: int) -> list[str]:
-    """Runs of whole sentences, of `shortest` to `longest` tokens. No two overlap."""
+    """Cuts text into runs of whole sentences, of `shortest` to `longest` tokens. None overlap."""
     found: list[str] = []
     run: list[str] = []
 

@@ -21,13 +21,17 @@ _HEADER_WITHIN = 20
 
 @dataclass(frozen=True)
 class Row:
-    """Column names are in lower case. A bare JSON value is in the column ""."""
+    """One row of a table, with its place in the file for error messages.
+
+    Column names are in lower case. A bare JSON value is in the column "".
+    """
 
     place: str
     cells: dict[str, Any]
-    is_text: bool = False  # As every cell of a spreadsheet is.
+    is_text: bool = False  # Whether every cell is text, as in CSV and TSV.
 
     def checked_text(self, name: str, cell: Any) -> str:
+        """Checks that `cell` is a string of valid Unicode, and returns it."""
         if not isinstance(cell, str):
             raise self.error(f"{name} must be text, got {cell!r:.60}")
         if re.search("[\ud800-\udfff]", cell):
@@ -35,6 +39,7 @@ class Row:
         return cell
 
     def error(self, problem: str) -> UserValueError:
+        """Makes an error that names this row's place in the file."""
         return UserValueError(f"{self.place}: {problem}")
 
 
@@ -43,6 +48,7 @@ def _suffix(path: Path) -> str:
 
 
 def is_table(path: Path) -> bool:
+    """Whether the file's name is that of JSON, JSONL, CSV or TSV, gzipped or not."""
     return _suffix(path) in _JSON + _DELIMITED
 
 
@@ -51,11 +57,16 @@ def is_delimited(path: Path) -> bool:
 
 
 def column_name(name: str) -> str:
+    """Normalises a column's name: stripped, and in lower case."""
     return name.strip().casefold()
 
 
 def read_rows(path: Path, known: Sequence[str]) -> list[Row]:
-    """A header, or a JSON object that is a row, has a `known` column: most likely the first."""
+    """Reads the rows of a table, without the blank ones.
+
+    A header, or a JSON object that is a row, is recognised by having one of the `known` columns.
+    The first of those is the most likely.
+    """
     if not is_table(path):
         raise UserValueError(f"{path} must end in .json, .jsonl, .csv or .tsv, with or without .gz")
     reader = _delimited_rows if is_delimited(path) else _json_rows
@@ -112,6 +123,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 class _Header(NamedTuple):
+    """A header line of a CSV or TSV file: its index, delimiter and column names."""
+
     at: int
     delimiter: str
     names: list[str]  # Without the blank ones.
@@ -122,7 +135,10 @@ def _are_names(cells: list[str]) -> bool:
 
 
 def _header(path: Path, lines: list[str], known: Sequence[str]) -> _Header:
-    """A line that names a known column. A title may do so too, and so may a row of data."""
+    """Finds the header and its delimiter.
+
+    The header names a known column, but a title may do so too, and so may a row of data.
+    """
     filled = (at for at, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
     first, found = list(itertools.islice(filled, _HEADER_WITHIN)), []
     for at in first:
@@ -151,7 +167,7 @@ def _header(path: Path, lines: list[str], known: Sequence[str]) -> _Header:
     for at in first[: first.index(header.at)]:
         cells = list(filter(None, _cells(lines[at], header.delimiter)))
         if len(cells) == len(header.names) and _are_names(cells) and lines[at + 1].strip():
-            raise missing(at)  # That is the header, and ours a row under it.
+            raise missing(at)  # That line is the real header, and the one found is data.
     return header
 
 
@@ -178,7 +194,7 @@ def _records(
 
 
 class _Json:
-    """Walks through JSON text, so that every row knows its line."""
+    """Parses JSON text value by value, so that errors can name a row's line."""
 
     def __init__(self, path: Path, text: str) -> None:
         self._path, self._text = path, text
@@ -197,7 +213,10 @@ class _Json:
         return at
 
     def values(self, at: int = 0, inside: bool = False) -> Iterator[tuple[int, Any]]:
-        """From `at` to the end of the text, or of the array or object that opens there."""
+        """Yields (offset, value) for each value from `at` to the end of the text.
+
+        With `inside`, it yields those in the array or object that opens at `at`.
+        """
         decoder, marks = json.JSONDecoder(), ",:" if inside else ",\ufeff"
         at = self._skip(at + inside, marks)
         while at < len(self._text) and not (inside and self._text[at] in "]}"):
@@ -239,7 +258,10 @@ def _are_rows(values: list[Any]) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    """As `datasets` and pandas write one. A list of messages is a cell."""
+    """Whether `value` is a column, as `datasets` and pandas write one.
+
+    A list of messages is a cell, not a column.
+    """
     is_list = isinstance(value, list) and not any(isinstance(cell, dict) for cell in value)
     return is_list or isinstance(value, dict)
 

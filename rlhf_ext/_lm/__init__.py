@@ -1,4 +1,4 @@
-"""All that knows transformers: loading, tokenising, sampling, log-probs and classifiers."""
+"""The code that uses transformers: loading, tokenising, sampling, log-probs and classifiers."""
 
 from rlhf_ext._lm._classifier import SENTIMENT, Classifier
 from rlhf_ext._lm._episodes import by_length

@@ -7,7 +7,7 @@ from torch import Tensor
 
 Cache = dict[str, Any]
 
-# transformers has renamed it. A model takes its cache back under the name it gave it.
+# The name depends on the version of transformers. A model takes back the name that it gave.
 _NAMES = ("cache", "past_key_values")
 
 
@@ -17,7 +17,7 @@ def cache_of(output: Mapping[str, Any]) -> Cache:
 
 
 def keep_rows(cache: Cache, rows: Tensor) -> None:
-    """Drops all other rows of the batch from the cache."""
+    """Keeps only `rows` of the batch in the cache."""
     for held in cache.values():
         held.reorder_cache(rows)
 
@@ -25,7 +25,7 @@ def keep_rows(cache: Cache, rows: Tensor) -> None:
 def skip_padding_check(cache: Cache) -> None:
     """Keeps transformers from looking for padding at each token, which waits for the device.
 
-    It leaves that out for a cache whose layers all call themselves compileable.
+    transformers skips that check if all the cache's layers are marked compileable.
     """
     for held in cache.values():
         for layer in getattr(held, "layers", ()):

@@ -30,7 +30,10 @@ def _index_of(label: str | None, labels: list[str]) -> int:
 
 
 class Classifier:
-    """The log-odds of one label for prompt and response together, or a lone output as it is."""
+    """Scores a prompt and its response together with a sequence classifier.
+
+    The score is the log-odds of one label, or the model's output as it is if it has only one.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class Classifier:
         label: str | None = None,
         chat: bool = False,
     ) -> None:
-        """`chat` says that a response answers its prompt, and does not continue it."""
+        """Wraps a loaded model. `chat` says that responses answer prompts, not continue them."""
         self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
         self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
@@ -56,6 +59,7 @@ class Classifier:
     def named(
         cls, name: str, device: torch.device, config: ComputeSettings, label: str | None, chat: bool
     ) -> "Classifier":
+        """Loads the classifier with that name or folder."""
         model, tokenizer = _loading.load("AutoModelForSequenceClassification", name, device)
         kinds = model.config.architectures or ["ForSequenceClassification"]
         if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
@@ -65,6 +69,7 @@ class Classifier:
         return cls(model, tokenizer, config, label, chat)
 
     def encode(self, prompt: str, response: str) -> list[int]:
+        """Tokenises a prompt and its response as one text. A long one keeps its end."""
         templated = self.chat and bool(self.tokenizer.chat_template)
         text = prompt + "\n" * self.chat + response
         if templated:
@@ -78,7 +83,7 @@ class Classifier:
         return ids or [self._padding]
 
     def scores(self, rows: list[list[int]]) -> Tensor:
-        """In one pass, and with gradients if they are on."""
+        """Scores rows of token ids in one forward pass, with gradients if they are on."""
         tokens, mask = padded(rows, self.model.device, "right")
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
             tokens = tokens.masked_fill(~mask, self._padding)

@@ -9,14 +9,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str) -> tuple[Tensor, Tensor]:
-    """Tokens and their mask. The mask goes by position, never by id: padding may well be EOS."""
+    """Pads rows of token ids on `side`, and returns the tokens and their mask.
+
+    The mask goes by position, never by id: padding may well be EOS.
+    """
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     tokens = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side).to(device)
     return tokens.clamp(min=0), tokens >= 0
 
 
 def by_length(lengths: Sequence[int], size: int | None) -> list[list[int]]:
-    """Indices in groups of at most `size`. Like lengths go together, which saves padding."""
+    """Groups indices by similar length, at most `size` to a group, which saves padding."""
     indices = list(range(len(lengths)))
     if size is None or size >= len(lengths):
         return [indices]
@@ -34,7 +37,10 @@ class Episodes:
     mask: Tensor
 
     def split(self, size: int | None) -> Iterator[tuple[tuple[Tensor, slice], "Episodes"]]:
-        """Micro-batches with no column of padding, each with its index in per-token tensors."""
+        """Yields (index, micro-batch) pairs. The index selects it in per-token tensors.
+
+        Columns that hold only padding are trimmed.
+        """
         before, after = self.prompt_mask.sum(-1).tolist(), self.mask.sum(-1).tolist()
         for group in by_length([a + b for a, b in zip(before, after, strict=True)], size):
             rows = torch.tensor(group, device=self.mask.device)

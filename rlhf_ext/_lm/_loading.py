@@ -34,24 +34,25 @@ def _pretrained(auto_class: str, name: str, **options: Any) -> Any:
 
 def load_tokenizer(name: str) -> Any:
     tokenizer = _pretrained("AutoTokenizer", name)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of no files.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Missing files give an empty tokenizer.
         raise UserValueError(f"could not load the model {name}: it has no tokenizer files")
     return tokenizer
 
 
 def load(auto_class: str, name: str, device: torch.device, **options: Any) -> tuple[Any, Any]:
-    """The model in float32, and its tokenizer."""
+    """Loads a model in float32 with the transformers class `auto_class`, and its tokenizer."""
     model = _pretrained(auto_class, name, dtype=torch.float32, **options)
     return model.to(device), load_tokenizer(name)
 
 
 def load_causal_lm(name: str, device: torch.device) -> tuple[Any, Any]:
-    """The language model of that name or folder in float32, and its tokenizer."""
+    """Loads the language model with that name or folder in float32, and its tokenizer."""
     return load("AutoModelForCausalLM", name, device)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
+    """Hides the log messages of transformers, but for errors, inside the block."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -63,6 +64,7 @@ def quietly() -> Iterator[None]:
 
 
 def export(model: Any, tokenizer: Any, path: Path) -> None:
+    """Saves a model and its tokenizer to the folder `path`, whole or not at all."""
     with replacing(path) as new:
         try:
             model.save_pretrained(new)
@@ -72,7 +74,7 @@ def export(model: Any, tokenizer: Any, path: Path) -> None:
 
 
 def trainable(model: Any, ranks: Ranks) -> Any:
-    """`model`, checked, and the same on every rank."""
+    """Checks that `model` can be trained, copies rank 0's weights to all ranks, and returns it."""
     if not isinstance(model, torch.nn.Module):
         raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
     dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad}

@@ -22,7 +22,7 @@ from rlhf_ext._settings import SamplingSettings
 
 
 class PolicyOutput(NamedTuple):
-    """What a language model makes of each token of some responses."""
+    """A language model's outputs for each token of some responses."""
 
     logprobs: Tensor
     hidden: Tensor  # The output layer's input, at the position before the token.
@@ -30,7 +30,7 @@ class PolicyOutput(NamedTuple):
 
 
 class LanguageModel:
-    """A model of transformers, and what probing has shown of how to run it."""
+    """Wraps a causal language model of transformers, which it probes to learn how to run it."""
 
     def __init__(self, model: Any, config: SamplingSettings) -> None:
         if not hasattr(model, "generation_config"):
@@ -76,20 +76,23 @@ class LanguageModel:
 
     @torch.no_grad()
     def logprobs(self, episodes: Episodes) -> Tensor:
+        """Computes the log-probs of the responses' tokens in micro-batches, with no gradient."""
         result = torch.zeros_like(episodes.mask, dtype=torch.float32)
         for at, some in episodes.split(self.rows_at_once(self.config.micro_batch_size)):
             result[at] = self.forward(some).logprobs.float()
         return result
 
     def rows_at_once(self, wanted: int | None) -> int | None:
+        """The rows to run in one pass: `wanted`, or 1 if padding changes the model's results."""
         return wanted if self.takes_padding else 1
 
     def run(
         self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
     ) -> tuple[Tensor, Tensor, Cache]:
-        """The head's input and the logits at the `last` positions, and the cache.
+        """Runs the model. Returns the head's input, the logits and the cache.
 
-        `seen` covers the cached positions too.
+        The first two are for the `last` positions only. `seen` is the attention mask, which covers
+        the cached positions too.
         """
         inputs = []
 

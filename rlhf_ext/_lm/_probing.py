@@ -9,13 +9,16 @@ from torch import Tensor, nn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm._cache import Cache, keep_rows
 
-# As `LanguageModel.run`.
+# The type of `LanguageModel.run`.
 _Run = Callable[..., tuple[Tensor, Tensor, Cache]]
 
 
 @torch.no_grad()
 def head_of(model: Any) -> tuple[bool, int]:
-    """Whether the logits are the output layer's product and nothing more, and its input's width."""
+    """Probes the output layer. Returns whether it is purely linear, and its input's width.
+
+    Purely linear means that the logits are the layer's product and nothing more.
+    """
     head, calls = model.get_output_embeddings(), []
     with head.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
         logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device)).logits
@@ -24,7 +27,8 @@ def head_of(model: Any) -> tuple[bool, int]:
             f"{type(model).__name__} must call its output layer once a forward pass"
         )
     hidden, output = calls[0]
-    # A cap changes no bit of a small logit, but makes a new tensor; an in-place scale the reverse.
+    # Both checks are needed. A soft cap leaves small logits as they are, but makes a new tensor;
+    # an in-place scale keeps the tensor, but changes its values.
     linear = (
         type(head) is nn.Linear
         and logits is output
@@ -35,7 +39,10 @@ def head_of(model: Any) -> tuple[bool, int]:
 
 @torch.no_grad()
 def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
-    """Whether each leaves the result alone: padding, a cache, and dropping rows while sampling."""
+    """Tests which shortcuts leave the model's results unchanged.
+
+    Returns a flag each for padding, a key-value cache, and dropping rows while sampling.
+    """
     padded = torch.tensor([[0, 0, 0, 1, 2, 1]], device=device)
     bare = padded[:, 3:]
 
@@ -43,7 +50,7 @@ def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
         return run(tokens, tokens > 0, 1, use_cache=False)[0]
 
     def cached(tokens: Tensor) -> Tensor:
-        """Of the last row. Any others are dropped before the last token."""
+        """The last row's final state, using the cache. Other rows leave before the last token."""
         cache = run(tokens[:, :-1], tokens[:, :-1] > 0, 1, use_cache=True)[2]
         if len(tokens) > 1:
             keep_rows(cache, tokens.new_tensor([len(tokens) - 1]))

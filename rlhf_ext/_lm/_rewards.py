@@ -1,4 +1,4 @@
-"""What a reward is, and the check of the scores that one returns."""
+"""The type of a reward function, and the check of the scores that one returns."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,6 +11,7 @@ Reward = Callable[[list[str], list[str]], Tensor | Sequence[float]]
 
 
 def scores_of(reward: Reward, prompts: list[str], responses: list[str]) -> Tensor:
+    """Calls `reward`, checks that it gave one finite score per response, and returns them."""
     given = reward(list(prompts), list(responses))
     try:
         scores = torch.as_tensor(given, dtype=torch.float32).detach().clone()

@@ -41,10 +41,13 @@ def layers_of(model: Any) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def recomputing(model: Any, on: bool) -> Iterator[None]:
-    """Gradient checkpointing. That of transformers only works with dropout on."""
+    """Turns on gradient checkpointing inside the block, if `on`.
+
+    The checkpointing of transformers works only with dropout on.
+    """
     with contextlib.ExitStack() as stack:
         for layer in layers_of(model) if on and torch.is_grad_enabled() else ():
-            if "forward" in vars(layer):  # As Accelerate's hooks leave it.
+            if "forward" in vars(layer):  # Accelerate's hooks set it on the instance.
                 stack.callback(setattr, layer, "forward", layer.forward)
             else:
                 stack.callback(delattr, layer, "forward")
@@ -56,7 +59,10 @@ def recomputing(model: Any, on: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running(model: Any, bf16: bool, recompute: bool = False) -> Iterator[None]:
-    """The context of every forward pass. Dropout is off, and an enclosing autocast stays on."""
+    """Sets precision, attention and checkpointing for a forward pass.
+
+    Every forward pass runs inside it. Dropout is off, and an enclosing autocast stays on.
+    """
     precision = (
         torch.autocast(model.device.type, torch.bfloat16) if bf16 else contextlib.nullcontext()
     )

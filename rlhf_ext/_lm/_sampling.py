@@ -1,7 +1,7 @@
-"""Drawing responses from softmax(logits / temperature), and nothing else.
+"""Samples responses from exactly softmax(logits / temperature).
 
-Not `generate`: a top-k or minimum length in the model's generation config would sample from another
-distribution than the one whose log-probs PPO uses, and make the KL negative.
+It avoids `generate`: a top-k or minimum length in the model's generation config would sample from
+another distribution than the one whose log-probs PPO uses, and make the KL negative.
 """
 
 import random
@@ -22,12 +22,14 @@ from rlhf_ext._lm._model import LanguageModel
 from rlhf_ext._lm._running import running
 from rlhf_ext._lm._text import TextCodec
 
-# Tokens between two looks at which rows have ended, where each look waits for the device.
+# On a device, ended rows are looked for only once in this many tokens, as each look waits for it.
 _TOKENS_BETWEEN_WAITS = 4
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A batch of sampled responses, with their tokens, log-probs and values."""
+
     episodes: Episodes
     responses: list[str]
     stops: list[str]  # "eos", "stop_token" or "length".
@@ -39,7 +41,10 @@ class Sample:
 
 
 def draw(logits: Tensor, temperature: float, uniforms: Tensor) -> Tensor:
-    """By the inverse of the distribution function: one random number a token, not one a logit."""
+    """Samples a token for each row by inverting the cumulative distribution.
+
+    That takes one random number per token, not one per logit.
+    """
     probabilities = (logits.float() / temperature).softmax(-1)
     # In float32 a sum near 1 would swallow the rare tokens.
     edges = probabilities.cumsum(-1, dtype=uniforms.dtype)
@@ -68,9 +73,10 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, prompts: list[str], key: object, first: int = 0) -> Sample:
-        """Row i's random numbers depend on the seed, `key` and `first + i` alone.
+        """Samples a response to each prompt.
 
-        So a batch gets the same responses however it is split over passes and processes.
+        Row i's random numbers depend on the seed, `key` and `first + i` alone, so a batch gets the
+        same responses however it is split over passes and processes.
         """
         config, device = self._config, self.policy.model.device
         rows, cuts = zip(*map(self.text.encode, prompts), strict=True)
@@ -122,7 +128,7 @@ class Sampler:
         hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache)
         if look_every > 1:
             skip_padding_check(cache)
-        # Tables by token id: with many stop tokens, `isin` sorts them and waits for the device.
+        # Lookup tables, since `isin` with many stop tokens sorts them and waits for the device.
         ids = torch.arange(logits.shape[-1], device=tokens.device)
         early, late = (
             torch.isin(ids, ids.new_tensor(ends)) for ends in (self._eos, self._eos + self._stops)

@@ -1,4 +1,4 @@
-"""The prompts and the reward that a command's settings name."""
+"""Loads the prompts and the reward that a command's settings name."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +15,7 @@ from rlhf_ext._settings import BOOK_PRESETS, ComputeSettings, PromptSource, Rewa
 
 
 def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any], list[str]]:
-    """Returns a function from the tokenizer, which cutting a book needs, to the prompts.
+    """Returns a function that takes the tokenizer, needed to cut a book, and gives the prompts.
 
     The file is read at once, so that a bad one is refused before a model is loaded.
     """
@@ -42,7 +42,7 @@ def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any],
 def load_scorer(
     source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
 ) -> Reward:
-    """The function or the classifier that `source` names."""
+    """Loads the function or the classifier that `source` names."""
     if source.reward and names_function(source.reward):
         return import_function(source.reward)
     return Classifier.named(source.reward or SENTIMENT, device, config, source.reward_label, chat)

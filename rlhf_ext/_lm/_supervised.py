@@ -38,7 +38,7 @@ class SupervisedSettings(Settings):
 def completion_examples(
     pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: PromptFormat
 ) -> list[Example]:
-    """An example for each prompt and completion.
+    """Tokenises each prompt and its completion into a training example.
 
     The prompt is cut and framed as it will be for the policy. A whole completion ends in EOS.
     """
@@ -73,10 +73,10 @@ def _collate(examples: Sequence[Example]) -> dict[str, torch.Tensor]:
 
 
 def book_examples(book: str, model: Any, tokenizer: Any, block_tokens: int) -> list[Example]:
-    """The book in consecutive blocks. Empty if it has under two tokens."""
+    """Cuts a book into examples of consecutive tokens. Gives none if it has under two tokens."""
     size = min(block_tokens, context_of(model) or 2**31)
     ids = tokenizer(book, add_special_tokens=False, verbose=False)["input_ids"]
-    # A block starts as a prompt will.
+    # A block starts with BOS if a prompt does.
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
     size -= len(bos)
     return [(bos + ids[start : start + size], 1) for start in range(0, len(ids) - 1, size)]
@@ -102,7 +102,7 @@ class SupervisedTrainer:
         self._inner = self._trainer(examples, stop)
 
     def train(self) -> None:
-        """Goes on from the last checkpoint, if any, until the end or a signal."""
+        """Trains until the end or a signal, resuming from the last checkpoint if there is one."""
         self.model.config.use_cache = False
         with (
             without_cudnn_attention(),
@@ -114,7 +114,10 @@ class SupervisedTrainer:
     @torch.no_grad()
     @without_cudnn_attention()
     def loss(self, examples: list[Example]) -> float | None:
-        """The mean loss a token. The Trainer's is by batch, and so would change with their size."""
+        """The mean loss per token of `examples`, or None if there are none.
+
+        The Trainer's own mean is over batches, and so would change with their size.
+        """
         model = self.model
         own, size, total = self.ranks.share(examples), self._pass_size()[0], 0.0
         for start in range(0, len(own), size):
@@ -145,6 +148,8 @@ class SupervisedTrainer:
         model, ranks = self.model, self.ranks
 
         class Watch(TrainerCallback):  # type: ignore[misc]
+            """Refuses a gradient that is not finite, stops on a signal, and waits after a save."""
+
             def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
                 gradients = [w.grad for w in model.parameters() if w.grad is not None]
                 if not torch.nn.utils.get_total_norm(gradients).isfinite():
@@ -183,7 +188,7 @@ class SupervisedTrainer:
         return Trainer(model, arguments, _collate, examples, callbacks=[Watch()])
 
     def _last_checkpoint(self) -> str | None:
-        """The newest whole checkpoint: one with a whole state, which the Trainer writes last."""
+        """Finds the newest whole checkpoint, by its state file, which the Trainer writes last."""
         whole = {}
         for state in self.folder.glob("checkpoint-*/trainer_state.json"):
             try:

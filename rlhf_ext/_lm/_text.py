@@ -12,6 +12,7 @@ _CONTEXT_TOKENS = 4
 
 
 def as_prompts(prompts: Sequence[str]) -> list[str]:
+    """Checks that `prompts` is a non-empty sequence of strings, and returns it as a list."""
     # Iterating over a table gives its columns' names.
     if (
         isinstance(prompts, str | Mapping)
@@ -32,12 +33,13 @@ def as_prompts(prompts: Sequence[str]) -> list[str]:
 
 
 def context_of(model: Any) -> int | None:
+    """The model's context length in tokens, or None if its config gives none."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return context if context and context > 0 else None
 
 
 def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
-    """What `keep` leaves of `text` in `limit` tokens."""
+    """Cuts `text` to `limit` tokens, keeping its "end", its "start" or its first whole "lines"."""
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if len(ids) <= limit:
         return text
@@ -48,6 +50,7 @@ def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
 
 
 def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
+    """Whether prompts are put in the tokenizer's chat template."""
     has_template = bool(getattr(tokenizer, "chat_template", None))
     if config.chat_template and not has_template:
         raise UserValueError("chat_template must be off, as the tokenizer has no template")
@@ -81,7 +84,10 @@ class TextCodec:
         return self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"]
 
     def encode(self, prompt: str) -> tuple[list[int], bool]:
-        """The model's input, and whether the prompt was cut. What frames it is never cut."""
+        """Tokenises a prompt. Returns the model's input, and whether the prompt was cut.
+
+        The prefix, the suffix and the chat template are never cut.
+        """
         for limit in range(self._longest, 0, -1):
             kept = cut(self.tokenizer, prompt, limit, self._config.prompt_keep)
             ids = self._framed(kept)
@@ -93,7 +99,10 @@ class TextCodec:
         raise UserValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
 
     def check(self, prompts: list[str]) -> None:
-        """Raises now for what would fail when its batch comes up, and counts the long prompts."""
+        """Checks all prompts up front: raises for an empty one, and warns of long ones.
+
+        An empty one would otherwise fail only when its batch comes up.
+        """
         long = 0
         for start in range(0, len(prompts), _CHECKED_AT_ONCE):
             some = prompts[start : start + _CHECKED_AT_ONCE]
@@ -116,7 +125,10 @@ class TextCodec:
         )
 
     def continuations(self, prompts: Sequence[list[int]], rows: list[list[int]]) -> list[str]:
-        """What each row adds to its prompt. Decoded alone, a row may lose its first space."""
+        """Decodes the text that each row adds to its prompt.
+
+        Decoded alone, a row may lose its first space.
+        """
         alone = self.decode(rows)
         if self.chat:
             return alone
@@ -126,6 +138,7 @@ class TextCodec:
         return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
 
     def tokens_holding(self, strings: Sequence[str]) -> list[int]:
+        """The ids of the tokens whose text contains any of `strings`."""
         if not strings:
             return []
         pieces = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])

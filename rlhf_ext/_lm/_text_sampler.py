@@ -15,7 +15,7 @@ _TRIES = 10
 
 
 class SampledText(NamedTuple):
-    """One response."""
+    """One sampled response: its text, whether it was cut off, and its KL to the reference."""
 
     text: str
     cut_off: bool
@@ -35,7 +35,10 @@ class TextSampler:
     def sample(
         self, prompts: Sequence[str], key: str, reference: LanguageModel | None = None
     ) -> list[SampledText]:
-        """A response to each prompt, in every rank. The same `key` gives the same ones."""
+        """Samples a response to each prompt. Every rank gets all of them.
+
+        The same `key` gives the same responses.
+        """
         rows = self._ranks.share(range(len(prompts)))
         sampled: list[SampledText] = []
         size = self.model.config.sampling_batch_size or _AT_ONCE
@@ -54,12 +57,13 @@ class TextSampler:
         return self._ranks.joined(sampled)
 
     def texts(self, prompts: Sequence[str], key: str, resample: bool) -> list[str]:
+        """Samples a response to each prompt, and returns the texts. See `resampled`."""
         return self.resampled(prompts, self.sample(prompts, key), key, resample)
 
     def resampled(
         self, prompts: Sequence[str], first: Sequence[SampledText], key: str, resample: bool
     ) -> list[str]:
-        """The texts of `first`. With `resample`, one that is cut off or blank is drawn again."""
+        """Returns the texts of `first`. With `resample`, draws cut-off or blank ones again."""
         sampled = list(first)
         for attempt in range(1, _TRIES + 1 if resample else 0):
             bad = [i for i, one in enumerate(sampled) if one.cut_off or not one.text.strip()]

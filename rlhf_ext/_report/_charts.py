@@ -23,6 +23,8 @@ _CHARTS = (
 
 
 class Series(NamedTuple):
+    """One run's data in the charts."""
+
     metrics: list[dict[str, Any]]
     colour: str
     target_kl: float | None
@@ -52,6 +54,7 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
 
 
 def charts(runs: Sequence[Series]) -> list[dict[str, str]]:
+    """Draws every chart. Returns each one's title, note and image, as a data URL."""
     return [
         {"title": title, "note": note, "image": _image(runs, x, y)} for x, y, title, note in _CHARTS
     ]

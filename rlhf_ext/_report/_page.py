@@ -16,11 +16,11 @@ from rlhf_ext._report import _charts
 from rlhf_ext._settings import read_toml
 
 _TEMPLATE = Path(__file__).with_name("report.html")
-_NOTCHES = 20  # Of the slider.
+_NOTCHES = 20  # Steps of the lambda slider.
 
 
 def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
-    """A row for each notch of lambda."""
+    """Computes a response's advantages, with a row for each lambda on the slider."""
     lam = torch.linspace(0, 1, _NOTCHES + 1)
     rewards, values = (
         torch.tensor(response[k]).expand(len(lam), -1) for k in ("rewards", "values")
@@ -61,6 +61,7 @@ def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> Path:
+    """Writes the report about the runs in `folders`, and returns its path."""
     out = out or folders[0] / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserValueError(f"--out must name an .html file, got {out}")

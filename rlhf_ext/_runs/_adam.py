@@ -15,6 +15,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class Adam:
+    """Adam on gradients that are summed over all ranks, and optionally clipped by their norm."""
+
     def __init__(self, module: nn.Module, form: str, max_norm: float | None, ranks: Ranks) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         self.steps = 0
@@ -22,7 +24,7 @@ class Adam:
         self._inner = torch.optim.Adam(self.weights.values(), betas=_BETAS, fused=True)
 
     def step(self, learning_rate: float) -> float:
-        """Returns the norm of the gradient, before any clipping."""
+        """Takes one optimiser step. Returns the norm of the gradient, before any clipping."""
         weights = list(self.weights.values())
         self.ranks.sum_gradients(weights)
         norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
@@ -45,7 +47,7 @@ class Adam:
         torch.clear_autocast_cache()
 
     def moments(self, name: str) -> Mapping[str, Tensor]:
-        """Empty for a weight that has had no gradient yet."""
+        """Adam's state for the weight `name`. It is empty until the weight has had a gradient."""
         return self._inner.state.get(self.weights[name], {})
 
     def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:

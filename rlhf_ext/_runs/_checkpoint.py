@@ -21,7 +21,7 @@ _SAMPLED = 1024
 
 
 def fingerprint(model: torch.nn.Module) -> str:
-    """From a spread of each weight's entries, whatever the weights' names and order."""
+    """Hashes a sample of each weight's entries. The weights' names and order do not matter."""
     digests = []
     for weight in model.parameters():
         entries = weight.detach().flatten()[:: max(weight.numel() // _SAMPLED, 1)]
@@ -30,6 +30,7 @@ def fingerprint(model: torch.nn.Module) -> str:
 
 
 def save_checkpoint(path: Path, adam: Adam, **state: Any) -> None:
+    """Writes the trained weights, Adam's state and `state` to `path`. All ranks call it."""
     from safetensors.torch import save_file
 
     def write() -> None:
@@ -70,7 +71,10 @@ def load_checkpoint(
     starting_model: str,
     check: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Returns the rest of the state. Nothing changes unless all is well, and `check` passes it."""
+    """Restores the weights and Adam's state from `path`, and returns the rest of the state.
+
+    Nothing changes unless the checkpoint fits this model, and `check` accepts its state.
+    """
     with adam.ranks.together():
         file, state = _open(path)
         if state["starting_model"] != starting_model:

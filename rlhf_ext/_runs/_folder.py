@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and its metrics."""
+"""A run's folder: its files' names, its lock and its metrics file."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,7 @@ BEFORE, AFTER, SUMMARY = "samples-before.json", "samples-after.json", "summary.j
 
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """The system frees the lock however the process ends."""
+    """Locks the folder `out` against other runs. The lock is freed however the process ends."""
     if out.exists() and not out.is_dir():
         raise UserValueError(f"--out must be a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
@@ -37,6 +37,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None:
+    """Raises if `out` already holds any of a run's usual files, or one of `names`."""
     for name in (CONFIG, METRICS, CHECKPOINT, MODEL, BEFORE, AFTER, SUMMARY, *names):
         if (out / name).exists():
             raise UserValueError(
@@ -45,7 +46,7 @@ def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    """Without a last line that a crash left unfinished."""
+    """Reads each step's metrics, ignoring a last line that a crash left unfinished."""
     path, rows = out / METRICS, []
     *lines, last = read_text(path).split("\n")
     for number, line in enumerate([*lines, last], 1):
@@ -60,14 +61,14 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
 
 
 def keep_metrics(out: Path, steps: int) -> None:
-    """Drops the lines after the checkpoint's, since those steps will be taken again."""
+    """Keeps the metrics of the first `steps` steps only, as later steps will be taken again."""
     with (out / METRICS).open("a+b") as file:
         file.seek(0)
         file.truncate(sum(len(line) for line in file.readlines()[:steps]))
 
 
 def append_metrics(out: Path, metrics: dict[str, Any]) -> None:
-    """On the disk before it returns, so that a checkpoint is never ahead of the metrics."""
+    """Appends one step's metrics and syncs the file, so no checkpoint is ever ahead of it."""
     try:
         with (out / METRICS).open("a", encoding="utf-8") as file:
             print(json.dumps(metrics), file=file, flush=True)

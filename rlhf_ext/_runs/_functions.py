@@ -14,6 +14,7 @@ _FUNCTION = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
 def names_function(name: str) -> bool:
+    """Whether `name` has the form `module:function` or `file.py:function`, and is no folder."""
     return bool(_FUNCTION.fullmatch(name)) and not Path(name).is_dir()
 
 
@@ -25,12 +26,12 @@ def _failure(error: Exception) -> str:
 def _module(source: str) -> Any:
     is_file = source.endswith(".py")
     path = Path(source).resolve()
-    # As `python -m` and `python FILE` would have it. An installed command has neither.
+    # `python -m` and `python FILE` put this folder on the path. An installed command does not.
     if (home := str(path.parent if is_file else Path.cwd())) not in sys.path:
         sys.path.insert(0, home)
     if not is_file:
         return importlib.import_module(source)
-    # Under a name of its own, or a file called math.py would be Python's.
+    # Imported under a unique name, or a file called math.py would clash with Python's module.
     if (name := str(path).replace(".", "_")) not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(name, path)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -43,7 +44,7 @@ def _module(source: str) -> Any:
 
 
 def import_function(name: str) -> Callable[..., Any]:
-    """The function that `name` names. What it raises is reported as the user's error."""
+    """Imports the function that `name` names. What it raises is reported as the user's error."""
     source, _, attributes = name.rpartition(":")
     try:
         function = _module(source)

@@ -22,7 +22,7 @@ _message_groups: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _message_group() -> Any:
-    """A gloo group for Python objects, which is where ranks wait for a slow one.
+    """Returns the gloo group that carries Python objects, and in which ranks wait for a slow one.
 
     NCCL would give up after 10 minutes, and needs GPU memory even to report that none is left.
     """
@@ -32,8 +32,11 @@ def _message_group() -> Any:
 
 
 def _end_groups() -> None:
-    """Runs at exit. NCCL leaks without it, and a gloo thread can abort Python's shutdown."""
-    # Messages first: a rank that waits for one then stops too, and NCCL needs all to end it.
+    """Destroys the process groups at exit.
+
+    Without that NCCL leaks, and a gloo thread can abort Python's shutdown.
+    """
+    # The message group first: a rank that waits in it then stops too, and ending NCCL needs all.
     while distributed.is_initialized() and _message_groups:
         distributed.destroy_process_group(_message_groups.pop())
     gc.collect()  # Sockets and threads end with the last reference to their group.
@@ -67,6 +70,7 @@ class Ranks:
 
     @property
     def group(self) -> Any:
+        """The process group of all ranks, or None if there is only one."""
         return distributed.group.WORLD if self.count > 1 else None
 
     def say(self, text: str) -> None:
@@ -75,11 +79,12 @@ class Ranks:
             print(text, flush=True)
 
     def share(self, items: Sequence[_T]) -> Sequence[_T]:
-        """This rank's part. In the order of the ranks, the parts make up the whole."""
+        """Returns this rank's slice of `items`. In rank order, the slices make up the whole."""
         start, end = (len(items) * i // self.count for i in (self.index, self.index + 1))
         return items[start:end]
 
     def gather(self, value: _T) -> list[_T]:
+        """Returns every rank's `value`, in rank order."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
@@ -91,9 +96,11 @@ class Ranks:
         self.gather(None)
 
     def joined(self, items: Iterable[_T]) -> list[_T]:
+        """Concatenates the `items` of all ranks, in rank order."""
         return [item for part in self.gather(list(items)) for item in part]
 
     def sums(self, **values: float) -> dict[str, float]:
+        """Sums each keyword's value over all ranks."""
         parts = self.gather(values)
         return {key: sum(part[key] for part in parts) for key in values}
 
@@ -103,7 +110,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """An error in one rank is raised in all, so that none waits for it for ever.
+        """Raises one rank's error from the block in all ranks, so that none waits for ever.
 
         The ranks must not wait for each other inside.
         """
@@ -128,21 +135,26 @@ class Ranks:
             atexit.unregister(_end_groups)
 
     def on_main(self, action: Callable[[], _T]) -> _T:
-        """Runs in the first rank alone. All get its result, or its error."""
+        """Runs `action` in the first rank alone. All ranks get its result, or its error."""
         with self.together():
             result: Any = action() if self.is_main else None
         return self.gather(result)[0]
 
     def copy_first(self, module: nn.Module) -> None:
+        """Copies the first rank's weights of `module` to all ranks."""
         if self.count > 1:
             for weight in module.parameters():
                 distributed.broadcast(weight.detach(), 0)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Not DDP: it regroups its sums after one pass, so a resumed run would round otherwise."""
+        """Sums the gradients of `weights` over all ranks.
+
+        DDP is not used: it regroups its sums after one pass, so a resumed run would round
+        differently.
+        """
         if self.count == 1:
             return
-        # A rank's rows may miss an expert that another's use.
+        # In a mixture of experts, a weight may have a gradient in only some ranks.
         used = self.gather([weight.grad is not None for weight in weights])
         shared = [w for w, *users in zip(weights, *used, strict=True) if any(users)]
         with self.together():

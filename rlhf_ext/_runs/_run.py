@@ -1,4 +1,4 @@
-"""A run in progress: its locked folder, its saved settings and what it must find unchanged."""
+"""A run in progress: its locked folder, its saved settings and the digests of its data."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from rlhf_ext._settings import CommandSettings, from_toml, read_toml, to_toml
 
 
 def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
-    """The flat values of the run in `folder`, which must be of this command."""
+    """Reads the settings of the run in `folder` as flat values. It must be of this command."""
     path = folder / CONFIG
     facts = read_toml(path).get("run") if path.exists() else None
     if not isinstance(facts, dict) or facts.get("command") != kind.command:
@@ -41,7 +41,7 @@ class Run:
             raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
 
     def is_finished(self) -> bool:
-        """Whether the summary is there, which a command writes last. If so, tells the user."""
+        """Whether the run has its summary, which a command writes last. If so, tells the user."""
         if finished := self.ranks.on_main((self.out / SUMMARY).exists):
             self.ranks.say(f"The run in {self.out} is finished: see {SUMMARY}.")
         return finished

@@ -14,7 +14,7 @@ Response = dict[str, Any]
 
 
 def write_samples(path: Path, responses: list[Response], **facts: object) -> None:
-    """Saves the first few responses and the means of all, after the `facts` of their making."""
+    """Saves the first few responses, the means over all, and `facts` on how they were sampled."""
     samples = {
         "format": _FORMAT_VERSION,
         **facts,
@@ -27,6 +27,7 @@ def write_samples(path: Path, responses: list[Response], **facts: object) -> Non
 
 
 def read_samples(path: Path) -> dict[str, Any] | None:
+    """Reads a file that `write_samples` wrote. Returns None if there is none."""
     if not path.exists():
         return None
     try:

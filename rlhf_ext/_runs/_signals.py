@@ -13,7 +13,10 @@ _NOTICE = b"\nSaving and stopping. A second Ctrl-C may lose the steps since the 
 
 @contextlib.contextmanager
 def stop_requests(ranks: Ranks) -> Iterator[Stop]:
-    """Gives a function that tells all ranks the signal that any has had, or 0."""
+    """Catches stop signals inside the block, and yields a function that polls for them.
+
+    All ranks call that function. It returns the signal that any of them has received, or 0.
+    """
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -26,7 +29,7 @@ def stop_requests(ranks: Ranks) -> Iterator[Stop]:
                 os.write(2, _NOTICE)
 
     heeded = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup sets it to be ignored.
         heeded.append(signal.SIGHUP)
     earlier = {number: signal.signal(number, note) for number in heeded}
     try:

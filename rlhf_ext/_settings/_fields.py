@@ -20,7 +20,7 @@ _S = TypeVar("_S", bound="Settings")
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """One setting as the user sees it. See `setting` for the limits."""
+    """The description of one setting: its name, type, default, help and limits. See `setting`."""
 
     name: str
     kind: type  # `tuple` for a tuple of strings.
@@ -36,7 +36,7 @@ class Setting:
     metavar: str | None
 
     def checked(self, value: Any) -> Any:
-        """`value` in this setting's type, if it is within its limits."""
+        """Checks `value` against this setting's type and limits, and returns it in that type."""
         try:
             return self._checked(value)
         except ArgumentTypeError as error:
@@ -99,7 +99,7 @@ def setting(
 def group(prefix: str = "", **replaced: Any) -> Any:
     """Declares a field that is a group of settings, whose names get `prefix`.
 
-    A keyword gives one of them another `setting(...)` here.
+    A keyword replaces the `setting(...)` of that name, for this use of the group only.
     """
     return dataclasses.field(metadata={"prefix": prefix, "replaced": replaced})
 
@@ -159,7 +159,10 @@ def flattened(settings: Settings, prefix: str = "") -> dict[str, Any]:
 
 
 def composed(kind: type[_S], values: Mapping[str, Any]) -> _S:
-    """The inverse of `flattened`. Missing values take their defaults, and others are ignored."""
+    """Builds `kind` from flat values: the inverse of `flattened`.
+
+    Missing values take their defaults, and unknown names are ignored.
+    """
     flat = {name: s.checked(values.get(name, s.default)) for name, s in settings_in(kind).items()}
 
     def build(kind: Any, prefix: str) -> Any:

@@ -1,4 +1,4 @@
-"""Settings from the command line's flags."""
+"""Turns settings into command-line flags, and reads their values back."""
 
 import argparse
 import functools

@@ -155,7 +155,7 @@ class CommandSettings(Settings):
     """The base of a command's settings, which adds its own groups and fields."""
 
     command: ClassVar[str]
-    ignored: ClassVar[Collection[str]] = ()  # In a file that also serves other commands.
+    ignored: ClassVar[Collection[str]] = ()  # Other commands' keys, skipped in a TOML file.
 
     run: RunSettings = group()
 
@@ -166,7 +166,7 @@ class CommandSettings(Settings):
 
     @classmethod
     def of(cls: type[_C], values: Mapping[str, Any]) -> _C:
-        """From flat values, over those of the preset that they name."""
+        """Builds the settings from flat values, which override those of the preset they name."""
         preset = cls.preset_values(values["preset"]) if values.get("preset") else {}
         return composed(cls, {**preset, **values})
 

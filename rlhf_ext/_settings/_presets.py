@@ -1,4 +1,7 @@
-"""The four tasks of Ziegler et al. 2019. The sizes of passes are ours, and change no result."""
+"""Presets for the four tasks of Ziegler et al. 2019.
+
+The micro-batch and sampling batch sizes are ours, and change no result.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ _COMMON: dict[str, Any] = {
     "clip": 0.2,
     "value_clip": 0.2,
     "value_weight": 0.1,
-    # Only the stop rule makes a response valid, or EOS would be a way round the shortest length.
+    # Only a stop string ends a response, or EOS would be a way round the minimum length.
     "stop_at_eos": False,
     "cut_off": "penalty",
     "penalty": -1.0,
@@ -58,6 +61,9 @@ SUMMARY_PRESETS = ("tldr", "cnndm")
 
 
 def task_of(preset: str) -> dict[str, Any]:
-    """A preset's values, less those of PPO whose names other commands use for their own."""
+    """A preset's values for commands other than `train`.
+
+    It leaves out the PPO settings whose names those commands use for settings of their own.
+    """
     of_ppo = ("batch_size", "epochs", "learning_rate", "max_grad_norm")
     return {name: value for name, value in PRESETS[preset].items() if name not in of_ppo}

@@ -1,4 +1,4 @@
-"""Settings from TOML files, and back."""
+"""Reads and writes settings as TOML files."""
 
 import difflib
 from pathlib import Path
@@ -15,7 +15,7 @@ _NOT_SAVED = ("out", "resume")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The file's values, unchecked but for the format's version."""
+    """Reads a TOML file's values, checking only the format's version."""
     import tomlkit
 
     try:
@@ -27,7 +27,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
-    """The checked values that the file gives for this command, by their flat names."""
+    """Reads and checks a TOML file's settings for this command. Returns them by flat name."""
     known, values = settings_in(kind), {}
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")
@@ -50,7 +50,7 @@ def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
 
 
 def to_toml(settings: CommandSettings, **facts: str) -> str:
-    """The text of a file for `--config`, which takes no notice of the `facts` under [run]."""
+    """Formats settings as a file for `--config`. `facts` go under [run], which that ignores."""
     import tomlkit
 
     known = settings_in(type(settings))

@@ -16,7 +16,7 @@ from rlhf_ext._settings import ComputeSettings, Settings, setting
 from rlhf_ext.feedback._labels import Answer, Counts, Query, Store
 from rlhf_ext.feedback._reward import as_trained
 
-_AT_ONCE = 16  # Queries. Between such batches the ranks meet, and a signal is heeded.
+_AT_ONCE = 16  # Queries in a batch. Between batches the ranks sync and check for a signal.
 _POLL_SECONDS = 0.5
 
 
@@ -49,7 +49,10 @@ def shuffled_query(
 
 
 class Judge:
-    """The classifier, function or people that the settings name; by default the mock."""
+    """Picks a query's best response: the classifier, function or people that the settings name.
+
+    The default is the mock, a sentiment classifier.
+    """
 
     def __init__(
         self, settings: LabelerSettings, compute: ComputeSettings, chat: bool, device: torch.device
@@ -65,7 +68,10 @@ class Judge:
             self._classifier = as_trained(loaded)
 
     def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
-        """(query, turn, best) for each missing answer. A function is asked for one at a time."""
+        """Yields (query, turn, best) for each missing answer.
+
+        A function is asked for one answer at a time.
+        """
         queries = [query for query, _ in unfinished]
         picks = self._classified(queries) if queries and self.kind == "mock" else {}
         for query, answered in unfinished:
@@ -101,6 +107,7 @@ class Labeler:
         self.store = ranks.on_main(lambda: Store(folder, create=True))
 
     def ask(self, queries: Sequence[Query]) -> None:
+        """Adds queries to the store."""
         self._ranks.on_main(lambda: self.store.add(queries))
 
     def counts(self) -> Counts:
@@ -110,13 +117,16 @@ class Labeler:
         return self._ranks.on_main(self.store.answers)
 
     def work(self, stop: Stop) -> None:
-        """Has a classifier or a function answer all that is open. People take their own time."""
+        """Has a classifier or a function answer all open queries. Does nothing for people."""
         is_program = self._judge.kind != "person"
         while is_program and not stop() and self._ranks.on_main(self._answer_some):
             pass
 
     def wait(self, first: Counts, missing: Callable[[Counts], int], stop: Stop) -> None:
-        """Waits until no answers are `missing`, or a skip since `first` may call for a query."""
+        """Waits until no answers are `missing`, or more queries are skipped than in `first`.
+
+        A skipped query may have to be replaced by a new one.
+        """
         counts = self.counts()
         if missing(counts) > 0:
             self._ranks.say(
@@ -140,7 +150,10 @@ class Labeler:
             return stop()
 
     def _answer_some(self) -> int:
-        """Each answer is stored before the next is asked for, as it may have been paid for."""
+        """Answers a batch of open queries, and returns how many there were.
+
+        Each answer is stored before the next is asked for, as it may have been paid for.
+        """
         judge, unfinished = self._judge, self.store.unfinished(_AT_ONCE)
         for query, turn, best in judge.answers(unfinished):
             self.store.answer(query.id, judge.kind, judge.name, best, turn)

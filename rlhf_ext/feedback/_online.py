@@ -74,7 +74,7 @@ def preset_values(preset: str) -> dict[str, Any]:
 
 
 class OnlineReward:
-    """The trainer's reward in a run with a labeler: the latest reward model's scores."""
+    """A reward that scores with the latest reward model, for a run with a labeler."""
 
     def __init__(self, run: Run, settings: OnlineSettings, config: PPOConfig, chat: bool) -> None:
         self.run, self.settings = run, settings
@@ -106,7 +106,7 @@ class OnlineReward:
 
 
 class LabelCollector:
-    """Keeps the labels and the reward model as far along as the trainer's step demands."""
+    """Collects labels and retrains the reward model, on a schedule set by the trainer's step."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class LabelCollector:
         return self._ranks.on_main(self._metrics)
 
     def described(self) -> str:
-        """What the labels came to, for the terminal."""
+        """Summarises the labels, the win rate and the agreement, for the terminal."""
         metrics = self._ranks.on_main(self._metrics)
         by = ", ".join(f"{n} {kind}" for kind in KINDS if (n := metrics[f"labels_{kind}"]))
         lines = ["", f"Labels by kind of labeler: {by}."]
@@ -182,7 +182,7 @@ class LabelCollector:
                     labeler.wait(counts, lambda now: due - now.answered, stop)
 
     def _queries(self, first: int, count: int) -> list[Query]:
-        """New queries, numbered from `first`."""
+        """Samples `count` new queries, numbered from `first`."""
         settings, config = self._settings, self._trainer.config
         ids = range(first, first + count)
         prompts = list(

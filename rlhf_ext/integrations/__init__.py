@@ -1,4 +1,5 @@
-"""Adapters for other trainers, a module each. Importing this package imports none of them.
+"""Adapters for other trainers, one module each. Importing this package imports none of them.
 
-An adapter gives its host's own results, and hands the host any call that it cannot serve.
+The "host" of an adapter is the other trainer, such as verl or TRL. An adapter gives its host's own
+results, and hands the host any call that it cannot compute.
 """

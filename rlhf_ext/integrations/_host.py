@@ -1,4 +1,4 @@
-"""Finds a host's functions, and makes sure that they are the ones an adapter was tested against."""
+"""Finds a trainer's functions, and checks that they are those an adapter was tested against."""
 
 import ast
 import dataclasses
@@ -17,7 +17,7 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Changes with a function's code, but not with its layout, annotations or messages."""
+    """Hashes a function's code, ignoring its layout, annotations and messages."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     return hashlib.sha256(" ".join(_words(tree)).encode()).hexdigest()[:8]
 
@@ -39,7 +39,7 @@ def _words(node: object) -> Iterator[str]:
 
 
 def locate(target: str) -> tuple[Any, str]:
-    """The module or class that holds "module:function" or "module:Class.method", and the name."""
+    """Resolves "module:function" or "module:Class.method" to (its module or class, its name)."""
     module, _, path = target.partition(":")
     *classes, name = path.split(".")
     return functools.reduce(getattr, classes, importlib.import_module(module)), name
@@ -47,6 +47,8 @@ def locate(target: str) -> tuple[Any, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Host:
+    """The host: the other trainer (verl, TRL...) that an adapter is for, and its tested version."""
+
     package: str
     distribution: str
     tested: str
@@ -58,7 +60,11 @@ class Host:
             return self.distribution
 
     def load(self, expected: Mapping[str, str]) -> dict[str, Any]:
-        """The functions that `expected` maps to their known fingerprints, by their dotted names."""
+        """Imports the trainer's functions, and raises ImportError if any is not as it was tested.
+
+        `expected` maps each "module:name" to its known fingerprints. The result is keyed by the
+        dotted name after the colon.
+        """
         if importlib.util.find_spec(self.package) is None:
             raise ModuleNotFoundError(
                 f"this adapter needs {self.distribution}, which is not installed; it was tested "
@@ -92,12 +98,16 @@ class Host:
         return found
 
     def _owns(self, function: Any) -> bool:
-        """The source is that of the innermost function, and would hide a stranger's wrapper."""
+        """Whether `function`, and all that it wraps, come from the trainer or from torch.
+
+        The fingerprint is of the innermost function, and would miss a third party's wrapper.
+        """
         package = function.__globals__["__name__"].partition(".")[0]
         inner = getattr(function, "__wrapped__", None)
         return package in (self.package, "torch") and (inner is None or self._owns(inner))
 
     def mismatch(self, names: list[str]) -> ImportError:
+        """Makes the error for functions that differ from those the adapter was tested against."""
         return ImportError(
             f"{self} does not have the {', '.join(names)} that rlhf_ext was tested against, so the "
             f"results could differ, and nothing was changed. Install {self.distribution} "

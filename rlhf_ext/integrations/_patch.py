@@ -1,4 +1,4 @@
-"""Swaps functions into a host, all of them or none, and out again."""
+"""Swaps functions into a trainer, all of them or none, and out again."""
 
 import dataclasses
 import sys
@@ -13,13 +13,16 @@ Function = Callable[..., Any]
 
 @dataclasses.dataclass
 class Patch:
+    """A set of replacements for a trainer's functions, which can be applied and undone."""
+
     host: Host
     originals: Mapping[str, Function]  # As Host.load gives them.
     replacements: Mapping[str, Function]  # By "module:name".
-    registries: Sequence[dict[str, Function]] = ()  # Tables of the host's that hold the functions.
+    registries: Sequence[dict[str, Function]] = ()  # The trainer's tables of these functions.
     applied: bool = False
 
     def check(self) -> None:
+        """Raises if something else has already replaced one of the functions."""
         for target, original, replacement in self._swaps():
             if getattr(*locate(target)) not in (original, replacement):
                 raise RuntimeError(
@@ -46,7 +49,7 @@ class Patch:
 
     def _exchange(self, target: str, old: Function, new: Function) -> None:
         owner, name = locate(target)
-        # The host's other modules may have imported the function by name.
+        # The trainer's other modules may have imported the function by name.
         modules = [
             module
             for path, module in list(sys.modules.items())
@@ -63,5 +66,6 @@ class Patch:
 
 
 def announce(*patches: Patch, where: str = "") -> None:
+    """Prints to stderr which functions were patched."""
     names = [target.partition(":")[2] for patch in patches for target in patch.replacements]
     print(f"rlhf_ext: patched {patches[0].host}{where}: {', '.join(names)}", file=sys.stderr)

@@ -10,13 +10,14 @@ from typing import Any
 from _rlhf_ext_hooks import asked_for, driver_variable, inherited, openrlhf_worker
 
 _HOOK = "worker_process_setup_hook"
-# By name: vLLM starts Ray again with an actor's environment, which Ray refuses for a function.
+# The hook is given by name: vLLM starts Ray again with an actor's environment, and Ray refuses
+# that if the hook is a function.
 _OUR_HOOK = f"{openrlhf_worker.__name__}.set_up"
 _carried: set[str] = set()
 
 
 def carry(host: str) -> None:
-    """From now on, `ray.init` has the job's workers patch `host` too."""
+    """Makes later calls of `ray.init` start workers that patch `host` too."""
     import ray
 
     if ray.is_initialized() and host not in _carried and not _reaches_workers(host):
@@ -27,6 +28,7 @@ def carry(host: str) -> None:
 
 
 def drop(host: str) -> None:
+    """Undoes `carry`, so that the workers of later jobs do not patch `host`."""
     import ray
 
     _carried.discard(host)

@@ -1,4 +1,4 @@
-"""What verl and OpenRLHF compute alike."""
+"""Helpers that the adapters for verl and OpenRLHF share."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from rlhf_ext.integrations._serving import require, require_number, require_wide
 def looped_gae(
     rewards: Tensor, values: Tensor, mask: Tensor | None, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """`gae`, with the one rounding that a loop makes of a 16-bit critic: `gamma * value`."""
+    """Computes `gae` as the trainers' Python loops do.
+
+    With a 16-bit critic such a loop rounds once, in `gamma * value`, and so does this.
+    """
     require(rewards.dim() == 2 and rewards.shape == values.shape and rewards.shape[1] > 0)
     dtype = require_wide(rewards, values)
     discounts: dict[str, Any] = {"gamma": require_number(gamma), "lam": require_number(lam)}
@@ -27,9 +30,9 @@ def looped_gae(
 
 
 def undivided(per_sequence: bool) -> dict[str, Any]:
-    """A loss's options for the sum of its tokens, or of its rows' means.
+    """The options that make a loss return the sum of its tokens, or of its rows' means.
 
-    The hosts' own division then follows, which unlike `normalizer` makes NaN of an empty batch.
+    The trainer's own division then follows, which unlike `normalizer` makes NaN of an empty batch.
     """
     if per_sequence:
         return {"reduction": "seq_mean_token_mean", "normalizer": 1.0}
@@ -37,5 +40,5 @@ def undivided(per_sequence: bool) -> dict[str, Any]:
 
 
 def sequences(mask: Tensor) -> Tensor:
-    """How many rows have a token."""
+    """The number of rows that have an unmasked token."""
     return mask.any(-1).sum()

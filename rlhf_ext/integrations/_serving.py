@@ -21,10 +21,11 @@ class NotServedError(ValueError):
 
 
 def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Calls `original` instead if `require`, or an op's own checks, refuse the arguments.
+    """Decorates an adapter's function to fall back to `original`, the trainer's own.
 
-    So the function must change nothing before it has passed them all. None is for a
-    version of the host that lacks the function.
+    It falls back if `require`, or an op's own checks, refuse the arguments, so the function must
+    change nothing before it has passed them all. `original` is None for a version of the trainer
+    that lacks the function.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -33,7 +34,7 @@ def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]],
             try:
                 return function(*args, **kwargs)
             except (NotServedError, ArgumentError):
-                pass  # Outside the handler, an error of the host's is shown alone.
+                pass  # Outside the handler, an error of the trainer's is shown alone.
             return original(*args, **kwargs)  # type: ignore[misc]
 
         return function if original is None else call
@@ -50,7 +51,7 @@ def require(condition: object) -> None:
 
 
 def require_number(value: Any) -> float:
-    """`value` as a float, if it is a single number."""
+    """Requires a single number, and returns it as a float."""
     require(isinstance(value, numbers.Real) or math.prod(getattr(value, "shape", [0])) == 1)
     return float(value)
 
@@ -61,7 +62,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def require_plain(first: Tensor, *others: Tensor | None) -> None:
-    """Ordinary tensors where there are kernels, and no gradient wanted but that of `first`."""
+    """Requires ordinary tensors on a device with kernels. Only `first` may want a gradient."""
     given = [x for x in others if x is not None]
     require(
         all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested for x in (first, *given))
@@ -71,20 +72,26 @@ def require_plain(first: Tensor, *others: Tensor | None) -> None:
 
 
 def require_wide(*tensors: Tensor) -> torch.dtype:
-    """The dtype in which the host combines these. In 16 bits, only its code rounds as it does."""
+    """Requires that these promote to float32 or float64, and returns that dtype.
+
+    In 16 bits, only the trainer's own code rounds as it does.
+    """
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     require(dtype in (torch.float32, torch.float64))
     return dtype
 
 
 def require_flags(mask: Tensor | None) -> None:
-    """Hosts multiply by a mask, so a fraction in one is a weight."""
+    """Requires a floating-point mask to hold only 0 and 1.
+
+    Trainers multiply by the mask, so to them a fraction in it is a weight.
+    """
     if mask is not None and mask.is_floating_point():
         require(torch.equal(mask, mask * mask))
 
 
 def softmax_dtype(logits: Tensor) -> torch.dtype:
-    """That of the host's `log_softmax`, which autocast widens on some devices."""
+    """The dtype of the trainer's `log_softmax`, which autocast widens on some devices."""
     if not torch.is_autocast_enabled(logits.device.type):
         return logits.dtype
     return logits.new_empty(0).log_softmax(0).dtype

@@ -61,7 +61,10 @@ _utils = importlib.import_module(_UTILS)
 
 @functools.cache
 def _experience_patch() -> Patch:
-    """Apart from the rest, as this module imports vLLM, which most of the workers should not."""
+    """Builds the patch of OpenRLHF's experience maker.
+
+    It is separate because that module imports vLLM, which most of the workers should not.
+    """
     theirs = _HOST.load(
         {f"{_EXPERIENCE}:{_GAE}": "e5d4ec7c", f"{_EXPERIENCE}:{_RETURNS}": "cde85b41"}
     )
@@ -84,7 +87,10 @@ def _their_method(name: str) -> Any:
 def get_advantages_and_returns(
     values: Tensor, rewards: Tensor, action_mask: Tensor | None, gamma: float, lambd: float
 ) -> tuple[Tensor, Tensor]:
-    """A masked token is a step with no reward and no value, and is discounted like any other."""
+    """Computes GAE's advantages and returns.
+
+    A masked token is a step with no reward and no value, and is discounted like any other.
+    """
     require_plain(values, rewards, action_mask)
     if action_mask is not None:
         values, rewards = action_mask * values, action_mask * rewards
@@ -94,7 +100,7 @@ def get_advantages_and_returns(
 @or_host(_their_method(_RETURNS))
 @torch.no_grad()
 def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: float) -> Tensor:
-    """Discounted sums, with masked tokens as in `get_advantages_and_returns`."""
+    """Computes discounted returns, with masked tokens as in `get_advantages_and_returns`."""
     require_plain(rewards, action_mask)
     require(rewards.dim() == 2)
     kept = rewards if action_mask is None else action_mask * rewards
@@ -109,7 +115,7 @@ def compute_approx_kl(
     kl_estimator: str = "k1",
     unbiased_gradient: bool = False,
 ) -> Tensor:
-    """Per token, in float32, limited to 10."""
+    """Estimates the KL per token, in float32, clamped to [-10, 10]."""
     require_plain(log_probs, log_probs_base)
     require(kl_estimator in ("k1", "k2", "k3"))
     require(torch.float64 not in (log_probs.dtype, log_probs_base.dtype))
@@ -129,21 +135,25 @@ def compute_approx_kl(
 @or_host(_THEIRS["log_probs_from_logits"])
 def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     require_plain(logits, labels)
-    # On a GPU it hands wide logits to FlashAttention's kernel: float32, and -100 is ignored.
+    # On a GPU, OpenRLHF gives logits of over 16 bits to FlashAttention's kernel, which returns
+    # float32 and ignores a label of -100.
     if logits.is_cuda and logits.element_size() > 2:
         return rlhf_ext.token_logprobs(logits, labels, labels != -100).float()
     return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
 
 
 def log_probs_from_logits(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
-    """Like OpenRLHF's, this divides the caller's logits by the temperature in place."""
+    """Computes the log-probs of `labels`.
+
+    Like OpenRLHF's, this divides the caller's logits by the temperature in place.
+    """
     return _unscaled_log_probs(logits if temperature == 1 else logits.div_(temperature), labels)
 
 
 def _divide(
     total: Tensor, mask: Tensor | None, tokens: Tensor, by_token: bool, *sizes: Any
 ) -> Tensor:
-    """From the sum of the tokens' losses, or of the rows' means, to what `aggregate_loss` gives."""
+    """Divides the sum of the tokens' losses, or of the rows' means, as `aggregate_loss` does."""
     dp_size, batch_num_tokens, global_batch_size = sizes
     count = batch_num_tokens if by_token else global_batch_size
     if mask is None:
@@ -208,7 +218,7 @@ def _policy_forward(
     )
     tokens, sizes = stats["tokens"], (dp_size, batch_num_tokens, global_batch_size)
     loss = _divide(total, action_mask, tokens, self.token_level_loss, *sizes)
-    # OpenRLHF's KL is from before the log-ratio's clamp, and its means of nothing are NaN.
+    # OpenRLHF takes its KL before the log-ratio's clamp, and its means over no tokens are NaN.
     unclamped = rlhf_ext.masked_kl(
         old_log_probs.detach(), log_probs.detach(), action_mask, estimator="k1", reduction="sum"
     )
@@ -242,13 +252,16 @@ def _value_forward(
 
 
 class PolicyLoss(_losses.PolicyLoss):  # type: ignore[misc]
-    """OpenRLHF's. GSPO, and corrections gated by anything but the ratio, run its own code."""
+    """OpenRLHF's `PolicyLoss`, computed by `ppo_loss`.
+
+    GSPO, and corrections gated by anything but the ratio, run OpenRLHF's own code.
+    """
 
     forward = _policy_forward
 
 
 class ValueLoss(_losses.ValueLoss):  # type: ignore[misc]
-    """OpenRLHF's."""
+    """OpenRLHF's `ValueLoss`, computed by `value_loss`."""
 
     forward = _value_forward
 
@@ -266,7 +279,7 @@ _MODELS_PATCH = Patch(
 
 
 def patch() -> None:
-    """Swaps these into OpenRLHF, here and in the workers of a Ray job that starts later."""
+    """Swaps these functions into OpenRLHF, here and in the workers of any later Ray job."""
     patches = (_experience_patch(), _MODELS_PATCH)
     if all(part.applied for part in patches):
         return
@@ -288,7 +301,7 @@ def unpatch() -> None:
 
 
 def _patch_worker() -> None:
-    """Patches as much as this worker has imported."""
+    """Patches the parts of OpenRLHF that this worker has imported."""
     _MODELS_PATCH.apply()
     if hasattr(sys.modules.get(_EXPERIENCE), "RemoteExperienceMaker"):
         _experience_patch().apply()

@@ -18,7 +18,7 @@ _Base: Any = importlib.import_module("rsl_rl.algorithms").PPO
 
 
 class PPO(_Base):  # type: ignore[misc]
-    """rsl_rl's, with the advantages and returns from one kernel."""
+    """rsl_rl's `PPO`, with the advantages and returns from one kernel."""
 
     @or_host(_THEIRS["PPO.compute_returns"])
     @torch.no_grad()

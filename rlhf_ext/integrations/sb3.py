@@ -34,12 +34,12 @@ def _compute_returns_and_advantage(self: Any, last_values: Tensor, dones: Any) -
 
 
 class RolloutBuffer(_buffers.RolloutBuffer):  # type: ignore[misc]
-    """Stable-Baselines3's, with the advantages and returns from one kernel."""
+    """Stable-Baselines3's `RolloutBuffer`, with the advantages and returns from one kernel."""
 
     compute_returns_and_advantage = _compute_returns_and_advantage
 
 
 class DictRolloutBuffer(_buffers.DictRolloutBuffer):  # type: ignore[misc]
-    """The same for observations that are dictionaries."""
+    """The same as `RolloutBuffer`, for observations that are dictionaries."""
 
     compute_returns_and_advantage = _compute_returns_and_advantage

@@ -1,4 +1,4 @@
-"""`GAE`, a subclass of TorchRL's."""
+"""TorchRL's `GAE` module, with the advantages from one kernel."""
 
 import functools
 import importlib
@@ -58,9 +58,10 @@ def _estimate(
 
 
 def _calling_ours(function: Any) -> Any:
-    """A copy of a method of TorchRL's, decorators included, that finds our estimate by its names.
+    """Copies a TorchRL method, decorators included, so that it calls our estimate instead.
 
-    They have no hook for it. This way the rest stays TorchRL's code, and its own GAE is unchanged.
+    TorchRL has no hook for that, so the copy finds ours under the names of TorchRL's functions. The
+    rest stays TorchRL's code, and its own GAE is unchanged.
     """
     names, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
@@ -89,7 +90,7 @@ def _unless_compiling(theirs: Any) -> Any:
 
 
 class GAE(_Base):  # type: ignore[misc]
-    """Takes the same arguments as TorchRL's.
+    """TorchRL's `GAE`, with the same arguments, computed by `rollout_gae`.
 
     Per-step discounts, 16-bit values, gradients (`differentiable=True`), `torch.compile` and CUDA
     graphs run TorchRL's own estimate.

@@ -60,7 +60,7 @@ def selective_log_softmax(
 
 @or_host(_THEIRS["entropy_from_logits"])
 def entropy_from_logits(logits: Tensor, chunk_size: int = 128) -> Tensor:
-    """`chunk_size` has no effect, as no copy of the logits is made."""
+    """Each position's entropy. `chunk_size` has no effect, as no copy of the logits is made."""
     require_plain(logits)
     return _compute(logits, logits.new_zeros(logits.shape[:-1], dtype=torch.long), 1.0, None)[1]
 
@@ -73,7 +73,7 @@ def selective_log_softmax_and_entropy(
     temperature: float = 1.0,
     row_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Both from one read of the logits."""
+    """The log-probs at `index` and the entropy, from one read of the logits."""
     logprobs, entropy = _compute(logits, index, temperature, row_mask)
     return logprobs, entropy if entropy_requires_grad else entropy.detach()
 
@@ -92,7 +92,7 @@ def _on(devices: Collection[str], name: str) -> Callable[..., Any]:
 
 
 def patch(*, devices: Collection[str] = ("cpu",)) -> None:
-    """Swaps these into TRL.
+    """Swaps this module's functions into TRL.
 
     Args:
         devices: of "cpu" and "cuda", those whose logits we take. The default is where we are

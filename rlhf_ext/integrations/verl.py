@@ -66,7 +66,7 @@ _ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 def compute_gae_advantage_return(
     token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """Whitened advantages, and returns."""
+    """Computes GAE. Returns the whitened advantages, and the returns."""
     with torch.no_grad():
         require_plain(token_level_rewards, values, response_mask)
     require_flags(response_mask)
@@ -89,7 +89,7 @@ def _divide(
     global_batch_size: int | None = None,
     loss_scale_factor: int | None = None,
 ) -> Tensor:
-    """From the sum of the tokens' losses, or of the rows' means, to what `agg_loss` gives."""
+    """Divides the sum of the tokens' losses, or of the rows' means, as `agg_loss` does."""
     require(mode in ("token-sum", "token-mean", *_BY_SEQUENCE))
     if mode != "token-sum":
         count: Any = batch_num_tokens if mode == "token-mean" else global_batch_size
@@ -182,12 +182,12 @@ def compute_value_loss(
 
 @or_host(_THEIRS["kl_penalty"])
 def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
-    """Per token. A name that ends in "+" takes the gradient of k2."""
+    """Estimates the KL per token. A name that ends in "+" takes the gradient of k2."""
     require_plain(logprob, ref_logprob)
     require_wide(logprob, ref_logprob)
     name = kl_penalty.removesuffix("+")
     estimator, gradient = _ESTIMATORS.get(name, name), None if name == kl_penalty else "k2"
-    require(estimator != "k1" or gradient)  # Nothing beats one subtraction.
+    require(estimator != "k1" or gradient)  # Plain k1 is one subtraction: verl is as fast.
     # verl also limits the log-ratio to 20, where k3 is past this limit on either side.
     clamp = 10.0 if estimator == "k3" else None
     return rlhf_ext.masked_kl(
@@ -197,7 +197,10 @@ def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
 
 @or_host(_THEIRS["logprobs_from_logits"])
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
-    """Where verl would use FlashAttention's kernel, as that does; else as `log_softmax` does."""
+    """Computes the log-probs of `labels`.
+
+    It behaves like FlashAttention's kernel where verl would use that, and else like `log_softmax`.
+    """
     require_plain(logits, labels)
     flash = _functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
     if not flash or os.environ.get("VERL_DISABLE_FLASH_ATTN_CE") == "1":
@@ -222,7 +225,7 @@ _PATCH = Patch(
 
 
 def patch() -> None:
-    """Swaps all five into verl, here and in the workers of a Ray job that starts later."""
+    """Swaps all five functions into verl, here and in the workers of any later Ray job."""
     if _PATCH.applied:
         return
     _PATCH.apply()

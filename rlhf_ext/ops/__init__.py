@@ -1,4 +1,4 @@
-"""The ops, a module to a family. Import them from `rlhf_ext` itself.
+"""The ops, with one module for each family. Import them from `rlhf_ext` itself.
 
 Each module holds an op's public function, its checks, its plain-PyTorch version, its fake kernel
 and its autograd. What `__all__` lists here is public, in `rlhf_ext` and in `rlhf_ext.reference`.

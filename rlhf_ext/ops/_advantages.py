@@ -245,7 +245,8 @@ def _plain_rollout_gae(
 
 
 def _td_errors(rewards: Tensor, values: Tensor, next_values: Tensor, gamma: float) -> Tensor:
-    # The change in value first, so that on a device without float64 a large critic cancels exactly.
+    """The TD errors, `rewards + gamma * next_values - values`."""
+    # Values are subtracted first, so that large ones cancel exactly on a device without float64.
     return rewards + gamma * (next_values - values) - (1 - gamma) * values
 
 

@@ -8,19 +8,22 @@ from torch import Tensor
 
 
 def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """`function.apply`, less the microseconds it spends on torch.func, which never gets here."""
+    """Calls `function.apply`, skipping its torch.func handling.
+
+    That costs microseconds, and calls under torch.func never get here.
+    """
     if torch.compiler.is_compiling():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def saveable(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it was made in inference mode, which autograd refuses to save."""
+    """Returns `tensor`, or a copy if it was made in inference mode, which autograd cannot save."""
     return tensor.clone() if tensor.is_inference() else tensor
 
 
 def save(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
-    """Saves `tensors` for a backward that gets None for the outputs that were not used."""
+    """Saves `tensors` for backward, which will get None as the gradient of an unused output."""
     if not torch.compiler.is_compiling():
         for tensor in tensors:
             if tensor is not None and tensor.is_inference():
@@ -35,9 +38,9 @@ def plain_gradients(
     inputs: Sequence[Tensor | None],
     upstream: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """Gradients from an op's plain version, which under create_graph=True can be differentiated."""
-    # On aliases, or autograd would go on past one input to another (tied embeddings), and run
-    # their hooks, and then do both again with what this returns.
+    """Computes gradients through an op's plain version, so that create_graph=True works."""
+    # Aliases stop autograd at the inputs. Otherwise it would go on from one to another (tied
+    # embeddings) and run their hooks, and then do both again with what this returns.
     aliases = [None if x is None else x.view_as(x) for x in inputs]
     used = [(y, g) for y, g in zip(plain(*aliases), upstream, strict=True) if g is not None]
     if not used:

@@ -1,4 +1,4 @@
-"""The loop of `linear_logprobs`: large matrix products around the logits kernels.
+"""The chunked loop of `linear_logprobs`: large matrix products around the logits kernels.
 
 Every product has an `out=` or works in place, which keeps autocast out of it.
 """
@@ -15,11 +15,11 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext.ops._vocabulary import SAVED_PER_ROW
 
-# The logits held at once. Small chunks cost time: each goes over the weight and its gradient.
+# Bytes of logits held at once. Small chunks are slow: each goes over the weight and its gradient.
 CHUNK_BYTES = 256 << 20
-# Multiply-adds in a product below which dropping masked positions takes longer than computing them.
+# With fewer multiply-adds than this, dropping masked positions takes longer than computing them.
 DROP_ABOVE = 1 << 21
-# Positions from which a GPU's products gain more by an aligned vocabulary than padding it costs.
+# From this many positions on, padding the vocabulary saves a GPU more time than it costs.
 ALIGN_FROM = 128
 _ROW_MULTIPLE = 128  # Whole tiles for the matrix products.
 _VOCABULARY_MULTIPLE = 64
@@ -28,14 +28,14 @@ Positions = slice | Tensor
 
 
 def drops(mask: Tensor, weight: Tensor) -> bool:
-    """Whether masked positions are dropped before the product, or else zeroed."""
+    """Whether masked positions are dropped before the matrix product, rather than zeroed."""
     return _backend.on_host(mask) and mask.numel() * weight.numel() > DROP_ABOVE
 
 
 def aligned(
     weight: Tensor, bias: Tensor | None, tokens: Tensor
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """On a GPU, pads an odd vocabulary with tokens of probability 0.
+    """On a GPU, pads the vocabulary to an aligned size, with tokens of probability 0.
 
     cuBLAS's fast 16-bit kernels need each row of logits to start on a multiple of 16 bytes.
     """
@@ -49,7 +49,7 @@ def aligned(
 
 
 class _Chunks:
-    """The positions to compute, and their logits in one buffer that every chunk reuses."""
+    """Splits the positions into chunks, and computes each one's logits in one reused buffer."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ def forward(
     temperature: float,
     product: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probs, entropy, and the kernels' saved rows."""
+    """Computes log-probs and entropy by chunks. Also returns what backward needs of each row."""
     chunks = _Chunks(hidden, weight, bias, tokens, mask, product)
     dtype = result_dtype(hidden, weight, bias)
     logprobs, entropy = (hidden.new_zeros(hidden.shape[:-1], dtype=dtype) for _ in range(2))
@@ -177,7 +177,7 @@ def backward(
 
     del chunks  # Frees the logits before the weight's gradient is copied to its own dtype.
     if of_weight is not None:
-        of_weight = of_weight[:size].detach()  # Autograd adds to no view in place.
+        of_weight = of_weight[:size].detach()  # Autograd will not add to a view in place.
     if of_weight is None:
         of_weight = weight.new_zeros(weight.shape) if for_weight else hidden.new_empty(0)
     return (
@@ -196,7 +196,7 @@ def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     wide = torch.promote_types(a.dtype, torch.float32)
     if a.dtype == wide:
         return _product(a, b) if total is None else total.addmm_(a, b)
-    # From Ampere on, cuBLAS adds a 16-bit product to float32 with no pass of its own.
+    # From Ampere on, cuBLAS adds a 16-bit product to float32 without an extra pass.
     if not (
         a.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(a.device)[0] >= 8
     ):

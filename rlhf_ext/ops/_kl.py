@@ -11,7 +11,7 @@ from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._reduction import Terms, check_reduction, per_token_loss, run_loss
 
-# The kernels know these by position.
+# The kernels take an index into this, so the order matters.
 ESTIMATORS = ("k1", "k2", "k3", "abs")
 
 
@@ -72,7 +72,7 @@ def _terms(
         return estimate_kl(estimator, d), []
     value = estimate_kl(estimator, d.detach())
     if gradient is None:
-        # Zeroing d, not the result, keeps an overflowed slope from meeting a gradient of 0.
+        # Zero d, not the result: an overflowed slope times a gradient of 0 would be NaN.
         gradient, d = estimator, torch.where(value.abs() > clamp, 0, d)
     return _WithGradientOf.apply(value.clamp(-clamp, clamp), estimate_kl(gradient, d)), []
 

@@ -15,7 +15,7 @@ from rlhf_ext.ops._autograd import apply, plain_gradients, save, saveable
 from rlhf_ext.ops._plain_softmax import plain_linear_logprobs
 from rlhf_ext.ops._vocabulary import check_positions, check_temperature, fake_results, run_on_logits
 
-_WORTH_A_NODE = 1 << 20  # Elements of a weight whose copy costs more than a step of autograd.
+_WORTH_A_NODE = 1 << 20  # A weight with more elements costs more to copy than an autograd node.
 
 
 def linear_logprobs(
@@ -167,7 +167,7 @@ class _OwnGradient(torch.autograd.Function):
 
 
 class _Differentiable(torch.autograd.Function):
-    """The chunked forward, and a backward that computes each chunk's logits again."""
+    """Autograd for the chunked loop. Its backward computes each chunk's logits again."""
 
     @staticmethod
     def forward(
@@ -192,7 +192,7 @@ class _Differentiable(torch.autograd.Function):
         return *(g if flag else None for g, flag in zip(gradients, wanted, strict=True)), None
 
 
-# To torch.compile these are two ops, as the loop's length is not known when it traces.
+# The loops are opaque ops to torch.compile, as their length is not known when it traces.
 _INPUTS = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor tokens, Tensor? mask, float temperature, "
     "ScalarType product"

@@ -12,7 +12,7 @@ from rlhf_ext.ops._vocabulary import check_token_logprobs, token_logprobs
 
 
 def overwriting_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
-    """`token_logprobs`. If it can, its backward writes the gradient over the logits."""
+    """`token_logprobs`, with a backward that writes the gradient over the logits where it can."""
     writable = logits.is_contiguous() and logits.data_ptr() % 16 == 0 and not logits.is_leaf
     if not (writable and torch.is_grad_enabled()):
         return token_logprobs(logits, tokens, mask)

@@ -11,7 +11,7 @@ from rlhf_ext.ops._rows import nan_unless, widest
 
 
 def _select(x: Tensor, mask: Tensor | None) -> Tensor:
-    """0 at masked positions, in `x` of shape [...] or [..., width]."""
+    """Zeroes the masked positions of `x`, which has shape [...] or [..., width]."""
     if mask is None:
         return x
     keep = mask.to(torch.bool, copy=True)
@@ -33,7 +33,7 @@ def _expectation(log_p: Tensor, terms: Tensor) -> Tensor:
 def plain_token_logprobs(
     logits: Tensor, tokens: Tensor, mask: Tensor | None, temperature: float, entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """Log-probs and entropy. Without `entropy`, the second result is just the first again."""
+    """Log-probs and entropy in plain PyTorch. Without `entropy`, returns the log-probs twice."""
     size, dtype = logits.shape[-1], result_dtype(logits)
     ids = _select(tokens.long(), mask)
     valid = (ids >= 0) & (ids < size)
@@ -73,9 +73,10 @@ def plain_linear_logprobs(
 def kl_per_position(
     logits: Tensor, ref_logits: Tensor, mask: Tensor | None, temperature: float
 ) -> Tensor:
+    """The exact KL at each position, in plain PyTorch."""
     log_p = _log_softmax(logits, mask, temperature)
     log_q = _log_softmax(ref_logits.detach(), mask, temperature)
-    # sum(q) - sum(p) is 0 but for rounding, and cancels what that rounding does to the rest.
+    # This adds sum(q) - sum(p), which is 0 in theory, to cancel the rounding error of the rest.
     kl = _expectation(log_p, log_p - log_q - 1) + log_q.exp().sum(-1)
-    # Rounding may dip below 0. Only the value is mended, so that the derivatives stay.
+    # Rounding may dip below 0. Only the value is clamped, so that the derivatives are unchanged.
     return (kl - kl.detach().clamp(max=0)).to(result_dtype(logits, ref_logits))

@@ -19,7 +19,7 @@ from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._autograd import apply, plain_gradients, save
 from rlhf_ext.ops._rows import Rows, coefficient
 
-# The kernels know these by position.
+# The kernels take an index into this, so the order matters.
 REDUCTIONS = ("none", "sum", "token_mean", "seq_mean_token_mean", "seq_mean_token_sum")
 
 # Each token's term of the loss, and its value of each statistic.
@@ -80,10 +80,10 @@ def run_loss(
     options: tuple[float | None, ...],
     reducing: Reduction,
 ) -> Any:
-    """The loss, or if it has statistics a pair with their dict. `compiled` chooses the kernels.
+    """Computes a per-token loss. Returns it, or `(loss, stats)` if it has statistics.
 
-    `x`, `inputs` and `options` are the op's own arguments: the trained tensor, the other tensors
-    and the numbers.
+    `compiled` chooses the kernels over the plain version. `x`, `inputs` and `options` are the op's
+    own arguments: the trained tensor, the other tensors and the numbers.
     """
     if compiled:
         mask, cu_seqlens, reduction, given = reducing
@@ -109,7 +109,7 @@ def _plain_loss(
     options: tuple[float | None, ...],
     reducing: Reduction,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and its statistics as one vector."""
+    """Computes a loss in plain PyTorch. Returns it, and its statistics as one vector."""
     mask, cu_seqlens, index, normalizer = reducing
     dtype = result_dtype(x, *inputs)
     rows = Rows(x, mask, cu_seqlens)
@@ -158,7 +158,7 @@ class _Differentiable(torch.autograd.Function):
         name, inputs, options, (mask, cu_seqlens, reduction, _), rest = call
         loss, *made = getattr(_backend.ops, name + "_training")(x, *rest)
         stats, made = (made[0], made[1:]) if LOSSES[name].stats else (None, made)
-        # `inputs` serve only a second derivative.
+        # `inputs` are needed only for a second derivative.
         save(ctx, (x, mask, cu_seqlens, *inputs, *made))
         ctx.constants = name, options, reduction, len(inputs)
         if stats is None:
@@ -242,4 +242,5 @@ def masked_reduce(
 
 @per_token_loss("masked_reduce")
 def unchanged_terms(x: Tensor) -> Terms:
+    """The formula of `masked_reduce`: each token's term is `x` itself."""
     return x, []

@@ -16,28 +16,31 @@ def widest(like: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def nan_unless(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
-    """A factor that is 1 where `ok` and NaN elsewhere. Raises instead where looking is free."""
+    """Returns a factor that is 1 where `ok` and NaN elsewhere.
+
+    On CPU, unless compiling, it raises `complaint()` instead, as reading `ok` costs no wait there.
+    """
     if ok.is_cpu and not torch.compiler.is_compiling() and not ok.all():
         raise ArgumentValueError(complaint())
     return torch.where(ok, 1.0, math.nan).float()
 
 
 def coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
-    """`value` as a 0-d tensor of the dtype of `like`."""
+    """Converts `value` to a 0-d tensor of the dtype of `like`, and checks it is at least 0."""
     given = value.detach() if isinstance(value, Tensor) else like.new_ones(()) * value
     validity = nan_unless(given >= 0, lambda: f"{name} must be at least 0, got {given.item()}")
     return given.to(like.dtype) * validity
 
 
 def following(x: Tensor, by: int, fill: float) -> Tensor:
-    """`x[..., t + by]`, and `fill` past the end."""
+    """Shifts `x` left: the result is `x[..., t + by]`, and `fill` past the end."""
     return F.pad(x, (0, by), value=fill)[..., by:]
 
 
 def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
     """Solves `y[t] = offset[t] + (0 if cut[t] else scale[t] * y[t + 1])` in log2(T) rounds.
 
-    Each round doubles the stretch that a position has summed. Cutting is a selection, since a
+    Each round doubles the number of terms that a position has summed. A cut uses `where`, since a
     scale of 0 would let a NaN through.
     """
     reach = 1
@@ -50,7 +53,7 @@ def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
 
 
 class Rows:
-    """Which tokens are unmasked, and which row each belongs to."""
+    """The layout of a padded or packed batch: which tokens are unmasked, and each one's row."""
 
     def __init__(self, like: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> None:
         # Copied, since autograd saves it and cannot save a tensor made in inference mode.
@@ -73,6 +76,7 @@ class Rows:
             self.row_of = torch.searchsorted(self.offsets[1:].clone(), self.positions, right=True)
 
     def select(self, x: Tensor) -> Tensor:
+        """Zeroes the masked tokens of `x`."""
         return torch.where(self.keep, x, 0).contiguous()
 
     def spread(self, per_row: Tensor) -> Tensor:
@@ -89,11 +93,13 @@ class Rows:
         return later, self.keep & (later >= end)
 
     def counts(self) -> Tensor:
+        """The number of unmasked tokens in each row."""
         if self.offsets is None:
             return self.keep.sum(-1)
         return F.pad(self.keep.cumsum(0), (1, 0))[self.offsets].diff()
 
     def sums(self, x: Tensor) -> Tensor:
+        """The sum of `x` over each row."""
         if self.offsets is None:
             return x.sum(-1)
         # index_add would use atomics, and differences of a cumsum would pass a NaN on.

@@ -53,7 +53,7 @@ def _terms(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> 
     if clip == math.inf:
         return plain / 2, [torch.zeros_like(plain)]
     move = values.detach() - old_values
-    # Differences first: old + clip would round at the values' magnitude, not the errors'.
+    # Subtract first: old + clip would round at the values' magnitude, not at the errors'.
     limited = (old_values - returns + move.clamp(-clip, clip)).square()
     clipped = (move.abs() > clip) & (limited > plain)
     nan_if_old_is = torch.where(move.isnan(), move, 0)

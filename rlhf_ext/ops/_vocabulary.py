@@ -1,4 +1,7 @@
-"""Log-probs, entropy and exact KL from logits: one read forward, one read and one write back."""
+"""Log-probs, entropy and exact KL from logits.
+
+Forward reads the logits once. Backward reads them once, and writes their gradient once.
+"""
 
 import math
 from typing import Any
@@ -58,7 +61,7 @@ def exact_kl(
     reduction: str = "token_mean",
     normalizer: float | Tensor | None = None,
 ) -> Tensor:
-    """KL(softmax(logits) || softmax(ref_logits)) at each position, reduced.
+    """The exact KL(softmax(logits) || softmax(ref_logits)) at each position, then reduced.
 
     Args:
         logits: `[..., V]`, the policy's. Only these get a gradient.
@@ -146,7 +149,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def fake_results(like: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]:
-    """`count` results for the positions of `like`, then what is saved for backward."""
+    """A fake kernel's outputs: `count` per-position results, then the tensor saved for backward."""
     positions = like.shape[:-1]
     saved = like.new_empty((math.prod(positions), SAVED_PER_ROW), dtype=torch.float64)
     return *(like.new_empty(positions, dtype=dtype) for _ in range(count)), saved

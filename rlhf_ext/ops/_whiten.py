@@ -58,7 +58,7 @@ def whiten(
         return _plain_whiten(x, mask, process_group, *options)
     moments = None
     if process_group is not None:
-        # A sum of one row per rank is a gather that every back end has, and it rounds nothing.
+        # An all-gather as a sum of one row per rank: every back end has that, and it is exact.
         moments = x.new_zeros((process_group.size(), 3), dtype=torch.float64)
         moments[process_group.rank()] = _backend.ops.moments(x, mask)
         dist.all_reduce(moments, group=process_group)

@@ -27,7 +27,7 @@ def _without_kernels(op: FunctionType) -> FunctionType:
     scope = ModuleType(f"{__name__}._{op.__name__}")
     vars(scope).update(op.__globals__, __name__=scope.__name__, serves=lambda _: False)
     sys.modules[scope.__name__] = scope
-    # A code object of its own, or the two would share torch.compile's cache.
+    # The copy needs a code object of its own, or the two would share torch.compile's cache.
     copy = FunctionType(op.__code__.replace(), vars(scope), None, op.__defaults__)
     functools.update_wrapper(copy, op)
     vars(copy).clear()

@@ -60,7 +60,7 @@ class PPOTrainer:
         trained = torch.nn.ModuleDict({"model": model, "value_head": self._critic})
         self._adam = _runs.Adam(trained, config.adam, config.max_grad_norm, self._ranks)
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
-        # A rollout's number chooses its random numbers.
+        # The count of rollouts so far seeds the next one's sampling.
         self._step = self._rollouts = self._rollouts_at_update = 0
 
     @property
@@ -70,7 +70,7 @@ class PPOTrainer:
 
     @property
     def can_save(self) -> bool:
-        """False once an update has failed halfway, when the weights are those of no step."""
+        """Whether the weights are those of a whole step. False once an update fails halfway."""
         return self._adam.steps == self._step * self.config.epochs
 
     @property
@@ -120,7 +120,7 @@ class PPOTrainer:
     def _advantages(
         self, sample: Sample, scores: Tensor, ref_logprobs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The advantage step: gives the rewards, each response's KL, the advantages and returns."""
+        """Computes the per-token rewards, each response's KL, the advantages and the returns."""
         config, ranks, mask, paid = self.config, self._ranks, sample.episodes.mask, scores
 
         # 2. A cut-off response gets the critic's value, its score or a penalty: never two of them.
@@ -197,7 +197,7 @@ class PPOTrainer:
     def _loss(
         self, new: PolicyOutput, old: Rollout, at: Any, advantages: Tensor, tokens: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss step: gives the loss and metrics of the micro-batch `at` of the rollout.
+        """Computes the loss and the metrics of the micro-batch `at` of the rollout.
 
         Each is divided by the `tokens` of the whole batch, so micro-batches and ranks add up.
         """
@@ -235,7 +235,7 @@ class PPOTrainer:
         )
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Goes on from a checkpoint. Build the trainer on the run's *starting* model first."""
+        """Resumes from a checkpoint. Build the trainer on the run's *starting* model first."""
         state = _runs.load_checkpoint(
             Path(path),
             self._adam,

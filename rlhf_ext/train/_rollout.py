@@ -34,7 +34,7 @@ class Rollout:
 
 
 def describe(rollout: Rollout, ranks: Ranks) -> tuple[int, int, dict[str, float]]:
-    """The episodes and tokens of all ranks, and their metrics."""
+    """Returns the numbers of episodes and tokens over all ranks, and the batch's metrics."""
 
     def total(x: Tensor) -> float:
         return masked_reduce(x, rollout.mask, reduction="sum").item()

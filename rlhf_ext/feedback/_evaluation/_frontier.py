@@ -15,9 +15,9 @@ _BETAS = (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # In standard deviations of 
 
 
 def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) -> dict[str, Any]:
-    """Points on the frontier of side 1, and where side 0 lies.
+    """Estimates the score-KL frontier of the pair's second model, and places the first beside it.
 
-    Side 0 is measured again on these few prompts, since scores differ much by prompt.
+    The first model is measured again on these few prompts, since scores differ much by prompt.
     """
     many, few = ([p for p in prompts for _ in range(n)] for n in (samples, _OWN_SAMPLES))
     pair.ranks.say(f"Sampling {len(many) + len(few)} more for the frontier.")
@@ -39,7 +39,7 @@ def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) 
 
 
 def tilted(scores: Tensor, beta: float) -> tuple[float, float]:
-    """KL and score of the policy proportional to rho * exp(score / beta).
+    """Estimates the KL and the score of the policy proportional to rho * exp(score / beta).
 
     `scores` is `[prompts, samples]`, of samples from rho. Each prompt is normalised by itself.
     """
@@ -49,12 +49,15 @@ def tilted(scores: Tensor, beta: float) -> tuple[float, float]:
 
 
 def reach(samples: int) -> float:
-    """The estimate's KL cannot pass ln(samples), and its score falls short well before that."""
+    """The largest KL up to which `samples` samples per prompt can estimate the frontier.
+
+    The estimate's KL cannot pass ln(samples), and its score falls short well before that.
+    """
     return max(math.log(samples) - 1, 0)
 
 
 def best_score_at(scores: Tensor, kl: float) -> float | None:
-    """None where so many samples cannot tell."""
+    """Estimates the best possible score at `kl`. Returns None if the samples are too few."""
     if kl > reach(scores.shape[-1]):
         return None
     low, high = 1e-9, 1e9

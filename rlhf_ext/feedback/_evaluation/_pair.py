@@ -25,7 +25,7 @@ class ModelPair:
         self.share_tokens = loaded[0][1].get_vocab() == loaded[1][1].get_vocab()
 
     def sample(self, side: int, prompts: list[str], key: str) -> list[SampledText]:
-        """One side's response to each prompt. Those of side 0 have their KL to side 1."""
+        """Samples one side's response to each prompt. Those of side 0 have their KL to side 1."""
         reference = self._samplers[1].model if side == 0 and self.share_tokens else None
         return self._samplers[side].sample(prompts, f"{key} {side}", reference)
 
@@ -52,7 +52,10 @@ class ModelPair:
     def queries(
         self, twice: list[str], sampled: list[list[SampledText]], resample: bool
     ) -> list[Query]:
-        """A query for each prompt, which `twice` holds two times, of two responses a side."""
+        """Makes a query for each prompt, with two responses from each side.
+
+        `twice` lists each prompt two times in a row.
+        """
         new, old = (
             sampler.resampled(twice, some, f"evaluation {side}", resample)
             for side, (sampler, some) in enumerate(zip(self._samplers, sampled, strict=True))

@@ -26,6 +26,7 @@ def _table(rows: dict[str, dict[str, Any]], columns: dict[str, tuple[str, str]])
 
 
 def printed(summary: dict[str, Any]) -> str:
+    """Formats an evaluation's summary as text."""
     rows = {name: row for name, row in summary.items() if name in ("model", "against", "lead_3")}
     lines = ["", *(f"{side}: {summary[side]['name']}" for side in ("model", "against"))]
     lines += [f"scored by: {summary['reward']}"] if "reward" in summary else []

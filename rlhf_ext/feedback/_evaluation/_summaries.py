@@ -16,7 +16,7 @@ def _sentences(text: str) -> list[str]:
 
 
 def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) -> list[str]:
-    """The first three sentences, ended by the rules that end a model's response."""
+    """The lead-3 baseline: each source's first three sentences, ended as a response would be."""
     stops, rows = set(text.tokens_holding(config.stop_strings)), []
     for source in sources:
         ids = text.tokenizer(
@@ -28,7 +28,7 @@ def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) ->
 
 
 def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """F1 with stemming, out of 100."""
+    """The mean ROUGE-1, ROUGE-2 and ROUGE-L, and their mean: F1 with stemming, out of 100."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(list(_ROUGES), use_stemmer=True)

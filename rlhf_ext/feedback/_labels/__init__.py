@@ -1,4 +1,4 @@
-"""Labels: reading them from files, storing them, and what they add up to."""
+"""Labels: reading them from files, storing them, and computing win rates and agreement."""
 
 from rlhf_ext.feedback._labels._comparisons import KINDS, Comparison, Label, comparisons_of
 from rlhf_ext.feedback._labels._export import export

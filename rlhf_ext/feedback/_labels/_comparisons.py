@@ -1,4 +1,4 @@
-"""A label, and what labels come to as training data."""
+"""Labels, and their conversion to the comparisons that a reward model trains on."""
 
 import collections
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ KINDS = ("mock", "function", "person")
 
 @dataclass(frozen=True)
 class Label:
+    """One labeler's choice of the best response to a prompt."""
+
     prompt: str
     responses: tuple[str, ...]
     best: int | None  # None for a tie.
@@ -17,7 +19,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Distinct responses, and each one's share of the votes."""
+    """A training example: a prompt, distinct responses, and each one's share of the votes."""
 
     prompt: str
     responses: tuple[str, ...]
@@ -25,7 +27,7 @@ class Comparison:
 
 
 def comparisons_of(labels: Sequence[Label]) -> tuple[list[Comparison], dict[str, object]]:
-    """And the counts of what was left out or merged.
+    """Turns labels into comparisons. Also returns counts of what was left out or merged.
 
     A tie is left out. Identical responses count as one, and a label with nothing else is left out.
     Labels on the same responses to the same prompt share the weight of one.

@@ -1,4 +1,4 @@
-"""A store's labels as JSONL."""
+"""Exports a store's labels as JSONL."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from rlhf_ext.feedback._labels._store import Store
 
 
 def export(folder: Path, path: Path) -> int:
+    """Writes the labels of the run in `folder` to a new file, and returns how many there are."""
     if path.exists():
         raise UserValueError(f"{path} exists: choose another name for --export")
     rows = [

@@ -22,7 +22,7 @@ Decode = Callable[[list[int]], str]
 
 
 def read_labels(path: Path, decode: Decode) -> list[Label]:
-    """`decode` turns GPT-2's ids into text."""
+    """Reads a file of labels in any of the known formats. `decode` turns GPT-2's ids into text."""
     if not (rows := read_rows(path, _KNOWN)):
         raise UserValueError(f"{path} holds no labels")
     # Over the whole file, so that a row that lacks its last sample is noticed.
@@ -40,7 +40,10 @@ def read_labels(path: Path, decode: Decode) -> list[Label]:
 
 
 def _cell(row: Row, name: str, listed: str | None = None) -> Any:
-    """A spreadsheet has a list as text, which then matches `listed`."""
+    """Returns a cell that must not be blank.
+
+    A spreadsheet holds a list as text, which is parsed if it matches the pattern `listed`.
+    """
     cell = row.cells.get(name)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         raise row.error(f"{name} is missing")
@@ -59,7 +62,7 @@ def _cell(row: Row, name: str, listed: str | None = None) -> Any:
 
 
 def _turns(row: Row, name: str) -> str | list[tuple[str, str]]:
-    """Text, or a conversation as (role, content)."""
+    """Reads a cell as text, or as a conversation of (role, content) pairs."""
     cell = _cell(row, name, r"""\[\s*\{\s*['"](role|content)['"].*\]""")
     if (
         isinstance(cell, list)
@@ -104,13 +107,13 @@ def _pair(row: Row) -> Label:
 
 
 def _repeats(response: str, prompt: str) -> bool:
-    """The prompt "No" is not the start of "Nobody"."""
+    """Whether `response` starts with `prompt`, in whole words: "Nobody" does not repeat "No"."""
     border = prompt[-1:] + response[len(prompt) : len(prompt) + 1]
     return response.startswith(prompt) and not re.fullmatch(r"\w\w", border)
 
 
 def _shared_start(first: str, second: str) -> str:
-    """Up to hh-rlhf's mark for a reply, or else to the end of a word."""
+    """The two texts' common prefix, up to hh-rlhf's last mark for a reply or else a word's end."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071
     if _REPLY in shared:
         return shared[: shared.rindex(_REPLY) + len(_REPLY)]
@@ -155,7 +158,7 @@ def _best_of(row: Row, samples: int, decode: Decode) -> Label:
 
 
 def _whole(cell: Any) -> int | None:
-    """A spreadsheet may write 2 as 2.0 or 2,00."""
+    """Parses a whole number, or returns None. A spreadsheet may write 2 as 2.0 or 2,00."""
     found = re.fullmatch(r"\+?(\d+)([.,]0{1,2})?", str(cell).strip())
     return int(found[1]) if found else None
 

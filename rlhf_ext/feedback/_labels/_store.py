@@ -48,6 +48,8 @@ _MINE = "kind = 'person' AND labeler = :who"
 
 @dataclass(frozen=True)
 class Query:
+    """A prompt with responses to choose from, their sources, and the number of answers wanted."""
+
     id: int
     prompt: str
     responses: tuple[str, ...]
@@ -57,6 +59,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Answer:
+    """One labeler's choice of the best response to a query."""
+
     query: Query
     kind: str
     labeler: str
@@ -68,7 +72,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Counts:
-    """Of queries."""
+    """How many queries are in each state."""
 
     made: int
     answered: int  # At least once.
@@ -77,7 +81,10 @@ class Counts:
 
     @property
     def asked(self) -> int:
-        """One that was skipped may never be answered, so another is asked in its place."""
+        """The number of queries made, less those that were skipped.
+
+        A skipped one may never be answered, so another is asked in its place.
+        """
         return self.made - self.skipped
 
 
@@ -86,7 +93,10 @@ def _query(row: Sequence[Any]) -> Query:
 
 
 class Store:
-    """Each method is one transaction, on the disk when it returns. Threads may share a store."""
+    """The SQLite database of a run's queries and answers.
+
+    Each method is one transaction, on the disk when it returns. Threads may share a store.
+    """
 
     def __init__(self, folder: Path, create: bool = False) -> None:
         self.path = folder / STORE_FILE
@@ -124,6 +134,7 @@ class Store:
             db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?)", rows)
 
     def want(self, answers: int) -> None:
+        """Sets the number of answers that every query needs."""
         with self._open(write=True) as db:
             db.execute("UPDATE queries SET wanted = ?", (answers,))
 
@@ -133,13 +144,16 @@ class Store:
         return _query(row) if row else None
 
     def unfinished(self, most: int) -> list[tuple[Query, int]]:
-        """Each with the number of answers that it has."""
+        """Returns up to `most` queries that need more answers, each with the number it has."""
         find = f"SELECT *, {_ANSWERED} AS n FROM queries WHERE n < wanted ORDER BY id LIMIT ?"
         with self._open() as db:
             return [(_query(row), row[-1]) for row in db.execute(find, (most,))]
 
     def answer(self, query: int, kind: str, labeler: str, best: int | None, turn: int = 0) -> bool:
-        """Sent twice, it counts once. False if a different answer of theirs stands."""
+        """Records an answer, or a skip if `best` is None. Sent twice, it counts once.
+
+        Returns False if the labeler has already given a different answer, which then stands.
+        """
         key = query, kind, labeler, turn
         with self._open(write=True) as db:
             db.execute(
@@ -159,7 +173,10 @@ class Store:
                 db.execute("REPLACE INTO leases VALUES (:who, :query, :until)", values)
 
     def next_for(self, who: str) -> Query | None:
-        """It is kept from others for a while, so that two people do not answer it by accident."""
+        """Returns the next query for the person `who`, or None if there is none.
+
+        It is kept from others for a while, so that two people do not answer it by accident.
+        """
         values: dict[str, Any] = {
             "who": who,
             "now": time.time(),
@@ -202,7 +219,7 @@ class Store:
         return Counts(*map(int, row))
 
     def answers(self) -> list[Answer]:
-        """Without skips, in the order of their queries."""
+        """Returns all answers but skips, in the order of their queries."""
         with self._open() as db:
             rows = db.execute(
                 "SELECT queries.*, kind, labeler, best FROM answers "

@@ -16,9 +16,10 @@ def _by_query(answers: Iterable[Answer]) -> list[list[Answer]]:
 
 
 def wins(answers: Iterable[Answer]) -> list[tuple[str, float]]:
-    """For each query that shows both models, its prompt and 1 if the majority chose the policy.
+    """Returns (prompt, outcome) for each query that shows both models.
 
-    A text that both wrote is half a vote, and an even vote is half a win.
+    The outcome is 1 if the majority chose the policy. A text that both wrote is half a vote, and an
+    even vote is half a win.
     """
 
     def vote(answer: Answer) -> float:
@@ -33,7 +34,10 @@ def wins(answers: Iterable[Answer]) -> list[tuple[str, float]]:
 
 
 def interval(outcomes: Sequence[tuple[str, float]]) -> tuple[float, float, float]:
-    """The mean, and Wilson's 95% interval, widened as far as one prompt's outcomes go together."""
+    """Returns the win rate, and the ends of Wilson's 95% interval for it.
+
+    The interval is widened as far as outcomes for the same prompt are correlated.
+    """
     rate = statistics.fmean(won for _, won in outcomes)
     excess: dict[str, float] = collections.defaultdict(float)
     for prompt, won in outcomes:
@@ -48,7 +52,10 @@ def interval(outcomes: Sequence[tuple[str, float]]) -> tuple[float, float, float
 
 
 def agreement(answers: Iterable[Answer]) -> tuple[float | None, int]:
-    """The share of pairs of answers to one query that chose the same text, and the queries."""
+    """Measures how often two answers to the same query chose the same text.
+
+    Returns that share of the pairs, and the number of queries with several answers.
+    """
     repeated = [
         [a.query.responses[a.best] for a in some] for some in _by_query(answers) if some[1:]
     ]

@@ -39,19 +39,23 @@ def token_for(host: str, given: str | None) -> str | None:
 
 
 def name_of(query: Query) -> str:
-    """With a digest, or a tab left open from another folder would label a query it never showed."""
+    """The query's id in the page: its number, and a digest of its text.
+
+    Without the digest, a tab left open from another folder would label a query it never showed.
+    """
     shown = json.dumps([query.prompt, query.responses]).encode()
     return f"{query.id}-{hashlib.sha256(shown).hexdigest()[:16]}"
 
 
 def order_of(query: Query, who: str) -> list[int]:
-    """Each person sees their own order, and the same one after a restart."""
+    """The order in which `who` sees the responses: their own, and the same after a restart."""
     return random.Random(f"{query.id} {who}").sample(
         range(len(query.responses)), len(query.responses)
     )
 
 
 def _guard(token: str | None) -> flask.Response | None:
+    """Refuses a request that lacks the token, or that comes from another site."""
     if token is None:
         # Another site can point a name of its own at 127.0.0.1, and would then be of our origin.
         if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
@@ -66,11 +70,11 @@ def _guard(token: str | None) -> flask.Response | None:
                 401,
                 "This page needs its token: open the whole address that `rlhf-ext label` printed.",
             )
-        if "token" in request.args and request.method == "GET":  # Out of the address bar with it.
+        if "token" in request.args and request.method == "GET":  # Move it from URL to cookie.
             response = flask.make_response(flask.redirect("/"))
             response.set_cookie(cookie, token, httponly=True, samesite="Lax")
             return response
-    # A form cannot send JSON, and another site's script may not without a leave that we never give.
+    # A form cannot send JSON, and another site's script needs CORS consent, which we never give.
     origin = request.headers.get("Origin")
     if (
         request.method == "POST"
@@ -165,6 +169,7 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
 
 
 def serve(folder: Path, host: str, port: int, token: str | None) -> None:
+    """Serves the labelling page for the run in `folder`, until the process is stopped."""
     if port not in range(65536):
         raise UserValueError(f"--port must be from 0 to 65535, got {port}")
     token = token_for(host, token)

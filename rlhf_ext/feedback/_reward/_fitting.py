@@ -63,6 +63,7 @@ class SplitLabels:
 
     @classmethod
     def of(cls, labels: Sequence[Label], share: float, seed: int) -> "SplitLabels":
+        """Turns labels into comparisons, and holds out about `share` of them."""
         comparisons, counts = comparisons_of(labels)
         if not comparisons:
             raise UserValueError(
@@ -74,20 +75,24 @@ class SplitLabels:
 
 
 def starting_samples(sampler: TextSampler, prompts: Sequence[str], count: int) -> Samples:
-    # Two responses that share no start leave no prompt.
+    """Samples `count` responses of the starting model, on which a reward model is normalised."""
+    # A label's prompt is empty if it was taken from two responses with no common start.
     usable = [prompt for prompt in prompts if prompt.strip()] or read_prompts(OPENINGS)
     chosen = list(itertools.islice(shuffled(usable, "normalization"), count))
     return chosen, sampler.texts(chosen, "normalization", resample=False)
 
 
 def best_of_k_loss(scores: Tensor, votes: Sequence[float]) -> Tensor:
-    """With one vote, logsumexp of the scores minus the chosen one."""
+    """The cross-entropy of the votes under the softmax of the scores.
+
+    With one vote, that is logsumexp of the scores minus the chosen one.
+    """
     return torch.nn.functional.cross_entropy(scores, scores.new_tensor(votes))
 
 
 def _backward(reward: RewardModel, batch: Sequence[Comparison], whole: int) -> float:
     rows = [[reward.encode(c.prompt, text) for text in c.responses] for c in batch]
-    # A label's responses cannot be parted.
+    # A label's responses must be in the same pass.
     most = reward.config.micro_batch_size
     size = most and max(most // max(map(len, rows)), 1)
     total = 0.0
@@ -111,7 +116,10 @@ def fit(
     checkpoint: Path | None = None,
     save_every: int = 0,
 ) -> dict[str, Any] | None:
-    """The summary, or None if it was stopped. It goes on from `checkpoint` if that exists."""
+    """Trains the reward model. Returns a summary, or None if a signal stopped it.
+
+    It resumes from `checkpoint` if that exists.
+    """
     from tqdm import tqdm
 
     reward.normalize(*samples, ranks)
@@ -158,7 +166,7 @@ def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks)
     prompts = [c.prompt for c in held_out for _ in c.responses]
     scores = reward.shared_scores(prompts, [text for c in held_out for text in c.responses], ranks)
     parts = list(zip(scores.split([len(c.votes) for c in held_out]), held_out, strict=True))
-    # Equal scores share the pick.
+    # Responses that tie for the top score share the credit.
     hits = (s.new_tensor(c.votes)[s == s.max()].mean().item() for s, c in parts)
     return {
         "accuracy": statistics.fmean(hits),
@@ -167,6 +175,7 @@ def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks)
 
 
 def described(summary: dict[str, Any]) -> str:
+    """Formats the summary that `fit` returns, for the terminal."""
     kinds = ", ".join(f"{count} {kind}" for kind, count in summary["kinds"].items())
     text = (
         f"{summary['labels']} labels (by kind of labeler: {kinds}). Left out: {summary['ties']} "

@@ -33,8 +33,8 @@ class RewardModel(Classifier):
     def untrained(
         cls, name: str, config: SamplingSettings, device: torch.device, key: object = ""
     ) -> "RewardModel":
-        """The language model `name` under a new head."""
-        with _lm.quietly():  # About the head being new.
+        """Loads the language model `name`, and gives it a new, random head with one output."""
+        with _lm.quietly():  # Hides the warning that the head is new.
             model, tokenizer = _lm.load(_AUTO, name, device, num_labels=1)
         *_, head = (m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
         generator = torch.Generator().manual_seed(
@@ -71,11 +71,12 @@ class RewardModel(Classifier):
     def shared_scores(
         self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks
     ) -> Tensor:
+        """Scores the responses, sharing the work among the ranks. Every rank gets all scores."""
         own = self(list(ranks.share(prompts)), list(ranks.share(responses)))
         return torch.tensor(ranks.joined(own.tolist()), dtype=torch.float64)
 
     def normalize(self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks) -> None:
-        """Brings the scores of these to mean 0 and variance 1."""
+        """Sets the gain and the offset so that these responses score mean 0 and variance 1."""
         self.stored |= {"gain": 1.0, "offset": 0.0}
         scores = self.shared_scores(prompts, responses, ranks)
         mean, spread = scores.mean().item(), scores.std(correction=0).item()
@@ -89,7 +90,10 @@ class RewardModel(Classifier):
 
 
 def as_trained(reward: Reward) -> Reward:
-    """A classifier that is one of our reward models gets its scale, and its way to cut prompts."""
+    """Wraps a classifier that is one of our reward models as a `RewardModel`.
+
+    That restores its scale, and its way to cut prompts. Any other reward is returned as it is.
+    """
     if isinstance(reward, Classifier) and hasattr(reward.model.config, _KEY):
         return RewardModel(reward.model, reward.tokenizer, reward.config)
     return reward
@@ -98,12 +102,12 @@ def as_trained(reward: Reward) -> Reward:
 def named_reward(
     source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
 ) -> Reward:
-    """The function, classifier or reward model that `source` names."""
+    """Loads the function, classifier or reward model that `source` names."""
     return as_trained(_lm.load_scorer(source, device, config, chat))
 
 
 def load_reward(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Reward:
-    """The result of `rlhf-ext train-reward`, as a reward for `PPOTrainer`."""
+    """Loads the result of `rlhf-ext train-reward`, as a reward for `PPOTrainer`."""
     loaded = Classifier.named(os.fspath(path), torch.device(device), ComputeSettings(), None, False)
     if (reward := as_trained(loaded)) is loaded:
         raise UserValueError(f"{path} is a classifier, but not one from `rlhf-ext train-reward`")
