@@ -43,7 +43,14 @@ def on_cpu() -> Iterator[Entry]:
             for shape in [(1, 8, 8), (8, 768, GPT2)] if op in LINEAR else [(1, 8)]:
                 yield Entry("smallest", Workload(op, shape, backward), (EAGER,))
 
-    for op in ("gae", "whiten", *LOSSES[:3], "token_logprobs_and_entropy"):
+    for op in (
+        "gae",
+        "whiten",
+        "masked_kl",
+        "ppo_loss",
+        "value_loss",
+        "token_logprobs_and_entropy",
+    ):
         shape = (1024, GPT2) if op in OVER_LOGITS else (64, 4096)
         for mask in ("bool", "int64"):
             yield Entry("dtypes", Workload(op, shape, op in LOSSES, "bfloat16", mask), (FLOAT32,))

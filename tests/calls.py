@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-LOSSES = ["masked_kl", "masked_reduce", "ppo_loss", "value_loss"]
+# Each per-token loss, and the tensors that it takes before the mask.
+LOSS_INPUTS = {
+    "masked_reduce": ["x"],
+    "masked_kl": ["logprobs", "ref_logprobs"],
+    "ppo_loss": ["logprobs", "old_logprobs", "advantages"],
+    "value_loss": ["values", "old_values", "returns"],
+}
+LOSSES = sorted(LOSS_INPUTS)
 SCANS = ["discounted_returns", "gae", "lambda_returns"]
 PACKABLE = [*SCANS, "kl_rewards", *LOSSES]
 FROM_LOGITS = ["token_logprobs", "token_logprobs_and_entropy"]
@@ -46,14 +53,8 @@ def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=
         own = {"scores": real(rows), "logprobs": real(), "ref_logprobs": real(), "mask": flag()}
         own |= {"beta": 0.1, "truncated": flag(rows, 0.3)}
     else:
-        keys = {
-            "discounted_returns": ["rewards"],
-            "whiten": ["x"],
-            "masked_reduce": ["x"],
-            "masked_kl": ["logprobs", "ref_logprobs"],
-            "ppo_loss": ["logprobs", "old_logprobs", "advantages", "weights"],
-            "value_loss": ["values", "old_values", "returns"],
-        }[name]
+        keys = {"discounted_returns": ["rewards"], "whiten": ["x"], **LOSS_INPUTS}[name]
+        keys = keys + ["weights"] * (name == "ppo_loss")
         own = {**{key: real() for key in keys}, "mask": flag()}
     if name in LOSSES:
         own["reduction"] = "seq_mean_token_mean"

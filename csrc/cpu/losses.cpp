@@ -1,4 +1,4 @@
-// masked_kl, ppo_loss, value_loss and masked_reduce: one pass each way, for any formula.
+// The per-token losses: one pass each way, for any formula.
 #include "cpu/flags.h"
 #include "cpu/ops.h"
 #include "cpu/tasks.h"

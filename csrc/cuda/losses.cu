@@ -1,4 +1,4 @@
-// masked_kl, ppo_loss, value_loss and masked_reduce: one pass each way, for any formula.
+// The per-token losses: one pass each way, for any formula.
 //
 // Each block leaves one partial sum and a second launch adds them in index order: no atomics, and
 // no counter that two streams could share.

@@ -34,6 +34,7 @@ class Setting:
     choices: Sequence[str]
     may_change: bool
     metavar: str | None
+    keywords: Sequence[str]
 
     def checked(self, value: Any) -> Any:
         """Checks `value` against this setting's type and limits, and returns it in that type."""
@@ -83,17 +84,16 @@ def setting(
     choices: Sequence[str] = (),
     may_change: bool = False,
     metavar: str | None = None,
+    keywords: Sequence[str] = (),
 ) -> _T:
     """Declares a field that is one setting.
 
     `may_change` lets a resumed run have another value than it began with. `metavar` names a flag's
-    value: "TEXT" takes escapes, and any other may be a path.
+    value: "TEXT" takes escapes, and any other may be a path, unless it is one of `keywords`.
     """
     limits = {"low": low, "high": high, "above_zero": above_zero, "choices": choices}
-    return dataclasses.field(
-        default=default,
-        metadata={"help": help, "may_change": may_change, "metavar": metavar, **limits},
-    )
+    flag = {"help": help, "metavar": metavar, "keywords": keywords}
+    return dataclasses.field(default=default, metadata={"may_change": may_change, **flag, **limits})
 
 
 def group(prefix: str = "", **replaced: Any) -> Any:

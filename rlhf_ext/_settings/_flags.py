@@ -74,7 +74,8 @@ def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[
     for name, setting in settings_in(kind).items():
         if name in args:
             values[name] = getattr(args, name)
-        if values.get(name) and setting.metavar not in (None, "TEXT", "DIR"):
+        may_be_path = setting.metavar not in (None, "TEXT", "DIR")
+        if may_be_path and values.get(name) and values[name] not in setting.keywords:
             values[name] = _anchored(values[name])
     if not values.get("out"):
         raise UserValueError("--out is required: the folder for the results")

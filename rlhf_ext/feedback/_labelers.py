@@ -29,6 +29,7 @@ class LabelerSettings(Settings):
         "who picks the best response: mock, people, module:function, or a classifier's name or "
         "folder",
         metavar="L",
+        keywords=("mock", "people"),
     )
     labeler_label: str | None = setting(None, "the label that such a classifier prefers")
     resample: bool | None = setting(

@@ -23,7 +23,7 @@ def test_first_and_second_derivatives(ops, name, reduction, packed):
     if packed and reduction not in ("none", "sum"):
         given["normalizer"] = 5
 
-    for options in OPTIONS[name]:
+    for options in OPTIONS.get(name, [{}]):
 
         def loss(x, options=options):
             return tensors(getattr(ops, name)(x, **given, **options))[0]

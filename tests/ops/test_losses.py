@@ -1,4 +1,4 @@
-"""What masked_kl, ppo_loss, value_loss and masked_reduce share."""
+"""What the per-token losses share."""
 
 import math
 
@@ -17,9 +17,9 @@ from tests.batches import (
     case_id,
     tolerance,
 )
-from tests.calls import every_loss
+from tests.calls import LOSS_INPUTS, every_loss
 
-INPUTS = {"masked_reduce": 1, "masked_kl": 2, "ppo_loss": 3, "value_loss": 3}
+INPUTS = {name: len(LOSS_INPUTS[name]) for name in LOSS_INPUTS}
 
 every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 

@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 from rlhf_ext._cli import _train_outputs, main
+from rlhf_ext._errors import UserValueError
 from rlhf_ext.train import _ppo
 
 RANK = int(os.environ["RANK"])
@@ -46,7 +47,7 @@ def out_of_memory_in_backward():
 
 def an_error_in_one_rank_alone():
     def failing(*_):
-        raise ValueError("only here")
+        raise UserValueError("only here")
 
     if RANK == 1:
         _ppo.describe = failing

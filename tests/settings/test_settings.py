@@ -73,6 +73,14 @@ def test_a_prefix_keeps_two_groups_apart():
         settings_of("--reward-epochs=0")
 
 
+@pytest.mark.parametrize("word", ["mock", "people"])
+def test_a_folder_does_not_capture_a_labelers_keyword(tmp_path, monkeypatch, word):
+    monkeypatch.chdir(tmp_path)
+    Path(word).mkdir()
+    assert settings_of(f"--labeler={word}").online.labeling.labeler == word
+    assert settings_of(f"--labeler=./{word}").online.labeling.labeler == str(Path(word).resolve())
+
+
 def test_a_number_too_large_for_a_float():
     with pytest.raises(ValueError, match="penalty must be finite"):
         PPOConfig(penalty=10**400)

@@ -114,7 +114,7 @@ def fit(
     ranks: Ranks,
     stop: Stop,
     checkpoint: Path | None = None,
-    save_every: int = 0,
+    save_every: int = 1,
 ) -> dict[str, Any] | None:
     """Trains the reward model. Returns a summary, or None if a signal stopped it.
 
