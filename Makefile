@@ -53,7 +53,7 @@ docs: $(VENV)/.installed
 wheel: $(VENV)/.wheel-tools
 	rm -rf build/wheel
 	$(BIN)/python -m build --no-isolation --outdir build/wheel .
-	@$(BIN)/python -m zipfile -l build/wheel/*.whl | grep -q '/_cuda\..*\.so' || { echo "make wheel needs nvcc"; exit 1; }
+	@$(BIN)/python -m zipfile -l build/wheel/*.whl | grep '/_cuda\..*\.so' >/dev/null || { echo "make wheel needs nvcc"; exit 1; }
 	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --exclude 'libtorch*.so' --wheel-dir dist build/wheel/*.whl
 
 bench: $(PEERS)/torchrl/.installed

@@ -40,7 +40,8 @@ def _load_cuda() -> tuple[ModuleType | None, str | None]:
         return None, "rlhf_ext has no kernels for ROCm"
     if "not_built" in cuda_build:
         cause = f"rlhf_ext was built without CUDA ({cuda_build['not_built']})"
-        return None, f"{cause}; put nvcc on PATH and {_REBUILD}"
+        cure = f"put nvcc on PATH, name your card in TORCH_CUDA_ARCH_LIST and {_REBUILD}"
+        return None, f"{cause}; {cure}"
     if not torch.version.cuda:
         return None, f"torch {torch.__version__} has no CUDA; install a CUDA build of torch"
     try:
