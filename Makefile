@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-layer bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -59,6 +59,9 @@ wheel: $(VENV)/.wheel-tools
 bench: $(PEERS)/torchrl/.installed
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks $(ARGS)
 
+bench-layer: $(PEERS)/trl/.installed
+	$(PEERS)/trl/bin/python -m benchmarks.output_layer $(ARGS)
+
 bench-memory: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
@@ -76,6 +79,7 @@ bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 bench-record: export CUDA_VISIBLE_DEVICES :=
 bench-record:
 	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
+	$(MAKE) bench-layer ARGS='--results benchmarks/results/layer-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'

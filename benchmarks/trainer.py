@@ -29,8 +29,15 @@ def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature:
 
 
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, *targets: Tensor, bias: Tensor | None, temperature: float
+    hidden: Tensor,
+    weight: Tensor,
+    *targets: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    **head: Any,
 ) -> Tensor:
+    if head["scale"] != 1 or head["softcap"]:
+        raise SystemExit("this benchmark needs a model whose logits are not scaled or capped")
     logits = torch.nn.functional.linear(hidden, weight, bias)
     return token_logprobs(logits, *targets, temperature=temperature)
 

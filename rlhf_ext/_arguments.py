@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
@@ -33,6 +34,8 @@ def typed(name: str, value: object, kind: Kind = REAL) -> Tensor:
         raise ArgumentTypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in kind[0]:
         raise ArgumentTypeError(f"{name} must have {kind[1]}, got {value.dtype}")
+    if value.layout is not torch.strided:
+        raise ArgumentTypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     return value
 
 
@@ -79,6 +82,7 @@ class Batch:
             isinstance(value, Tensor)
             and value.dtype in kind[0]
             and value.device == self.device
+            and value.layout is torch.strided
             and value.shape == self.shape
         ):
             return
@@ -157,6 +161,22 @@ def positive(name: str, value: object) -> float:
     if not 0 < result < math.inf:
         raise ArgumentValueError(f"{name} must be finite and above 0, got {value}")
     return result
+
+
+def switch(name: str, value: object) -> bool:
+    """Checks that `value` is a bool, and returns it."""
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return value
+
+
+def check_group(process_group: object) -> None:
+    """Checks the argument `process_group`."""
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise ArgumentTypeError(
+            "process_group must be a torch.distributed.ProcessGroup that this rank belongs "
+            f"to, got {type(process_group).__name__}"
+        )
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> int:

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 try:
@@ -72,10 +73,22 @@ def obstacle(device: torch.device) -> str | None:
 
 _served: dict[torch.device, bool] = {}
 _warned: set[str] = set()
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
-def serves(tensor: torch.Tensor) -> bool:
+def _recording() -> bool:
+    """Whether torch.export, torch.jit.trace or make_fx is recording this call."""
+    if torch.compiler.is_compiling():
+        # In some releases of torch, `is_exporting()` is true under torch.compile too.
+        return torch.compiler._is_exporting_flag
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
+
+
+def serves(tensor: torch.Tensor, differentiable: bool = True) -> bool:
     """Whether the compiled kernels can run a call on `tensor`. Warns once if its device cannot."""
+    # A recording keeps the raw op and not the autograd.Function around it, so it has no gradient.
+    if differentiable and _recording():
+        return False
     # Under torch.func or forward-mode AD the kernels would silently drop the derivative.
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
@@ -130,6 +143,11 @@ def define(schema: str, function: Callable[..., Any]) -> None:
 def on_host(tensor: torch.Tensor) -> bool:
     """Whether this tensor's values can be read without waiting for a device."""
     return tensor.is_cpu
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on this tensor's values, which it may not in a trace."""
+    return not (torch.compiler.is_compiling() or isinstance(tensor, FakeTensor) or _recording())
 
 
 def coefficient(

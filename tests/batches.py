@@ -151,6 +151,40 @@ class Batch:
         return self.join([[x] * len(row) for x, row in zip(numbers, self.rows, strict=True)])
 
 
+def draw_options(batch, vocabulary, allowed=None):
+    """Tokens, and keywords for the ops over the vocabulary. Ids repeat, and some are padding.
+
+    With `allowed`, a bool for each logit, the tokens are among those.
+    """
+
+    def ids(count, among=None):
+        weights = torch.ones(*batch.shape, vocabulary) if among is None else among.float()
+        drawn = weights.flatten(0, -2).multinomial(max(count, 1), replacement=True)[:, :count]
+        drawn = drawn.reshape(*batch.shape, count)
+        if count > 1:
+            drawn[..., -1] = drawn[..., 0]
+            drawn[torch.rand(drawn.shape) < 0.3] = -1
+        drawn = drawn.masked_fill(~batch.keep.unsqueeze(-1), -100)
+        return batch._lay(drawn.to(batch.choose(torch.int64, torch.int32)))
+
+    count = batch.choose(None, None, 1, 3, 40)
+    tokens = ids(count, allowed) if count else ids(1, allowed)[..., 0]
+    options = {"temperature": batch.choose(0.7, 1.0), "scale": batch.choose(1.0, 0.25, 1.5)}
+    options["softcap"] = batch.choose(None, 5.0)
+    if (size := batch.choose(None, None, 0, 5, 70)) is not None:
+        options["support"] = ids(size, allowed)
+    return tokens, options
+
+
+def draw_upstream(batch, tokens):
+    """Gradients for the log-probs and the entropy: some 0, and NaN where they must not count."""
+    of_logprobs, of_entropy = (
+        torch.randn(shape, dtype=torch.float64) * (torch.rand(shape) < 0.7)
+        for shape in (tokens.shape, batch.shape)
+    )
+    return of_logprobs.masked_fill(tokens < 0, NAN), of_entropy.masked_fill(~batch.keep, NAN)
+
+
 def assert_within(actual, expected, bound):
     """Elementwise, and so that a NaN fails."""
     actual = actual.detach().double()

@@ -107,6 +107,33 @@ def token_logprobs(logits, token, temperature):
     return log_p[token], entropy, of_logprob, of_entropy
 
 
+def output_layer(logits, tokens, upstream, support=None, temperature=1, scale=1, softcap=None):
+    """(log-probs of `tokens`, entropy, the gradient of both given `upstream`, its terms' size).
+
+    `upstream` has a number for each token, and last the entropy's.
+    """
+    slopes = [scale] * len(logits)
+    logits = [scale * x for x in logits]
+    if softcap:
+        logits = [x if x == -math.inf else softcap * math.tanh(x / softcap) for x in logits]
+        slopes = [scale * max(1 - (x / softcap) ** 2, 0) for x in logits]
+    _, entropy, _, of_entropy = token_logprobs(logits, logits.index(max(logits)), temperature)
+    p = [math.exp(x) * (1 + entropy) / temperature for x in log_softmax(logits, temperature)]
+    gradient = [upstream[-1] * x for x in of_entropy]
+    size = [abs(upstream[-1]) * (abs(x) + y) for x, y in zip(of_entropy, p, strict=True)]
+    if support is not None:
+        named = {*support, *tokens}
+        logits = [x if i in named else -math.inf for i, x in enumerate(logits)]
+    logprobs = [0.0] * len(tokens)
+    for k, token in enumerate(tokens):
+        if token != -1:
+            logprobs[k], _, own, _ = token_logprobs(logits, token, temperature)
+            gradient = [g + upstream[k] * x for g, x in zip(gradient, own, strict=True)]
+            size = [g + abs(upstream[k] * x) for g, x in zip(size, own, strict=True)]
+    gradient = [g * slope for g, slope in zip(gradient, slopes, strict=True)]
+    return logprobs, entropy, gradient, [scale * x for x in size]
+
+
 def exact_kl(logits, ref_logits, temperature):
     """(KL, the same sum of absolute terms, derivatives by the logits, the probabilities)."""
     pairs = zip(log_softmax(logits, temperature), log_softmax(ref_logits, temperature), strict=True)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlhf_ext
 from tests.calls import LOSSES, VOCABULARY, arguments, results, tensors
@@ -54,3 +56,31 @@ def test_forward_mode_and_torch_func(name):
     stacked = torch.stack([x, x]).requires_grad_()
     torch.func.vmap(function)(stacked).sum().backward()
     torch.testing.assert_close(stacked.grad[1], gradient)
+
+
+@differentiable
+@pytest.mark.parametrize("recorder", ["export", "strict export", "jit.trace", "make_fx"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_recorded_program_keeps_the_gradient(name, recorder):
+    x, function, gradient = first_argument(name)
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return function(x) + x.square().sum()
+
+    if recorder.endswith("export"):
+        program = torch.export.export(Module(), (x,), strict=recorder != "export").module()
+    else:
+        program = torch.jit.trace(Module(), x) if recorder == "jit.trace" else make_fx(Module())(x)
+    program(x.requires_grad_()).backward()
+    torch.testing.assert_close(x.grad, gradient + 2 * x)
+
+
+@differentiable
+def test_fake_tensors_give_shapes(name):
+    given = arguments(name)
+    expected = results(getattr(rlhf_ext, name), name, given)
+    with FakeTensorMode() as mode:
+        fakes = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in given.items()}
+        found = results(getattr(rlhf_ext, name), name, fakes)
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]

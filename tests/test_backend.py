@@ -82,7 +82,7 @@ def test_another_device_runs_the_reference_with_one_warning(unwarned):
 
 @every_op
 def test_the_fallback_passes_every_argument_on(monkeypatch, name):
-    monkeypatch.setitem(getattr(rlhf_ext, name).__globals__, "serves", lambda _: False)
+    monkeypatch.setitem(getattr(rlhf_ext, name).__globals__, "serves", lambda *_: False)
     given = arguments(name) | ({"gamma": 0.7} if "rewards" in arguments(name) else {})
     expected = results(getattr(rlhf_ext.reference, name), name, given)
     assert_same_bits(results(getattr(rlhf_ext, name), name, given), expected)

@@ -11,6 +11,7 @@ from tests.calls import OPS, arguments, assert_same_bits, every_op
 
 both = pytest.mark.parametrize("module", [rlhf_ext, reference], ids=["compiled", "reference"])
 ROWS, OFFSETS = torch.zeros(3), torch.tensor([0, 9])
+IDS = torch.zeros(3, 9, dtype=torch.long)
 
 BAD = [
     ("gae", {"gamma": 1.5}, ValueError, r"gamma must be in \[0, 1\], got 1.5"),
@@ -55,6 +56,15 @@ BAD = [
     ("token_logprobs", {"tokens": torch.ones(3, 9)}, TypeError, "tokens must have int32 or int64"),
     ("token_logprobs", {"logits": torch.ones(3, 10, 5)}, ValueError, r"position, shape \[3, 10\]"),
     ("token_logprobs", {"logits": torch.ones(3, 9, 0)}, ValueError, "empty last axis"),
+    ("token_logprobs", {"scale": 0}, ValueError, "scale must be finite and above 0"),
+    ("token_logprobs", {"softcap": math.inf}, ValueError, "softcap must be finite and above 0"),
+    ("exact_kl", {"scale": 1e30, "temperature": 0.1}, ValueError, "scale / temperature must be"),
+    ("token_logprobs", {"support": IDS}, ValueError, r"support must have K ids .* got \[3, 9\]"),
+    ("token_logprobs", {"support": torch.ones(3, 9, 2)}, TypeError, "support must have int32"),
+    ("token_logprobs", {"vocab_start": 5}, ValueError, "vocab_start needs a process_group"),
+    ("linear_logprobs", {"process_group": 0}, TypeError, "process_group must be .* got int"),
+    ("linear_logprobs", {"allow_sync": 1}, TypeError, "allow_sync must be a bool, got int"),
+    ("linear_logprobs", {"float32_logits": None}, TypeError, "float32_logits must be a bool"),
     ("linear_logprobs", {"weight": torch.ones(4, 5)}, ValueError, r"\[vocabulary, 4\] .* \[4, 5\]"),
     ("exact_kl", {"ref_logits": torch.ones(3, 9, 5, requires_grad=True)}, ValueError, "swapped"),
     ("exact_kl", {"reduction": "none", "normalizer": 1}, ValueError, "normalizer needs"),
@@ -83,6 +93,7 @@ def test_every_tensor_is_checked(module, name):
         faults = [
             (value.tolist(), TypeError, f"{key} must be a tensor, got list"),
             (value.to(torch.complex64), TypeError, f"{key} must have .* got torch.complex64"),
+            (value.to_sparse(), TypeError, f"{key} must be a dense tensor, got layout .*sparse"),
             (value.to("meta"), ValueError, rf"must be on .*\b{key}\b|{key} must be on"),
             (value[:1], ValueError, r"must have .* got \["),  # It would broadcast.
         ]

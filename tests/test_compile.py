@@ -6,9 +6,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlhf_ext
 from rlhf_ext import _backend
-from rlhf_ext.ops import _chunks
+from rlhf_ext.ops import _linear, _tiles
 from tests.batches import REDUCTIONS, relaid
 from tests.calls import (
+    FROM_HIDDEN,
+    FROM_LOGITS,
     LOSSES,
     PACKABLE,
     arguments,
@@ -17,6 +19,10 @@ from tests.calls import (
     results,
 )
 from tests.recording import recorded_calls
+
+# A public function that reaches each private op with another name.
+CALLED_BY = {"loss": "ppo_loss", "moments": "whiten"}
+CALLED_BY |= dict.fromkeys(["row_dots", "row_sums"], "linear_logprobs")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +38,10 @@ def forms(name, device):
     yield {k: relaid(v, "transposed") if torch.is_tensor(v) else v for k, v in mixed.items()}
     if name in PACKABLE:
         yield arguments(name, (9,), device=device, cu_seqlens=torch.tensor([0, 4, 9]))
+    if name in (*FROM_LOGITS, *FROM_HIDDEN):
+        tokens, support = torch.randint(-1, 5, (2, 3, 9, 2), device=device)
+        yield arguments(name, device=device) | {"support": support, "softcap": 2.0, "scale": 3.0}
+        yield arguments(name, device=device) | {"tokens": tokens}
     if name in LOSSES:
         yield from ({**arguments(name, device=device), "reduction": r} for r in REDUCTIONS[:3:2])
 
@@ -39,29 +49,17 @@ def forms(name, device):
 @pytest.mark.parametrize("private", vars(_backend.ops))
 def test_opcheck(private, device, monkeypatch):
     """Each private op, with the arguments that the public functions give it."""
-    monkeypatch.setattr(_chunks, "CHUNK_BYTES", 100)
     op = getattr(_backend.ops, private)
     name = private.split("_backward")[0].removesuffix("_training")
-    name = "ppo_loss" if name == "loss" else name
-    if private == "moments":
-        calls = [(op, (torch.randn(3, 4, device=device), None))]
-    elif private in ("linear_logprobs", *LOSSES) and private != "exact_kl":
-        calls = [
-            call
-            for given in forms(name, device)
-            for call in recorded_calls(lambda g=given: getattr(rlhf_ext, name)(**g))
-        ]
-    else:
-        name = "linear_logprobs" if private.endswith("_") else name
-        function = getattr(rlhf_ext, name)
-        # The recorder does not see inside an op, so the one made of Python is called as such.
-        if private.endswith("_"):
-            monkeypatch.setattr(_backend.ops, "linear_logprobs_backward", _chunks.backward)
-        calls = [
-            call
-            for given in forms(name, device)
-            for call in recorded_calls(lambda g=given: results(function, name, g))
-        ]
+    name = "linear_logprobs" if private.endswith("_") else CALLED_BY.get(name, name)
+    function = getattr(rlhf_ext, name)
+    monkeypatch.setattr(_tiles, "HELD_BYTES", 100)
+    if private.startswith("linear"):  # An eager call would skip the op, and run its Python.
+        monkeypatch.setattr(_linear, "has_values", lambda _: False)
+    calls = [(op, (torch.randn(3, 4, device=device), None))] * (private == "moments")
+    for given in forms(name, device):
+        calls += recorded_calls(lambda g=given: results(function, name, g))
+        calls += recorded_calls(lambda g=given: function(**g)) if private in LOSSES else []
     own = [args for called, args in calls if called is op]
     assert own
     for args in own[:5]:
@@ -129,3 +127,13 @@ def test_beta_and_normalizer_do_not_recompile(device, kind, dynamic):
         frames.append(counter.frame_count)
     # Unless told, torch.compile learns that a number varies only when it first changes.
     assert frames[0 if dynamic else 1] == frames[-1]
+
+
+def test_a_frozen_output_layer_compiles(device):
+    given = arguments("linear_logprobs", device=device)
+    compiled = torch.compile(rlhf_ext.linear_logprobs, fullgraph=True)
+    found, expected = (
+        results(function, "token_logprobs", given)  # Only the first argument is trained.
+        for function in (compiled, rlhf_ext.linear_logprobs)
+    )
+    torch.testing.assert_close(found, expected)

@@ -43,6 +43,7 @@ void add_whiten(const Registry& registry);
 void add_kl_rewards(const Registry& registry);
 void add_losses(const Registry& registry);
 void add_vocabulary(const Registry& registry);
+void add_named_rows(const Registry& registry);
 
 inline void add_ops(const Registry& registry) {
   add_advantages(registry);
@@ -50,6 +51,7 @@ inline void add_ops(const Registry& registry) {
   add_kl_rewards(registry);
   add_losses(registry);
   add_vocabulary(registry);
+  add_named_rows(registry);
 }
 
 inline void define_ops(Library& library) { add_ops({library, true}); }

@@ -110,8 +110,7 @@ Rows Call::rows(const MaybeTensor& cu_seqlens) {
   if (!cu_seqlens) return rows_along(-1);
   const int64_t count = cu_seqlens->numel() - 1;
   if (shape_.size() != 1 || count < 0) reject("cu_seqlens", "must be [S + 1], for tokens [N]");
-  const Operand offsets = contiguous("cu_seqlens", *cu_seqlens, Kind::kNumber, count + 1);
-  if (is_floating(offsets.dtype)) reject("cu_seqlens", "must be int32 or int64");
+  const Operand offsets = integers("cu_seqlens", *cu_seqlens, count + 1);
   rows_ = {count, ceil_div(tokens_, greater(count, 1)), 1, tokens_, offsets};
   if (on_host()) check_offsets();
   return rows_;
@@ -152,6 +151,12 @@ Operand Call::contiguous(const char* name, const Tensor& tensor, Kind kind, int6
   if (!tensor.is_contiguous()) {
     view.data = temporaries_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
   }
+  return view;
+}
+
+Operand Call::integers(const char* name, const Tensor& tensor, int64_t size) {
+  const Operand view = contiguous(name, tensor, Kind::kNumber, size);
+  if (is_floating(view.dtype)) reject(name, "must be int32 or int64");
   return view;
 }
 

@@ -44,6 +44,7 @@ class Call final : public Context {
   Operand per_token(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand per_row(const char* name, const MaybeTensor& tensor, Kind kind = Kind::kReal);
   Operand contiguous(const char* name, const Tensor& tensor, Kind kind, int64_t size);
+  Operand integers(const char* name, const Tensor& tensor, int64_t size);
   Dtype real_dtype(const char* name, const Tensor& tensor) {
     return operand(name, tensor, Kind::kReal).dtype;
   }

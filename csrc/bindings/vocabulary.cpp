@@ -4,73 +4,83 @@
 namespace rlhf::bindings {
 namespace {
 
-constexpr int64_t kSavedSize = sizeof(SavedRow) / sizeof(double);
+using Start = std::optional<int64_t>;
 
-void check_tokens(const VocabularyArgs& args) {
-  for (int64_t row = 0; row < args.rows.count; ++row) {
-    if (!args.kept(row) || args.token(row) != args.kNoToken) continue;
-    const int64_t id = args.tokens.integer(row);
-    reject("tokens", "must be in [0, " + std::to_string(args.rows.length) +
-                         ") where unmasked, got " + std::to_string(id) +
-                         (id == -100 ? "; pass mask=tokens != -100" : ""));
-  }
-}
+template <class F>
+constexpr int64_t kSavedSize = sizeof(typename F::Saved) / sizeof(double);
 
-// `other` is the tokens, or with kKl the reference's logits.
-template <bool kKl>
-VocabularyArgs read(Call& call, const Tensor& logits, const Tensor& other, const MaybeTensor& mask,
-                    double temperature) {
+VocabularyArgs read_logits(Call& call, const Tensor& logits, const MaybeTensor& mask, double scale,
+                           double steepness) {
   VocabularyArgs args{};
   args.rows = call.rows_along(-1);
-  if (args.rows.length == 0) reject("logits", "must have a vocabulary of at least 1");
   args.logits[0] = call.logits("logits", logits);
   args.mask = call.per_row("mask", mask, Kind::kFlag);
-  args.scale = 1 / temperature;
-  if (kKl) {
-    args.logits[1] = call.logits("ref_logits", other);
-  } else {
-    args.tokens = call.per_row("tokens", other, Kind::kNumber);
-    if (is_floating(args.tokens.dtype)) reject("tokens", "must be int32 or int64");
-    if (call.on_host()) check_tokens(args);
-  }
+  args.scale = scale;
+  args.steepness = steepness;
   args.compute = call.compute();
   return args;
 }
 
-template <bool kKl>
-using Results =
-    std::conditional_t<kKl, std::tuple<Tensor, Tensor>, std::tuple<Tensor, Tensor, Tensor>>;
+void read_reference(Call& call, VocabularyArgs& args, const Tensor& ref_logits) {
+  if (args.rows.length == 0) reject("logits", "must have a vocabulary of at least 1");
+  args.logits[1] = call.logits("ref_logits", ref_logits);
+  args.compute = call.compute();
+}
 
-template <bool kKl>
-Results<kKl> forward(Tensor logits, Tensor other, MaybeTensor mask, double temperature) {
-  Call call(logits);
-  VocabularyArgs args = read<kKl>(call, logits, other, mask, temperature);
-  Output view;
-  const int64_t shape[] = {args.rows.count, kSavedSize};
-  const Tensor saved = call.output(view, Shape(shape, 2), Dtype::kFloat64);
-  args.saved = view.as<SavedRow>();
-  const Tensor first = call.per_row_output(args.results[0]);
-  const MaybeTensor entropy = kKl ? MaybeTensor{} : call.per_row_output(args.results[1]);
-  if (args.rows.count > 0) call.kernels.vocabulary(args, call);
-  if constexpr (kKl) {
-    return {first, saved};
-  } else {
-    return {first, *entropy, saved};
+// The messages are those of `check_ids` in rlhf_ext/ops/_targets.py.
+void check_ids(const VocabularyArgs& args) {
+  const Ids& ids = args.ids;
+  for (int64_t row = 0; row < args.rows.count; ++row) {
+    for (int64_t i = 0; i < ids.count && args.kept(row); ++i) {
+      const int64_t id = ids.at(row, i);
+      if ((id >= 0 && id < args.rows.length) || ids.is_padding(row, i)) continue;
+      const bool token = i < ids.token_count, padded = !token || ids.pads_tokens;
+      reject(token ? "tokens" : "support",
+             "must be in [0, " + std::to_string(args.rows.length) + ")" + (padded ? " or -1" : "") +
+                 " where unmasked, got " + std::to_string(id) +
+                 (id == -100 && !padded ? "; pass mask=tokens != -100" : ""));
+    }
   }
 }
 
-template <bool kKl>
-Tensor backward(const Tensor& logits, const Tensor& other, const MaybeTensor& mask,
-                double temperature, const Tensor& saved, const MaybeTensor& of_first,
-                const MaybeTensor& of_entropy, bool in_place) {
-  Call call(logits);
-  VocabularyArgs args = read<kKl>(call, logits, other, mask, temperature);
-  const Operand rows = call.contiguous("saved", saved, Kind::kNumber, args.rows.count * kSavedSize);
-  if (rows.dtype != Dtype::kFloat64) reject("saved", "must be float64");
-  args.saved = const_cast<SavedRow*>(rows.as<SavedRow>());
-  args.upstream[0] = call.per_row("upstream", of_first);
-  args.upstream[1] = call.per_row("upstream", of_entropy);
+// With a `start` the logits are only some of the vocabulary's, and the caller checks the ids.
+void read_ids(Call& call, VocabularyArgs& args, const Tensor& logits, const Tensor& tokens,
+              const MaybeTensor& support, Start start) {
+  Ids& ids = args.ids;
+  ids.pads_tokens = tokens.dim() == logits.dim();
+  ids.count = ids.token_count = ids.pads_tokens ? tokens.sizes().back() : 1;
+  ids.tokens = call.integers("tokens", tokens, args.rows.count * ids.token_count);
+  if ((ids.has_support = support.has_value())) {
+    if (support->dim() != logits.dim()) reject("support", "must have the rank of the logits");
+    ids.support = call.integers("support", *support, args.rows.count * support->sizes().back());
+    ids.count += support->sizes().back();
+  }
+  args.first_id = start.value_or(0);
+  if (args.first_id < args.kNamedOnly) reject("start", "is out of range");
+  if (!start && call.on_host()) check_ids(args);
+}
 
+template <class F>
+Tensor make_saved(Call& call, VocabularyArgs& args) {
+  Output view;
+  const int64_t shape[] = {args.rows.count, kSavedSize<F>};
+  const Tensor saved = call.output(view, Shape(shape, 2), Dtype::kFloat64);
+  args.saved = view.data;
+  return saved;
+}
+
+template <class F>
+void* read_saved(Call& call, const char* name, const Tensor& saved, int64_t rows) {
+  const Operand view = call.contiguous(name, saved, Kind::kNumber, rows * kSavedSize<F>);
+  if (view.dtype != Dtype::kFloat64) reject(name, "must be float64");
+  return const_cast<void*>(view.data);
+}
+
+Operand read_reals(Call& call, const char* name, const MaybeTensor& tensor, int64_t size) {
+  return tensor ? call.contiguous(name, *tensor, Kind::kReal, size) : Operand{};
+}
+
+Tensor differentiate(Call& call, VocabularyArgs& args, const Tensor& logits, bool in_place) {
   const Dtype dtype = args.logits[0].first.dtype;
   Tensor gradient = in_place ? logits : call.output(args.gradient, logits.sizes(), dtype);
   if (in_place) {
@@ -78,41 +88,96 @@ Tensor backward(const Tensor& logits, const Tensor& other, const MaybeTensor& ma
     args.gradient = {logits.mutable_data_ptr(), args.rows.tokens, dtype};
     if (reinterpret_cast<uintptr_t>(args.gradient.data) % 16) reject("logits", "must be aligned");
   }
-  if (args.rows.count > 0) call.kernels.vocabulary_backward(args, call);
+  if (args.rows.tokens > 0) call.kernels.vocabulary_backward(args, call);
   return gradient;
 }
 
+std::tuple<Tensor, Tensor, Tensor, Tensor> token_logprobs(Tensor logits, Tensor tokens,
+                                                          MaybeTensor support, MaybeTensor mask,
+                                                          double scale, double steepness,
+                                                          Start start, bool with_entropy,
+                                                          MaybeTensor earlier,
+                                                          MaybeTensor earlier_picked) {
+  Call call(logits);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  read_ids(call, args, logits, tokens, support, start);
+  const int64_t rows = args.rows.count, shape[] = {rows, args.ids.count};
+  args.reads_rows = args.rows.length > 0 && (with_entropy || !support);
+  if (earlier) {
+    args.earlier_count = earlier->dim() == 3 ? earlier->sizes().front() : 1;
+    args.earlier = read_saved<TokenLogprobs>(call, "earlier", *earlier, args.earlier_count * rows);
+  }
+  args.earlier_picked = read_reals(call, "earlier_picked", earlier_picked, rows * args.ids.count);
+
+  const Tensor logprobs = call.output(args.results[0], tokens.sizes(), args.compute);
+  const Tensor entropy = call.per_row_output(args.results[1]);
+  const Tensor saved = make_saved<TokenLogprobs>(call, args);
+  const Tensor picked = call.output(args.picked, Shape(shape, 2), args.compute);
+  if (rows > 0) call.kernels.vocabulary(args, call);
+  return {logprobs, entropy, saved, picked};
+}
+
 template <bool kInPlace>
-std::conditional_t<kInPlace, void, Tensor> token_logprobs_backward(Tensor logits, Tensor tokens,
-                                                                   MaybeTensor mask,
-                                                                   double temperature, Tensor saved,
-                                                                   MaybeTensor of_logprobs,
-                                                                   MaybeTensor of_entropy) {
-  [[maybe_unused]] Tensor gradient =
-      backward<false>(logits, tokens, mask, temperature, saved, of_logprobs, of_entropy, kInPlace);
+std::conditional_t<kInPlace, void, Tensor> token_logprobs_backward(
+    Tensor logits, Tensor tokens, MaybeTensor support, MaybeTensor mask, double scale,
+    double steepness, Start start, Tensor saved, Tensor picked, MaybeTensor of_logprobs,
+    MaybeTensor of_entropy) {
+  Call call(logits);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  read_ids(call, args, logits, tokens, support, start.value_or(0));
+  const int64_t rows = args.rows.count;
+  args.saved = read_saved<TokenLogprobs>(call, "saved", saved, rows);
+  const Operand view = read_reals(call, "picked", picked, rows * args.ids.count);
+  args.picked = {const_cast<void*>(view.data), picked.numel(), view.dtype};
+  args.upstream[0] = read_reals(call, "upstream", of_logprobs, rows * args.ids.token_count);
+  args.upstream[1] = call.per_row("upstream", of_entropy);
+  [[maybe_unused]] Tensor gradient = differentiate(call, args, logits, kInPlace);
   if constexpr (!kInPlace) return gradient;
 }
 
-Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, double temperature,
-                         Tensor saved, MaybeTensor of_kl) {
-  return backward<true>(logits, ref_logits, mask, temperature, saved, of_kl, {}, false);
+std::tuple<Tensor, Tensor> exact_kl(Tensor logits, Tensor ref_logits, MaybeTensor mask,
+                                    double scale, double steepness) {
+  Call call(logits);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  read_reference(call, args, ref_logits);
+  const Tensor kl = call.per_row_output(args.results[0]);
+  const Tensor saved = make_saved<ExactKl>(call, args);
+  if (args.rows.count > 0) call.kernels.vocabulary(args, call);
+  return {kl, saved};
+}
+
+Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, double scale,
+                         double steepness, Tensor saved, MaybeTensor of_kl) {
+  Call call(logits);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  read_reference(call, args, ref_logits);
+  args.saved = read_saved<ExactKl>(call, "saved", saved, args.rows.count);
+  args.upstream[0] = call.per_row("upstream", of_kl);
+  return differentiate(call, args, logits, false);
 }
 
 }  // namespace
 
-// Forward's last output is `saved`, which backward takes with a gradient for each other output.
+// Forward returns its results, and then what backward takes before their gradients. For
+// token_logprobs that is `saved` and `picked`. Handed to the call on another slice of the
+// vocabulary as `earlier` and `earlier_picked`, they make its results those of both slices.
 void add_vocabulary(const Registry& registry) {
-  const std::string tokens = " logits, Tensor tokens, Tensor? mask, float temperature";
-  const std::string gradients = ", Tensor saved, Tensor? of_logprobs, Tensor? of_entropy)";
-  registry.add("token_logprobs", "(Tensor" + tokens + ") -> (Tensor, Tensor, Tensor)",
-               TORCH_BOX(&forward<false>));
+  const std::string softmax = "Tensor? mask, float scale, float steepness";
+  const std::string tokens = " logits, Tensor tokens, Tensor? support, " + softmax + ", int? start";
+  const std::string gradients =
+      ", Tensor saved, Tensor picked, Tensor? of_logprobs, Tensor? of_entropy)";
+  registry.add("token_logprobs",
+               "(Tensor" + tokens +
+                   ", bool with_entropy, Tensor? earlier, Tensor? earlier_picked) -> "
+                   "(Tensor, Tensor, Tensor, Tensor)",
+               TORCH_BOX(&token_logprobs));
   registry.add("token_logprobs_backward", "(Tensor" + tokens + gradients + " -> Tensor",
                TORCH_BOX(&token_logprobs_backward<false>));
   // Overwrites the logits with their gradient; for those that linear_logprobs made itself.
   registry.add("token_logprobs_backward_", "(Tensor(a!)" + tokens + gradients + " -> ()",
                TORCH_BOX(&token_logprobs_backward<true>));
-  const std::string pair = "(Tensor logits, Tensor ref_logits, Tensor? mask, float temperature";
-  registry.add("exact_kl", pair + ") -> (Tensor, Tensor)", TORCH_BOX(&forward<true>));
+  const std::string pair = "(Tensor logits, Tensor ref_logits, " + softmax;
+  registry.add("exact_kl", pair + ") -> (Tensor, Tensor)", TORCH_BOX(&exact_kl));
   registry.add("exact_kl_backward", pair + ", Tensor saved, Tensor? of_kl) -> Tensor",
                TORCH_BOX(&exact_kl_backward));
 }

@@ -8,6 +8,7 @@
 #include "math/kl_rewards.h"
 #include "math/masked_kl.h"
 #include "math/masked_reduce.h"
+#include "math/named_rows.h"
 #include "math/ppo_loss.h"
 #include "math/token_logprobs.h"
 #include "math/value_loss.h"
@@ -71,6 +72,8 @@ struct Outputs {
   X(kl_rewards, (const KlRewardsArgs&, Context&))       \
   X(loss, (const Formula&, const LossArgs&, Context&))  \
   X(loss_backward, (const LossGradientArgs&, Context&)) \
+  X(row_dots, (const RowDotsArgs&, Context&))           \
+  X(row_sums, (const RowSumsArgs&, Context&))           \
   X(vocabulary, (const VocabularyArgs&, Context&))      \
   X(vocabulary_backward, (const VocabularyArgs&, Context&))
 

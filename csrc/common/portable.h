@@ -21,6 +21,13 @@
 #define RLHF_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// For a loop that is usually short, whose unrolling would only take a GPU's registers.
+#ifdef __CUDA_ARCH__
+#define RLHF_ROLLED _Pragma("unroll 1")
+#else
+#define RLHF_ROLLED
+#endif
+
 namespace rlhf {
 
 constexpr double kNaN = NAN;

@@ -11,36 +11,28 @@ constexpr int kPrefetchTiles = 2;
 
 Tasks divide(const Rows& rows) { return rows.count < kPlentyOfRows ? Tasks{rows} : Tasks{rows, 1}; }
 
-// The tiles of one row's logits, in the compute type.
+// The tiles of one row's logits, capped and in the compute type.
 template <class T, class F>
 class Reader {
  public:
   using V = Vector<T>;
 
-  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) : token_(args.token(row)) {
+  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) : steepness_(args.steepness) {
     for (int k = 0; k < F::kInputs; ++k) rows_[k] = args.logits[k].row(row);
   }
 
-  // Where the token is in this tile, or -1.
-  RLHF_INLINE int token_in(const Tile& tile) const {
-    const int64_t i = token_ - tile.first;
-    return F::kHasToken && i >= 0 && i < tile.size ? i : -1;
-  }
-
-  // The padding and the token read as -infinity.
+  // The padding reads as -infinity.
   RLHF_INLINE void read(const Tile& tile) {
-    const int token = token_in(tile);
     for (int k = 0; k < F::kInputs; ++k) {
       const int bytes = size_of(rows_[k].dtype);
       ahead_[k] = rows_[k].template as<char>() + (tile.first + kPrefetchTiles * kTile) * bytes;
-      if (token < 0 && tile.padded == tile.size) {
-        tiles_[k] = tile.read(rows_[k], buffers_[k]);
-        continue;
-      }
       T* copy = buffers_[k].at;
-      convert(rows_[k], tile.first, tile.size, copy);
-      store(copy + tile.size, splat<V>(-INFINITY));
-      if (token >= 0) copy[token] = -INFINITY;
+      tiles_[k] = tile.read(rows_[k], buffers_[k]);
+      if (tile.padded != tile.size) store(copy + tile.size, splat<V>(-INFINITY));
+      if (steepness_ == 0) continue;
+      for (int i = 0; i < tile.padded; i += kLanes<V>) {
+        store(copy + i, capped(load<V>(tiles_[k] + i), splat<V>(steepness_)));
+      }
       tiles_[k] = copy;
     }
   }
@@ -72,7 +64,7 @@ class Reader {
   }
 
  private:
-  const int64_t token_;
+  const double steepness_;
   Operand rows_[F::kInputs];
   const T* tiles_[F::kInputs];
   const char* ahead_[F::kInputs];
@@ -95,11 +87,25 @@ __attribute__((flatten)) Partial<F, double> accumulate(const VocabularyArgs& arg
       larger |= seen[k] > total.max[k];
     }
     // As a branch, this also lets the exponentials start before the maximum is known.
-    if (__builtin_expect(larger, false)) total.raise(seen, args.scale);
+    if (__builtin_expect(larger, false)) {
+      F::kHoldsLargest ? total.take(seen, args.scale) : total.raise(seen, args.scale);
+    }
 
     Partial<F, V> lanes{};
     for (int k = 0; k < F::kInputs; ++k) lanes.max[k] = splat<V>(total.max[k]);
-    reader.for_each(tile, [&](int, const V(&x)[F::kInputs]) { lanes.add(x, scale); });
+    if (F::kHoldsLargest && larger) {
+      // The new maximum stays out of the sums. Each further logit that equals it adds e^0.
+      V ties{};
+      reader.for_each(tile, [&](int, V(&x)[F::kInputs]) {
+        const Mask<V> largest = x[0] == lanes.max[0];
+        ties += indicator<V>(largest);
+        x[0] = largest ? splat<V>(-INFINITY) : x[0];
+        lanes.add(x, scale);
+      });
+      total.sums[0] += sum_lanes(ties) - 1;
+    } else {
+      reader.for_each(tile, [&](int, const V(&x)[F::kInputs]) { lanes.add(x, scale); });
+    }
     for (int i = 0; i < F::kSums; ++i) total.sums[i] += sum_lanes(lanes.sums[i]);
   });
   return total;
@@ -108,53 +114,62 @@ __attribute__((flatten)) Partial<F, double> accumulate(const VocabularyArgs& arg
 template <class T, class F>
 void forward(const VocabularyArgs& args, Context& context) {
   using Sums = Partial<F, double>;
-  const Tasks tasks = divide(args.rows);
+  const Tasks tasks = args.reads_rows ? divide(args.rows) : Tasks{args.rows, 1};
   Sums* parts = tasks.parts > 1 ? context.scratch<Sums>(tasks.count) : nullptr;
+  const auto finish = [&](int64_t row, const Sums& all) {
+    F::template finish<T, false>(args, row, all, Solo{});
+  };
   tasks.run(context, [&](int64_t task, int64_t row, Span span) {
+    const Span columns = args.reads_rows ? args.columns(row, span) : Span{};
     if (!args.kept(row)) {
-      if (task % tasks.parts == 0) args.finish_masked(row);
-    } else if (const Sums sums = accumulate<T, F>(args, row, args.columns(row, span)); parts) {
+      if (task % tasks.parts == 0) F::finish_masked(args, row, Solo{});
+    } else if (const Sums sums = accumulate<T, F>(args, row, columns); parts) {
       parts[task] = sums;
     } else {
-      F::finish(args, row, sums);
+      finish(row, sums);
     }
   });
   for (int64_t row = 0; parts && row < args.rows.count; ++row) {
     if (!args.kept(row)) continue;
     Sums* own = parts + row * tasks.parts;
     for (int64_t part = 1; part < tasks.parts; ++part) own->absorb(own[part], args.scale);
-    F::finish(args, row, *own);
+    finish(row, *own);
   }
 }
 
 template <class T, class F>
 __attribute__((flatten)) void differentiate(const VocabularyArgs& args, int64_t row, Span span) {
   using V = Vector<T>;
-  if (!args.kept(row)) {
+  const typename F::Upstream upstream(args, row);
+  const Span columns = args.columns(row, span);
+  if (args.kept(row) && upstream.reaches_all) {
+    Reader<T, F> reader(args, row);
+    Buffer<T> buffer;
+    const typename F::template Gradient<V> gradient(args, row, upstream);
+    for_each_tile<kLanes<V>>(0, columns, [&](const Tile& tile) {
+      const Tile out{0, row * args.rows.length + tile.first, tile.size, tile.padded};
+      T* to = out.target(args.gradient, buffer);
+      reader.read(tile);
+      if (args.steepness == 0) {
+        reader.for_each(tile, [&](int i, const auto& x) { store(to + i, gradient(x)); });
+      } else {
+        reader.for_each(
+            tile, [&](int i, const auto& x) { store(to + i, gradient(x) * cap_slope(x[0])); });
+      }
+      out.commit(args.gradient, buffer);
+    });
+  } else {
     const int bytes = size_of(args.gradient.dtype);
     memset(args.gradient.as<char>() + span.begin * bytes, 0, span.size() * bytes);
-    return;
   }
-  Reader<T, F> reader(args, row);
-  Buffer<T> buffer;
-  const typename F::template Gradient<V> gradient(args, row);
-  for_each_tile<kLanes<V>>(0, args.columns(row, span), [&](const Tile& tile) {
-    const Tile out{0, row * args.rows.length + tile.first, tile.size, tile.padded};
-    T* to = out.target(args.gradient, buffer);
-    reader.read(tile);
-    reader.for_each(tile, [&](int i, const V(&x)[F::kInputs]) { store(to + i, gradient(x)); });
-    if constexpr (F::kHasToken) {
-      if (const int token = reader.token_in(tile); token >= 0) to[token] = gradient.at_token;
-    }
-    out.commit(args.gradient, buffer);
-  });
+  if (args.kept(row) && upstream.any) F::correct_named(args, row, columns, Solo{});
 }
 
 // Calls body(formula, a zero of the compute type).
 template <class Body>
 void dispatch(const VocabularyArgs& args, Body body) {
   with_compute_type(args.compute, [&](auto zero) {
-    args.tokens ? body(TokenLogprobs{}, zero) : body(ExactKl{}, zero);
+    args.is_kl() ? body(ExactKl{}, zero) : body(TokenLogprobs{}, zero);
   });
 }
 

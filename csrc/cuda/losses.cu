@@ -62,7 +62,10 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLoss<F>) loss_kernel(
        block += gridDim.x) {
     const Piece piece = group.piece(args.rows, block);
     const Terms<T, F> terms(args, piece.row);
-    Totals<> share;
+    // The statistics run on from row to row in `share`, which saves the registers of a second set.
+    Totals<> share = totals;
+    totals = {share.loss, share.tokens, share.rows};
+    share.loss = share.tokens = share.rows = 0;
     group.for_each_pack(piece, [&](const Pack& pack) {
       Totals<T> few;
       Vector<T, kPack> losses, slopes;

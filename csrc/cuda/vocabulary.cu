@@ -9,18 +9,23 @@
 namespace rlhf::cuda {
 namespace {
 
-// The formula, and how its inputs are stored. With no storage types, every column is a loose one:
-// that serves float64, and the unusual mixtures.
-template <class F, class T, class First = void, class Second = First>
+// The formula, how its inputs are stored, and whether they have a soft cap. With no storage types,
+// every column is a loose one, capped or not: that serves float64, and the unusual mixtures.
+template <class F, class T, class First = void, class Second = First, bool kCap = false>
 struct Variant {
   using Formula = F;
   using Compute = T;
   using FirstStorage = First;
   using SecondStorage = Second;
   static constexpr bool kChunked = !std::is_void_v<First>;
+  static constexpr bool kCapped = kCap;
+
+  static __device__ __forceinline__ bool caps(const VocabularyArgs& args) {
+    return kChunked ? kCapped : args.steepness != 0;
+  }
 };
 
-// Reads a piece of a row: in chunks where it can, and a column at a time elsewhere.
+// Reads a piece of a row, and caps it: in chunks where it can, and a column at a time elsewhere.
 template <class Kind>
 class Walker {
  public:
@@ -29,7 +34,7 @@ class Walker {
 
   __device__ __forceinline__ Walker(const VocabularyArgs& args, const Group& group, int64_t row,
                                     Span columns)
-      : group_(group), columns_(columns), chunked_{columns.end, columns.end} {
+      : args_(args), group_(group), columns_(columns), chunked_{columns.end, columns.end} {
     RLHF_UNROLL
     for (int k = 0; k < F::kInputs; ++k) rows_[k] = args.logits[k].row(row);
   }
@@ -63,6 +68,13 @@ class Walker {
       float x[F::kInputs][kBatch][kWidth];
       first.decode(x[0]);
       if constexpr (F::kInputs == 2) second.decode(x[1]);
+      if constexpr (Kind::kCapped) {
+        RLHF_UNROLL
+        for (int i = 0; i < F::kInputs * kBatch * kWidth; ++i) {
+          float& one = x[i / (kBatch * kWidth)][i / kWidth % kBatch][i % kWidth];
+          one = capped(one, static_cast<float>(args_.steepness));
+        }
+      }
       body(x, column, stride, count);
     }
   }
@@ -75,25 +87,21 @@ class Walker {
       const int64_t column = i < chunked_.begin ? i : i + chunked_.size();
       T x[F::kInputs];
       RLHF_UNROLL
-      for (int k = 0; k < F::kInputs; ++k) x[k] = static_cast<T>(rows_[k].real(column));
+      for (int k = 0; k < F::kInputs; ++k) {
+        x[k] = static_cast<T>(rows_[k].real(column));
+        if (Kind::caps(args_)) x[k] = capped(x[k], static_cast<T>(args_.steepness));
+      }
       body(x, column);
     }
   }
 
  private:
+  const VocabularyArgs& args_;
   const Group& group_;
   const Span columns_;
   Span chunked_;
   Operand rows_[F::kInputs];
 };
-
-// Sets the entry at `index`, if it has one, without an index known only at run time.
-template <int kWidth>
-__device__ __forceinline__ void replace(float (&x)[kWidth], int64_t index, float value) {
-  if (static_cast<uint64_t>(index) >= kWidth) return;
-  RLHF_UNROLL
-  for (int i = 0; i < kWidth; ++i) x[i] = i == static_cast<int>(index) ? value : x[i];
-}
 
 template <int kInputs, int kBatch, int kWidth>
 __device__ __forceinline__ void pick(const float (&x)[kInputs][kBatch][kWidth], int j, int i,
@@ -102,25 +110,43 @@ __device__ __forceinline__ void pick(const float (&x)[kInputs][kBatch][kWidth], 
   for (int k = 0; k < kInputs; ++k) one[k] = x[k][j][i];
 }
 
-template <class T, int kCount, bool kLargest>
-struct Each {
+// The maximum of each input, and a lane that holds the first input's.
+template <class T, int kCount>
+struct Largest {
   T at[kCount];
+  int lane;
 
-  __device__ __forceinline__ Each merge(Each other) const {
+  __device__ __forceinline__ Largest merge(const Largest& other) const {
+    Largest both;
+    both.lane = other.at[0] > at[0] ? other.lane : lane;
     RLHF_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      other.at[i] = kLargest ? at_least(at[i], other.at[i]) : at[i] + other.at[i];
-    }
+    for (int i = 0; i < kCount; ++i) both.at[i] = at_least(at[i], other.at[i]);
+    return both;
+  }
+};
+
+template <int kCount>
+struct Added {
+  double at[kCount];
+
+  __device__ __forceinline__ Added merge(Added other) const {
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) other.at[i] += at[i];
     return other;
   }
 };
 
-// Agreeing on the maxima first takes one exponential a thread; merging pairwise would take a dozen.
+// Agreeing on the maxima first takes an exponential or two a thread; merging pairwise takes dozens.
 template <class F, class T>
 __device__ __forceinline__ Partial<F, double> combine(const Group& group, Partial<F, T> own,
                                                       T scale) {
-  own.raise(group.reduce(bit_cast<Each<T, F::kInputs, true>>(own.max)).at, scale);
-  Each<double, F::kSums, false> sums;
+  Largest<T, F::kInputs> mine;
+  memcpy(mine.at, own.max, sizeof(own.max));
+  mine.lane = group.lane;
+  const Largest<T, F::kInputs> largest = group.reduce(mine);
+  own.raise(largest.at, scale);
+  if (F::kHoldsLargest && largest.lane != group.lane) own.add(mine.at, scale);
+  Added<F::kSums> sums;
   RLHF_UNROLL
   for (int i = 0; i < F::kSums; ++i) sums.at[i] = own.sums[i];
   sums = group.reduce(sums);
@@ -132,13 +158,7 @@ __device__ __forceinline__ Partial<F, double> combine(const Group& group, Partia
   return all;
 }
 
-template <class F>
-__device__ __forceinline__ void finish(const VocabularyArgs& args, int64_t row,
-                                       const Partial<F, double>& all) {
-  args.kept(row) ? F::finish(args, row, all) : args.finish_masked(row);
-}
-
-// Finishes whole rows itself, and leaves the parts of split ones in `parts`.
+// Sums each piece of a row. It leaves the sums in `parts`, or with none finishes the row itself.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
 __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_kernel(
     const __grid_constant__ VocabularyArgs args, int lanes, Partial<F, double>* parts) {
@@ -146,90 +166,75 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_kernel(
   const Piece piece = group.piece(args.rows, blockIdx.x);
   const bool reads = piece.live && args.kept(piece.row);
   Walker<Kind> walker(args, group, piece.row, reads ? args.columns(piece.row, piece.span) : Span{});
-  const int64_t token = F::kHasToken ? args.token(piece.row) : args.kNoToken;
   const T scale = static_cast<T>(args.scale);
   auto own = Partial<F, T>::empty();
 
   if constexpr (Kind::kChunked) {
-    constexpr int kBatch = kChunksAtOnce<F>;
-    walker.template for_each_batch<true, kBatch>(
-        nullptr, [&](auto& x, int64_t column, int stride, int) {
-          constexpr int kWidth = sizeof(x[0][0]) / sizeof(float);
-          if (F::kHasToken && static_cast<uint64_t>(token - column) < kBatch * unsigned(stride)) {
-            RLHF_UNROLL
-            for (int j = 0; j < kBatch; ++j) {
-              replace(x[0][j], token - column - j * stride, -INFINITY);
-            }
-          }
-          float seen[F::kInputs], one[F::kInputs];
-          pick(x, 0, 0, seen);
-          RLHF_UNROLL
-          for (int i = 1; i < kBatch * kWidth; ++i) {
-            pick(x, i / kWidth, i % kWidth, one);
-            RLHF_UNROLL
-            for (int k = 0; k < F::kInputs; ++k) seen[k] = fmaxf(seen[k], one[k]);
-          }
-          // The batch is summed apart, or equal terms would round the same way all along the row.
-          own.raise(seen, scale);
-          Partial<F, T> batch = own;
-          RLHF_UNROLL
-          for (T& sum : batch.sums) sum = 0;
-          RLHF_UNROLL
-          for (int i = 0; i < kBatch * kWidth; ++i) {
-            pick(x, i / kWidth, i % kWidth, one);
-            batch.add(one, scale);
-          }
-          RLHF_UNROLL
-          for (int i = 0; i < F::kSums; ++i) own.sums[i] += batch.sums[i];
-        });
+    constexpr int kBatch = kChunksAtOnce<F, Kind::kCapped>;
+    walker.template for_each_batch<true, kBatch>(nullptr, [&](auto& x, int64_t, int, int) {
+      constexpr int kWidth = sizeof(x[0][0]) / sizeof(float);
+      float columns[kBatch * kWidth][F::kInputs];
+      Partial<F, T> batch = own;
+      RLHF_UNROLL
+      for (int i = 0; i < kBatch * kWidth; ++i) {
+        pick(x, i / kWidth, i % kWidth, columns[i]);
+        batch.challenge(batch.max, columns[i]);
+      }
+      own.raise(batch.max, scale);
+      // The batch is summed apart, or equal terms would round the same way all along the row.
+      RLHF_UNROLL
+      for (T& sum : batch.sums) sum = 0;
+      RLHF_UNROLL
+      for (const auto& column : columns) batch.add(column, scale);
+      RLHF_UNROLL
+      for (int i = 0; i < F::kSums; ++i) own.sums[i] += batch.sums[i];
+    });
   }
-  walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t column) {
-    if (column == token) return;
-    own.raise(x, scale);
-    own.add(x, scale);
-  });
+  walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t) { own.take(x, scale); });
 
   const Partial<F, double> all = combine(group, own, scale);
   if (!piece.live || group.lane != 0) return;
   if (parts) {
     parts[piece.row * gridDim.y + blockIdx.y] = all;
+  } else if (reads) {
+    F::template finish<T, true>(args, piece.row, all, Solo{});
   } else {
-    finish(args, piece.row, all);
+    F::finish_masked(args, piece.row, Solo{});
   }
 }
 
-template <class F>
+// A warp merges a row's `count` parts, and shares out the ids that it names.
+template <class F, class T>
 __global__ void RLHF_FINISH_BOUNDS finish_rows_kernel(const __grid_constant__ VocabularyArgs args,
                                                       const Partial<F, double>* parts, int count) {
   const Group warp(kWarp);
   const Piece piece = warp.piece(args.rows, blockIdx.x);
+  if (!piece.live) return;
+  if (!args.kept(piece.row)) return F::finish_masked(args, piece.row, warp);
   auto own = Partial<F, double>::empty();
   for (int part = warp.lane; part < count; part += kWarp) {
-    own.absorb(parts[piece.row * count + part], args.scale);
+    const Partial<F, double>& other = parts[piece.row * count + part];
+    part < kWarp ? void(own = other) : own.absorb(other, args.scale);
   }
   const Partial<F, double> all = combine(warp, own, args.scale);
-  if (piece.live && warp.lane == 0) finish(args, piece.row, all);
+  if (!F::is_simple(args)) {
+    F::template finish<T, false>(args, piece.row, all, warp);
+  } else if (warp.lane == 0) {
+    F::template finish<T, true>(args, piece.row, all, Solo{});
+  }
 }
 
 // A thread writes only columns that it has read, so the gradient may overwrite the logits.
 template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
-__global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_backward_kernel(
-    const __grid_constant__ VocabularyArgs args, int lanes) {
-  const Group group(lanes);
-  const Piece piece = group.piece(args.rows, blockIdx.x);
-  if (!piece.live) return;
-  if (!args.kept(piece.row)) {
-    group.for_each_pack(piece,
-                        [&](const Pack& pack) { store_narrowed<T>(args.gradient, pack, {}); });
-    return;
-  }
+__device__ __forceinline__ void differentiate(const VocabularyArgs& args, const Group& group,
+                                              const Piece& piece,
+                                              const typename F::Upstream& upstream) {
   Walker<Kind> walker(args, group, piece.row, args.columns(piece.row, piece.span));
   const int64_t start = piece.row * args.rows.length;
-  const int64_t token = args.token(piece.row);
-  const typename F::template Gradient<T> gradient(args, piece.row);
+  const typename F::template Gradient<T> gradient(args, piece.row, upstream);
 
   if constexpr (Kind::kChunked) {
-    constexpr int kBatch = kChunksAtOnce<F>;
+    constexpr int kBatch = kChunksAtOnce<F, Kind::kCapped>;
     void* row = args.gradient.as<char>() + start * size_of(args.gradient.dtype);
     walker.template for_each_batch<false, kBatch>(
         row, [&](auto& x, int64_t column, int stride, int count) {
@@ -241,38 +246,63 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_backward_ker
             RLHF_UNROLL
             for (int i = 0; i < kWidth; ++i) {
               pick(x, j, i, one);
-              result[i] = gradient(one);
+              result[i] = Kind::kCapped ? gradient(one) * cap_slope(one[0]) : gradient(one);
             }
-            if constexpr (F::kHasToken)
-              replace(result, token - column - j * stride, gradient.at_token);
             store_chunk<typename Kind::FirstStorage>(row, column + j * stride, result);
           }
         });
   }
   walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t column) {
-    T result = gradient(x);
-    if constexpr (F::kHasToken) result = column == token ? gradient.at_token : result;
-    args.gradient.set(start + column, result);
+    args.gradient.set(start + column,
+                      Kind::caps(args) ? gradient(x) * cap_slope(x[0]) : gradient(x));
   });
+}
+
+template <class Kind, class F = typename Kind::Formula, class T = typename Kind::Compute>
+__global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_backward_kernel(
+    const __grid_constant__ VocabularyArgs args, int lanes) {
+  const Group group(lanes);
+  const Piece piece = group.piece(args.rows, blockIdx.x);
+  const typename F::Upstream upstream(args, piece.row);
+  const bool kept = piece.live && args.kept(piece.row);
+  if (kept && upstream.reaches_all) {
+    differentiate<Kind>(args, group, piece, upstream);
+  } else {
+    group.for_each_pack(piece,
+                        [&](const Pack& pack) { store_narrowed<T>(args.gradient, pack, {}); });
+  }
+  __syncthreads();  // A named id's gradient replaces one that another thread has just written.
+  if (kept && upstream.any) {
+    F::correct_named(args, piece.row, args.columns(piece.row, piece.span), group);
+  }
 }
 
 // Calls `body` with the Variant for these inputs.
 template <class Body>
 void dispatch(const VocabularyArgs& args, Body body) {
   const Dtype first = args.logits[0].first.dtype;
-  const Dtype second = args.tokens ? first : args.logits[1].first.dtype;
-  const auto either = [&](auto zero, auto* storage) {
+  const Dtype second = args.is_kl() ? args.logits[1].first.dtype : first;
+  const auto either = [&](auto zero, auto* storage, auto cap) {
     using T = decltype(zero);
-    using Storage = std::remove_pointer_t<decltype(storage)>;
-    args.tokens ? body(Variant<TokenLogprobs, T, Storage>{}) : body(Variant<ExactKl, T, Storage>{});
+    using S = std::remove_pointer_t<decltype(storage)>;
+    constexpr bool kCap = decltype(cap)::value;
+    args.is_kl() ? body(Variant<ExactKl, T, S, S, kCap>{})
+                 : body(Variant<TokenLogprobs, T, S, S, kCap>{});
   };
-  if (args.compute == Dtype::kFloat64) return either(0.0, static_cast<void*>(nullptr));
+  const auto stored_as = [&](auto* storage) {
+    args.steepness != 0 ? either(0.0f, storage, std::true_type{})
+                        : either(0.0f, storage, std::false_type{});
+  };
+  if (args.compute == Dtype::kFloat64)
+    return either(0.0, static_cast<void*>(nullptr), std::false_type{});
   if (first == second) {
-    if (first == Dtype::kFloat32) return either(0.0f, static_cast<Float32*>(nullptr));
-    if (first == Dtype::kBFloat16) return either(0.0f, static_cast<BFloat16*>(nullptr));
-    return either(0.0f, static_cast<Float16*>(nullptr));
+    if (first == Dtype::kFloat32) return stored_as(static_cast<Float32*>(nullptr));
+    if (first == Dtype::kBFloat16) return stored_as(static_cast<BFloat16*>(nullptr));
+    return stored_as(static_cast<Float16*>(nullptr));
   }
-  if (first == Dtype::kFloat16 || second == Dtype::kFloat16) return body(Variant<ExactKl, float>{});
+  if (first == Dtype::kFloat16 || second == Dtype::kFloat16 || args.steepness != 0) {
+    return body(Variant<ExactKl, float>{});
+  }
   if (first == Dtype::kFloat32) return body(Variant<ExactKl, float, Float32, BFloat16>{});
   body(Variant<ExactKl, float, BFloat16, Float32>{});
 }
@@ -286,13 +316,17 @@ Plan plan_logits(const Rows& rows, const Context& context) {
 
 void vocabulary(const VocabularyArgs& args, Context& context) {
   dispatch(args, [&](auto kind) {
-    using F = typename decltype(kind)::Formula;
-    const Plan plan = plan_logits<F>(args.rows, context);
+    using Kind = decltype(kind);
+    using F = typename Kind::Formula;
     using Sums = Partial<F, double>;
-    Sums* parts = plan.parts > 1 ? context.scratch<Sums>(args.rows.count * plan.parts) : nullptr;
-    launch(vocabulary_kernel<decltype(kind)>, plan, context, args, plan.lanes, parts);
-    if (parts)
-      launch(finish_rows_kernel<F>, plan_warps(args.rows.count), context, args, parts, plan.parts);
+    const Plan plan = plan_logits<F>(args.rows, context);
+    const int count = args.reads_rows ? plan.parts : 0;
+    const bool at_once = count == 1 && F::is_simple(args);
+    Sums* parts = count && !at_once ? context.scratch<Sums>(args.rows.count * count) : nullptr;
+    if (count) launch(vocabulary_kernel<Kind>, plan, context, args, plan.lanes, parts);
+    if (at_once) return;
+    const auto finish = finish_rows_kernel<F, typename Kind::Compute>;
+    launch(finish, plan_warps(args.rows.count), context, args, parts, count);
   });
 }
 

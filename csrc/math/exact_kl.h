@@ -15,8 +15,14 @@ namespace rlhf {
 struct ExactKl {
   static constexpr int kInputs = 2;
   static constexpr int kSums = 4;
-  static constexpr bool kHasToken = false;
+  static constexpr bool kHoldsLargest = false;
   enum { kP, kQ, kWeighted, kGap };
+
+  struct Saved {
+    LogSoftmax<double> log_softmax;
+    double ref_max;
+    double mean;  // Of d.
+  };
 
   // d, subtracting first the pairs that are close, as those subtract exactly: the two logits if
   // the two maxima are close, and otherwise each logit and its maximum.
@@ -65,36 +71,59 @@ struct ExactKl {
     sums[kQ] *= move.q;
   }
 
+  static RLHF_INLINE bool is_simple(const VocabularyArgs&) { return true; }
+
+  template <class T, bool kSimple, class Team>
   static RLHF_INLINE void finish(const VocabularyArgs& args, int64_t row,
-                                 const Partial<ExactKl, double>& all) {
+                                 const Partial<ExactKl, double>& all, const Team& team) {
+    if (team.lane != 0) return;
     const double p = all.sums[kP];
     const double mean = all.sums[kWeighted] / p;
     const double gap = all.sums[kGap] / p;
     const double kl = mean + (fabs(gap) < 0.5 ? log1p(gap) : log(all.sums[kQ] / p));
-    args.saved[row] = {all.max[0], log(p), {all.max[1], mean}};
+    args.saved_of<ExactKl>(row) = {{all.max[0], log(p)}, all.max[1], mean};
     args.results[0].set(row, at_least(kl, 0.0));
   }
+
+  template <class Team>
+  static RLHF_INLINE void finish_masked(const VocabularyArgs& args, int64_t row, const Team& team) {
+    if (team.lane != 0) return;
+    args.saved_of<ExactKl>(row) = {};
+    args.results[0].set(row, 0);
+  }
+
+  struct Upstream {
+    double of_kl;
+    bool any, reaches_all;
+
+    RLHF_INLINE Upstream(const VocabularyArgs& args, int64_t row)
+        : of_kl(args.factor(0, row)), any(of_kl != 0), reaches_all(any) {}
+  };
 
   // d KL / d z = probability * (d - the mean of d)
   template <class V>
   struct Gradient {
     LogSoftmax<V> log_softmax;
-    V ref_max;
-    V mean;
-    V factor;
+    V ref_max, mean, scale, factor;
 
-    RLHF_INLINE Gradient(const VocabularyArgs& args, int64_t row)
-        : log_softmax(args, row),
-          ref_max(splat<V>(args.saved[row].own[0])),
-          mean(splat<V>(args.saved[row].own[1])),
-          factor(splat<V>(args.factor(0, row))) {}
+    RLHF_INLINE Gradient(const VocabularyArgs& args, int64_t row, const Upstream& upstream)
+        : scale(splat<V>(args.scale)), factor(splat<V>(upstream.of_kl)) {
+      const Saved& saved = args.saved_of<ExactKl>(row);
+      log_softmax = {splat<V>(saved.log_softmax.max), splat<V>(saved.log_softmax.log_sum)};
+      ref_max = splat<V>(saved.ref_max);
+      mean = splat<V>(saved.mean);
+    }
 
     RLHF_INLINE V operator()(const V (&x)[2]) const {
-      const V p = exp_floored(log_softmax(x[0]));
+      const V p = exp_floored(floored(log_softmax(x[0], scale)));
       const V max[] = {log_softmax.max, ref_max};
-      return p == V{} ? V{} : factor * p * (log_ratio(x, max, log_softmax.scale) - mean);
+      return p == V{} ? V{} : factor * p * (log_ratio(x, max, scale) - mean);
     }
   };
+
+  // A row names no ids.
+  template <class Team>
+  static RLHF_INLINE void correct_named(const VocabularyArgs&, int64_t, Span, const Team&) {}
 };
 
 }  // namespace rlhf

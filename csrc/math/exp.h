@@ -76,10 +76,22 @@ RLHF_INLINE Exponential<V> exponential(V x) {
   return {with_rest(power + power * r), with_rest(minus_one), with_rest(minus_one - half * linear)};
 }
 
-// Raises x to a finite number whose exp_floored is exactly 0, so that x e^x is 0 at -infinity.
+// tanh |x| = -m / (2 + m) with m = e^(-2 |x|) - 1, which is accurate at both ends.
+template <class V>
+RLHF_INLINE V hyperbolic_tangent(V x) {
+  const Mask<V> negative = x < V{};
+  const V m = exponential(splat<V>(2) * (negative ? x : -x)).minus_one;
+  return (negative ? m : -m) / (splat<V>(2) + m);
+}
+
+// A finite number whose exp_floored is exactly 0.
+template <class V>
+constexpr double kFloor = kIsDouble<V> ? -709.1 : -88;
+
+// Raises x to kFloor, so that x e^x is 0 at -infinity.
 template <class V>
 RLHF_INLINE V floored(V x) {
-  return at_least(x, opaque(splat<V>(kIsDouble<V> ? -709.1 : -88)));
+  return at_least(x, opaque(splat<V>(kFloor<V>)));
 }
 
 #ifdef __CUDA_ARCH__
@@ -116,6 +128,19 @@ RLHF_INLINE V exp_scaled(V x, V scale) {
   {
     return exp_floored(floored(x * scale));
   }
+}
+
+template <class V>
+struct Decayed {
+  V x;      // Floored, so that its product with `power` is 0 at -infinity.
+  V power;  // e^(x * scale)
+};
+
+// For any x of at most 0. Flooring before scaling leaves a GPU one multiplication.
+template <class V>
+RLHF_INLINE Decayed<V> decayed(V x, V scale) {
+  x = at_least(x, splat<V>(kFloor<V>) / scale);
+  return {x, kOnDevice && !kIsDouble<V> ? exp_scaled(x, scale) : exp_floored(x * scale)};
 }
 
 }  // namespace rlhf

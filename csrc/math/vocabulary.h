@@ -25,63 +25,122 @@ struct Logits {
   }
 };
 
-// What backward needs of a row's forward pass.
-struct SavedRow {
-  double max;
-  double log_sum;
-  double own[2];  // The formula's.
+// The ids that each row names: first its tokens, and then its support, in ascending order.
+struct Ids {
+  static constexpr int64_t kPadding = -1;
+
+  Operand tokens, support;
+  int64_t token_count = 0;
+  int64_t count = 0;
+  bool has_support = false;
+  bool pads_tokens = false;  // Otherwise a token of -1 is a bad one.
+
+  RLHF_INLINE int64_t at(int64_t row, int64_t i) const {
+    return i < token_count ? tokens.integer(row * token_count + i)
+                           : support.integer(row * (count - token_count) + i - token_count);
+  }
+
+  RLHF_INLINE bool is_padding(int64_t row, int64_t i) const {
+    return (pads_tokens || i >= token_count) && at(row, i) == kPadding;
+  }
+
+  RLHF_INLINE bool is_repeat(int64_t row, int64_t i) const {
+    const int64_t id = at(row, i);
+    bool repeat = i > token_count && at(row, i - 1) == id;
+    RLHF_ROLLED
+    for (int64_t k = 0; k < lesser(i, token_count); ++k) repeat |= at(row, k) == id;
+    return repeat;
+  }
 };
 
-struct VocabularyArgs {
-  static constexpr int64_t kNoToken = -1;
+// A soft cap, applied as logits are read: formulas see tanh(steepness * logit).
+template <class V>
+RLHF_INLINE V capped(V logit, V steepness) {
+  return logit == splat<V>(-INFINITY) ? logit : hyperbolic_tangent(logit * steepness);
+}
 
+// The derivative of tanh, from its value.
+template <class V>
+RLHF_INLINE V cap_slope(V y) {
+  return at_least(splat<V>(1) - y * y, opaque(V{}));
+}
+
+struct VocabularyArgs {
   Dtype compute;
   Rows rows;         // A row is one position's logits.
   Logits logits[2];  // The second is the reference of exact_kl.
-  Operand tokens, mask;
-  double scale;  // 1 / temperature
-  SavedRow* saved;
+  Operand mask;
+  double steepness;  // Of the soft cap, or 0.
+  double scale;      // The distribution is softmax(scale * capped logits).
+  void* saved;       // The formula's Saved, for each row.
 
   Output results[2];    // Forward only: log-probs and entropy, or the KL.
   Operand upstream[2];  // Backward only, and optional: the gradient of each result.
   Output gradient;      // Backward only. It may be the logits' own memory.
 
-  RLHF_INLINE bool kept(int64_t row) const { return !mask || mask.flag(row); }
+  // The rest is for token_logprobs, whose logits may be one slice of the vocabulary.
+  static constexpr int64_t kNamedOnly = -1;
+  Ids ids;
+  int64_t first_id;        // That of column 0; or kNamedOnly, if column i is the row's i-th id.
+  bool reads_rows = true;  // In forward. With a support and no entropy, the ids' logits suffice.
+  Output picked;           // [rows, ids.count]: each id's capped logit, or NaN if no slice had it.
+  const void* earlier;     // [earlier_count, rows]: `saved` of other slices, to merge with this.
+  int64_t earlier_count;
+  Operand earlier_picked;
 
-  // kNoToken if there are none, or if the id is out of range.
-  RLHF_INLINE int64_t token(int64_t row) const {
-    const int64_t id = tokens ? tokens.integer(row) : kNoToken;
-    return id >= 0 && id < rows.length ? id : kNoToken;
-  }
+  RLHF_INLINE bool is_kl() const { return static_cast<bool>(logits[1].first); }
+  RLHF_INLINE bool kept(int64_t row) const { return !mask || mask.flag(row); }
 
   // `span` of a row's tokens, as its own columns.
   RLHF_INLINE Span columns(int64_t row, Span span) const {
     return {span.begin - row * rows.length, span.end - row * rows.length};
   }
 
-  RLHF_INLINE double factor(int result, int64_t row) const {
-    return upstream[result] ? upstream[result].real(row) * scale : 0;
+  // The column of a row's i-th id. It may lie outside the row.
+  RLHF_INLINE int64_t column_of(int64_t row, int64_t i) const {
+    const int64_t id = ids.at(row, i);
+    return id < 0 ? -1 : first_id == kNamedOnly ? i : id - first_id;
   }
 
-  RLHF_INLINE void finish_masked(int64_t row) const {
-    saved[row] = {};
-    results[0].set(row, 0);
-    if (results[1]) results[1].set(row, 0);
+  // An upstream gradient, times the constant factors of the way back to a logit.
+  RLHF_INLINE double factor(int result, int64_t i) const {
+    const double chain = steepness != 0 ? scale * steepness : scale;
+    return upstream[result] ? upstream[result].real(i) * chain : 0;
+  }
+
+  template <class F>
+  RLHF_INLINE typename F::Saved& saved_of(int64_t row) const {
+    return static_cast<typename F::Saved*>(saved)[row];
   }
 };
 
-// The sums of some of a row.
+// The threads that finish a row together, where one does it alone. A CUDA Group is the other kind.
+struct Solo {
+  static constexpr int lane = 0;
+  static constexpr int size = 1;
+
+  template <class State>
+  RLHF_INLINE State reduce(const State& state) const {
+    return state;
+  }
+};
+
+template <class T>
+constexpr double kLowest = sizeof(T) == 8 ? -DBL_MAX : -FLT_MAX;
+
+// The sums of some of a row. If F::kHoldsLargest, the largest logit itself is not in them.
 template <class F, class V>
 struct Partial {
   V max[F::kInputs];
   V sums[F::kSums];
 
-  // The maximum is finite, so that a stretch of -infinity is not -infinity minus itself.
+  // Unless it stands for a logit, the maximum is finite, so that a stretch of -infinity is not
+  // -infinity minus itself.
   template <class T = Lane<V>>
   static RLHF_INLINE Partial empty() {
     Partial partial{};
     RLHF_UNROLL
-    for (V& x : partial.max) x = splat<V>(sizeof(T) == 8 ? -DBL_MAX : -FLT_MAX);
+    for (V& x : partial.max) x = splat<V>(F::kHoldsLargest ? -INFINITY : kLowest<T>);
     return partial;
   }
 
@@ -98,27 +157,40 @@ struct Partial {
   // No x may be above its maximum.
   RLHF_INLINE void add(const V (&x)[F::kInputs], V scale) { F::add(sums, max, x, scale); }
 
+  // Moves `x` into `largest`, a running maximum. What is left in `x` is what the sums must take.
+  static RLHF_INLINE void challenge(V (&largest)[F::kInputs], V (&x)[F::kInputs]) {
+    RLHF_UNROLL
+    for (int k = 0; k < F::kInputs; ++k) {
+      const V winner = at_least(largest[k], x[k]);
+      if constexpr (F::kHoldsLargest) x[k] = at_most(x[k], largest[k]);
+      largest[k] = winner;
+    }
+  }
+
+  // Takes in one more column, of any size.
+  RLHF_INLINE void take(const V (&column)[F::kInputs], V scale) {
+    Partial seen = *this, left;
+    memcpy(left.max, column, sizeof(column));
+    challenge(seen.max, left.max);
+    raise(seen.max, scale);
+    add(left.max, scale);
+  }
+
   RLHF_INLINE void absorb(Partial other, V scale) {
-    raise(other.max, scale);
+    F::kHoldsLargest ? take(other.max, scale) : raise(other.max, scale);
     other.raise(max, scale);
     RLHF_UNROLL
     for (int i = 0; i < F::kSums; ++i) sums[i] += other.sums[i];
   }
 };
 
-// Backward's way from a logit to its log-probability, floored.
+// The way from a capped logit to its log-probability.
 template <class V>
 struct LogSoftmax {
   V max;
-  V scale;
   V log_sum;
 
-  RLHF_INLINE LogSoftmax(const VocabularyArgs& args, int64_t row)
-      : max(splat<V>(args.saved[row].max)),
-        scale(splat<V>(args.scale)),
-        log_sum(splat<V>(args.saved[row].log_sum)) {}
-
-  RLHF_INLINE V operator()(V x) const { return floored((x - max) * scale - log_sum); }
+  RLHF_INLINE V operator()(V x, V scale) const { return (x - max) * scale - log_sum; }
 };
 
 }  // namespace rlhf

@@ -37,7 +37,7 @@ class LanguageModel:
             raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
         self.model, self.config = model.eval(), config
         with without_cudnn_attention():
-            self.head_is_linear, self.width = _probing.head_of(model)
+            self.head_options, self.width = _probing.head_of(model)
             shortcuts = _probing.shortcuts_of(self.run, model.device)
         self.takes_padding, self.has_cache, self.drops_rows = shortcuts
         if not self.takes_padding:
@@ -59,15 +59,16 @@ class LanguageModel:
         """Runs one micro-batch, with gradients if they are on."""
         tokens = torch.cat([episodes.prompt_tokens, episodes.tokens[:, :-1]], -1)
         seen = torch.cat([episodes.prompt_mask, episodes.mask[:, :-1]], -1)
-        last, fused = episodes.tokens.shape[1], self.head_is_linear
+        last, fused = episodes.tokens.shape[1], self.head_options is not None
         targets, temperature = (episodes.tokens, episodes.mask), self.config.temperature
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
             hidden, logits, _ = self.run(tokens, seen, last, skip_head=fused, use_cache=False)
             op: Any
-            if fused:
+            if self.head_options is not None:
                 head = self.model.get_output_embeddings()
                 op = linear_logprobs_and_entropy if with_entropy else linear_logprobs
-                result = op(hidden, head.weight, *targets, bias=head.bias, temperature=temperature)
+                options = {"bias": head.bias, "allow_sync": True, **self.head_options}
+                result = op(hidden, head.weight, *targets, temperature=temperature, **options)
             else:
                 op = token_logprobs_and_entropy if with_entropy else token_logprobs
                 result = op(logits, *targets, temperature=temperature)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlhf_ext._errors import UserValueError
@@ -11,30 +12,48 @@ from rlhf_ext._lm._cache import Cache, keep_rows
 
 # The type of `LanguageModel.run`.
 _Run = Callable[..., tuple[Tensor, Tensor, Cache]]
+# Products that a soft cap leaves as they are, and that it turns into the cap.
+_TINY, _HUGE = 2.0**-30, 2.0**60
 
 
 @torch.no_grad()
-def head_of(model: Any) -> tuple[bool, int]:
-    """Probes the output layer. Returns whether it is purely linear, and its input's width.
+def head_of(model: Any) -> tuple[dict[str, Any] | None, int]:
+    """Probes the output layer. Returns its options for `linear_logprobs`, and its input's width.
 
-    Purely linear means that the logits are the layer's product and nothing more.
+    The options are None unless the logits are the layer's product, at most scaled and soft-capped.
     """
     head, calls = model.get_output_embeddings(), []
-    with head.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
-        logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device)).logits
+
+    def logits_after(hook: Callable[..., Tensor | None]) -> Tensor:
+        with head.register_forward_hook(hook):
+            return model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device)).logits
+
+    logits_after(lambda _, args, output: calls.append((args[0], output.clone())))
     if len(calls) != 1:
         raise UserValueError(
             f"{type(model).__name__} must call its output layer once a forward pass"
         )
-    hidden, output = calls[0]
-    # Both checks are needed. A soft cap leaves small logits as they are, but makes a new tensor;
-    # an in-place scale keeps the tensor, but changes its values.
-    linear = (
-        type(head) is nn.Linear
-        and logits is output
-        and torch.equal(logits, nn.functional.linear(hidden, head.weight, head.bias))
-    )
-    return linear, hidden.shape[-1]
+    (hidden, output), options = calls[0], None
+    if type(head) is nn.Linear and torch.equal(output, F.linear(hidden, head.weight, head.bias)):
+        # What follows the layer shows in the logits that the model makes of products we choose.
+        products = torch.linspace(-60, 60, output.numel(), device=model.device)
+        products[:2] = products.new_tensor([_TINY, _HUGE])[: len(products)]
+        logits = logits_after(lambda *_: products.view_as(output).clone())
+        if logits.shape == output.shape and len(products) > 2:
+            options = _fit_scale_and_cap(products, logits.flatten())
+    return options, hidden.shape[-1]
+
+
+def _fit_scale_and_cap(products: Tensor, logits: Tensor) -> dict[str, Any] | None:
+    """The `scale` and `softcap` that turn `products` into `logits`, if there are such."""
+    scale, largest = logits[0].item() / _TINY, logits[1].item()
+    if not (scale > 0 and largest > 0):
+        return None
+    softcap = largest if largest < scale * _HUGE / 2 else None
+    expected = scale * products
+    expected = expected if softcap is None else softcap * (expected / softcap).tanh()
+    fits = torch.allclose(logits.float(), expected, rtol=1e-5, atol=0)
+    return {"scale": scale, "softcap": softcap} if fits else None
 
 
 @torch.no_grad()

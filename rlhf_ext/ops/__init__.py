@@ -6,13 +6,14 @@ and its autograd. What `__all__` lists here is public, in `rlhf_ext` and in `rlh
 
 from rlhf_ext.ops import _overwriting, _reduction
 from rlhf_ext.ops._advantages import discounted_returns, gae, lambda_returns, rollout_gae
+from rlhf_ext.ops._exact_kl import exact_kl
 from rlhf_ext.ops._kl import masked_kl
 from rlhf_ext.ops._kl_rewards import kl_rewards
 from rlhf_ext.ops._linear import linear_logprobs, linear_logprobs_and_entropy
 from rlhf_ext.ops._ppo_loss import ppo_loss
 from rlhf_ext.ops._reduction import masked_reduce
 from rlhf_ext.ops._value_loss import value_loss
-from rlhf_ext.ops._vocabulary import exact_kl, token_logprobs, token_logprobs_and_entropy
+from rlhf_ext.ops._vocabulary import token_logprobs, token_logprobs_and_entropy
 from rlhf_ext.ops._whiten import whiten
 
 __all__ = [

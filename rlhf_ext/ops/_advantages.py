@@ -50,7 +50,7 @@ def gae(
         `(advantages, returns)`, both like `rewards`.
     """
     options = _check_gae(rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens)
-    run = _backend.ops.gae if serves(rewards) else _plain_gae
+    run = _backend.ops.gae if serves(rewards, False) else _plain_gae
     return run(rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
 
 
@@ -71,7 +71,11 @@ def lambda_returns(
     """
     options = _check_gae(rewards, values, mask, gamma, lam, truncated, bootstrap_values, cu_seqlens)
     arguments = (rewards, values, mask, cu_seqlens, truncated, bootstrap_values, *options)
-    return _backend.ops.lambda_returns(*arguments) if serves(rewards) else _plain_gae(*arguments)[1]
+    return (
+        _backend.ops.lambda_returns(*arguments)
+        if serves(rewards, False)
+        else _plain_gae(*arguments)[1]
+    )
 
 
 def discounted_returns(
@@ -88,7 +92,7 @@ def discounted_returns(
     """
     Batch("rewards", rewards, cu_seqlens).mask(mask)
     gamma = number("gamma", gamma, 0, 1)
-    if serves(rewards):
+    if serves(rewards, False):
         return _backend.ops.discounted_returns(rewards, mask, cu_seqlens, gamma)
     no_critic = torch.zeros_like(rewards)
     return _plain_gae(rewards, no_critic, mask, cu_seqlens, None, None, gamma, None, 1.0)[1]
@@ -148,7 +152,7 @@ def rollout_gae(
                 "final observation"
             )
     gamma, lam = number("gamma", gamma, 0, 1), number("lam", lam, 0, 1)
-    run = _backend.ops.rollout_gae if serves(rewards) else _plain_rollout_gae
+    run = _backend.ops.rollout_gae if serves(rewards, False) else _plain_rollout_gae
     return run(rewards, values, next_values, terminated, truncated, dim, gamma, lam)
 
 

@@ -47,7 +47,7 @@ def kl_rewards(
         batch.per_row("truncated", truncated, FLAG)
     index, beta = option("estimator", estimator, ESTIMATORS), batch.coefficient("beta", beta)
     arguments = (scores, logprobs, ref_logprobs, mask, cu_seqlens, truncated, index)
-    if serves(logprobs):
+    if serves(logprobs, False):
         return _backend.ops.kl_rewards(*arguments, *_backend.coefficient(beta, logprobs))
     return _plain_kl_rewards(*arguments, beta)
 

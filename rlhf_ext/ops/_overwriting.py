@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import _backend
-from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._autograd import save
-from rlhf_ext.ops._vocabulary import check_token_logprobs, token_logprobs
+from rlhf_ext.ops._targets import Targets, check_positions, check_targets
+from rlhf_ext.ops._vocabulary import run_kernel, token_logprobs
 
 
 def overwriting_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -16,28 +16,26 @@ def overwriting_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor
     writable = logits.is_contiguous() and logits.data_ptr() % 16 == 0 and not logits.is_leaf
     if not (writable and torch.is_grad_enabled()):
         return token_logprobs(logits, tokens, mask)
-    check_token_logprobs(logits, tokens, mask, 1.0)
-    try:
-        return _Overwriting.apply(logits, tokens, mask)
-    except ValueError as error:  # A token outside the vocabulary.
-        raise ArgumentValueError(*error.args) from None
+    targets = check_targets(check_positions("logits", logits, mask), tokens, None, mask, (1.0, 0.0))
+    return _Overwriting.apply(logits, targets)
 
 
 class _Overwriting(torch.autograd.Function):
     """`token_logprobs` with the backward kernel that works in place."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
-        logprobs, _, saved = _backend.ops.token_logprobs(logits, tokens, mask, 1.0)
-        save(ctx, (logits, tokens, mask, saved))
+    def forward(ctx: Any, logits: Tensor, targets: Targets) -> Tensor:
+        logprobs, _, *saved = run_kernel(logits, targets, None, False, None, None)
+        save(ctx, (logits, targets.tokens, targets.mask, *saved))
         return logprobs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True needs inplace_backward=False")
-        logits, tokens, mask, saved = ctx.saved_tensors
-        _backend.ops.token_logprobs_backward_(logits, tokens, mask, 1.0, saved, upstream, None)
+        logits, tokens, mask, *saved = ctx.saved_tensors
+        targets = Targets(tokens, None, mask, 1.0, 0.0)
+        _backend.ops.token_logprobs_backward_(logits, *targets, None, *saved, upstream, None)
         # Whatever else has saved the logits now raises, instead of using their gradient.
         torch.autograd.graph.increment_version(logits)
-        return logits.detach(), None, None
+        return logits.detach(), None

@@ -3,11 +3,14 @@
 import math
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf_ext._arguments import result_dtype
-from rlhf_ext.ops._rows import nan_unless, widest
+from rlhf_ext.ops._rows import widest
+from rlhf_ext.ops._shards import Shard, check_sharded_ids, owns, shared, summed
+from rlhf_ext.ops._targets import PADDING, Targets, named_ids
 
 
 def _select(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -18,10 +21,18 @@ def _select(x: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(keep if x.dim() == keep.dim() else keep.unsqueeze(-1), x, 0)
 
 
-def _log_softmax(logits: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
+def _capped(logits: Tensor, mask: Tensor | None, steepness: float) -> Tensor:
     x = _select(logits.to(widest(logits, result_dtype(logits))), mask).contiguous()
-    x = torch.where(x == -math.inf, x.detach(), x)
-    return ((x - x.detach().amax(-1, keepdim=True)) / temperature).log_softmax(-1)
+    return torch.where(x == -math.inf, -math.inf, (x * steepness).tanh() if steepness else x)
+
+
+def _log_softmax(x: Tensor, scale: float, shard: Shard | None = None) -> Tensor:
+    largest = x.detach().amax(-1, keepdim=True)
+    if shard is None:
+        return ((x - largest) * scale).log_softmax(-1)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, shard.group)
+    z = (x - largest) * scale
+    return z - shared(summed(z.exp().sum(-1, keepdim=True), shard).log(), shard)
 
 
 def _expectation(log_p: Tensor, terms: Tensor) -> Tensor:
@@ -30,52 +41,73 @@ def _expectation(log_p: Tensor, terms: Tensor) -> Tensor:
     return (p * torch.where(p == 0, 0, terms)).sum(-1)
 
 
+def _pick(x: Tensor, ids: Tensor, shard: Shard | None) -> Tensor:
+    """Each id's entry of `x`, from whichever rank has it. An id that none has gives 0."""
+    own = shard or Shard(None, 0, x.shape[-1])
+    found = x.gather(-1, (ids - own.start).clamp(0, own.size - 1))
+    return summed(found.where(owns(own, ids), 0), shard)
+
+
+def _over_support(x: Tensor, ids: Tensor, count: int, scale: float, shard: Shard | None) -> Tensor:
+    """The log-probs of the first `count` ids, normalised over all the distinct ones."""
+    ordered = ids.sort().values.contiguous()
+    distinct = ordered != F.pad(ordered, (1, 0), value=PADDING)[..., :-1]
+    nothing = ~distinct.any(-1, keepdim=True)  # Such a row is zeroed, and must not be NaN.
+    log_p = _log_softmax(_pick(x, ordered, shard).where(distinct | nothing, -math.inf), scale)
+    return log_p.gather(-1, torch.searchsorted(ordered, ids[..., :count].contiguous()))
+
+
 def plain_token_logprobs(
-    logits: Tensor, tokens: Tensor, mask: Tensor | None, temperature: float, entropy: bool
+    logits: Tensor, targets: Targets, shard: Shard | None, with_entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """Log-probs and entropy in plain PyTorch. Without `entropy`, returns the log-probs twice."""
-    size, dtype = logits.shape[-1], result_dtype(logits)
-    ids = _select(tokens.long(), mask)
-    valid = (ids >= 0) & (ids < size)
+    """Log-probs and entropy in plain PyTorch. Without entropy, returns the log-probs twice."""
+    tokens, support, mask, scale, steepness = targets
+    rank, dtype = logits.dim(), result_dtype(logits)
+    validity = check_sharded_ids(targets, rank, shard, logits.shape[-1])
+    ids, x = named_ids(targets, rank), _capped(logits, mask, steepness)
+    several = tokens.dim() == rank
+    count = tokens.shape[-1] if several else 1
 
-    def complaint() -> str:
-        bad = ids[~valid][0].item()
-        advice = "; pass mask=tokens != -100" if bad == -100 else ""
-        return f"tokens must be in [0, {size}) where unmasked, got {bad}{advice}"
+    if support is None or with_entropy:
+        log_p = _log_softmax(x, scale, shard)
+    if support is None or count == 0:
+        found = _pick(log_p if support is None else x, ids[..., :count], shard)
+    else:
+        found = _over_support(x, ids, count, scale, shard)
+    found = found * validity.unsqueeze(-1)
+    found = found.where(ids[..., :count] != PADDING, 0) if several else found.squeeze(-1)
+    logprobs = _select(found, mask).to(dtype).contiguous()
+    if not with_entropy:
+        return logprobs, logprobs
+    entropy = summed(_expectation(log_p, -log_p), shard) * validity
+    return logprobs, _select(entropy, mask).to(dtype).contiguous()
 
-    validity = nan_unless(valid, complaint)
-    log_p = _log_softmax(logits, mask, temperature)
 
-    def finish(x: Tensor) -> Tensor:
-        return _select(x * validity, mask).to(dtype).contiguous()
-
-    logprobs = finish(log_p.gather(-1, ids.clamp(0, size - 1).unsqueeze(-1)).squeeze(-1))
-    return logprobs, finish(_expectation(log_p, -log_p)) if entropy else logprobs
-
-
-def plain_linear_logprobs(
+def plain_logits(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    tokens: Tensor,
     mask: Tensor | None,
-    temperature: float,
-    product: torch.dtype,
-    entropy: bool,
-) -> tuple[Tensor, Tensor]:
-    dtype = result_dtype(hidden, weight, bias)
-    hidden = _select(hidden, mask).to(product).contiguous()
-    logits = F.linear(hidden, weight.to(product), None if bias is None else bias.to(product))
-    first, second = plain_token_logprobs(logits, tokens, mask, temperature, entropy)
-    return first.to(dtype), second.to(dtype)
+    shard: Shard | None,
+    dtypes: tuple[torch.dtype, torch.dtype],
+) -> Tensor:
+    """The output layer. `dtypes` are that of the product's operands and that of the logits."""
+    product, wide = dtypes
+    hidden = _select(shared(hidden, shard), mask).to(product).to(wide).contiguous()
+    weight = weight.to(product).to(wide)
+    bias = None if bias is None else bias.to(product).to(wide)
+    if product == wide:
+        return F.linear(hidden, weight, bias)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden, weight, bias)
 
 
 def kl_per_position(
-    logits: Tensor, ref_logits: Tensor, mask: Tensor | None, temperature: float
+    logits: Tensor, ref_logits: Tensor, mask: Tensor | None, scale: float, steepness: float
 ) -> Tensor:
     """The exact KL at each position, in plain PyTorch."""
-    log_p = _log_softmax(logits, mask, temperature)
-    log_q = _log_softmax(ref_logits.detach(), mask, temperature)
+    log_p = _log_softmax(_capped(logits, mask, steepness), scale)
+    log_q = _log_softmax(_capped(ref_logits.detach(), mask, steepness), scale)
     # This adds sum(q) - sum(p), which is 0 in theory, to cancel the rounding error of the rest.
     kl = _expectation(log_p, log_p - log_q - 1) + log_q.exp().sum(-1)
     # Rounding may dip below 0. Only the value is clamped, so that the derivatives are unchanged.

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf_ext import _backend
 from rlhf_ext._errors import ArgumentValueError
 
 
@@ -20,7 +21,7 @@ def nan_unless(ok: Tensor, complaint: Callable[[], str]) -> Tensor:
 
     On CPU, unless compiling, it raises `complaint()` instead, as reading `ok` costs no wait there.
     """
-    if ok.is_cpu and not torch.compiler.is_compiling() and not ok.all():
+    if _backend.on_host(ok) and _backend.has_values(ok) and not ok.all():
         raise ArgumentValueError(complaint())
     return torch.where(ok, 1.0, math.nan).float()
 

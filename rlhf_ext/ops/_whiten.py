@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf_ext import _backend
-from rlhf_ext._arguments import LARGEST, Batch, number, result_dtype
+from rlhf_ext._arguments import LARGEST, Batch, check_group, number, result_dtype, switch
 from rlhf_ext._backend import serves
-from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._rows import Rows, widest
 
 
@@ -38,23 +38,17 @@ def whiten(
     """
     batch = Batch("x", x)
     batch.mask(mask)
-    if not isinstance(keep_mean, bool):
-        raise ArgumentTypeError(f"keep_mean must be a bool, got {type(keep_mean).__name__}")
     if process_group is not None:
         if dim is not None:
             raise ArgumentValueError(f"process_group needs dim=None, got dim={dim}")
-        if not isinstance(process_group, dist.ProcessGroup):
-            raise ArgumentTypeError(
-                "process_group must be a torch.distributed.ProcessGroup that this rank belongs "
-                f"to, got {type(process_group).__name__}"
-            )
+        check_group(process_group)
     options = (
         None if dim is None else batch.axis(dim),
-        keep_mean,
+        switch("keep_mean", keep_mean),
         number("correction", correction, 0, LARGEST),
         number("eps", eps, 0, LARGEST),
     )
-    if not serves(x):
+    if not serves(x, False):
         return _plain_whiten(x, mask, process_group, *options)
     moments = None
     if process_group is not None:

@@ -25,7 +25,7 @@ def _without_kernels(op: FunctionType) -> FunctionType:
     which `serves` says no. Those form a module, as torch.compile looks globals up by its name.
     """
     scope = ModuleType(f"{__name__}._{op.__name__}")
-    vars(scope).update(op.__globals__, __name__=scope.__name__, serves=lambda _: False)
+    vars(scope).update(op.__globals__, __name__=scope.__name__, serves=lambda *_: False)
     sys.modules[scope.__name__] = scope
     # The copy needs a code object of its own, or the two would share torch.compile's cache.
     copy = FunctionType(op.__code__.replace(), vars(scope), None, op.__defaults__)

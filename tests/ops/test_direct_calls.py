@@ -21,10 +21,14 @@ def spoiled(value):
     return [-100, 100] if type(value) is int else []
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in FROM_HIDDEN])
+@pytest.mark.parametrize("name", [name for name in OPS if name != FROM_HIDDEN[1]])
 def test_a_spoiled_argument_is_refused(kernels, name):
     given = arguments(name)
+    if name in FROM_HIDDEN:
+        given["support"] = torch.randint(5, (3, 9, 2))
     calls = recorded_calls(lambda: results(getattr(kernels, name), name, given))
+    # Any start of a slice is valid, so the ops that the layer shares are left to their own turn.
+    calls = [call for call in calls if name not in FROM_HIDDEN or "row_" in call[0].name()]
     assert calls
     for op, good in calls:
         for i, value in enumerate(good):

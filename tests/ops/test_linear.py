@@ -3,25 +3,36 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import rlhf_ext
 from rlhf_ext._bench.memory import peak_memory
-from rlhf_ext.ops import _chunks
-from tests.batches import NAN, Batch, assert_within, tolerance
-from tests.calls import arguments, assert_same_bits, results
+from rlhf_ext.ops import _products, _tiles
+from tests.batches import NAN, Batch, assert_within, draw_options, draw_upstream, tolerance
+from tests.calls import arguments, assert_same_bits, results, tensors
 
 VOCABULARY, WIDTH = 37, 4
 
 
+def shrink(monkeypatch, rows, columns=VOCABULARY):
+    """Makes a chunk `rows` positions, and a full chunk's float32 tile about `columns` ids."""
+    monkeypatch.setattr(_tiles, "CHUNK_ROWS", rows)
+    monkeypatch.setattr(_tiles, "HELD_BYTES", rows * VOCABULARY * 4)
+    if columns < VOCABULARY:
+        monkeypatch.setattr(_tiles, "MULTIPLE", 8)
+        for kind in _tiles.TILE_BYTES:
+            monkeypatch.setitem(_tiles.TILE_BYTES, kind, min(rows, 27) * columns * 4)
+
+
 @pytest.fixture
 def rows_per_chunk(monkeypatch):
-    return lambda rows: monkeypatch.setattr(_chunks, "CHUNK_BYTES", rows * VOCABULARY * 4)
+    return lambda *sizes: shrink(monkeypatch, *sizes)
 
 
 @pytest.fixture(params=["dropped", "zeroed"])
 def _masked_positions(request, monkeypatch):
     if request.param == "dropped":
-        monkeypatch.setattr(_chunks, "DROP_ABOVE", 0)
+        monkeypatch.setattr(_tiles, "DROP_ABOVE", 0)
 
 
 def exact_sums(*shape):
@@ -31,35 +42,37 @@ def exact_sums(*shape):
 
 # Kept for backward; recomputed in one chunk; several chunks and a ragged last one.
 @pytest.mark.parametrize("rows", [100, 40, 4])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(24))
 @pytest.mark.usefixtures("_masked_positions")
 def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
-    rows_per_chunk(rows)
     batch = Batch((3, 9), seed)
+    rows_per_chunk(rows, batch.choose(VOCABULARY, 8, 16))
     hidden = torch.where(batch.keep.unsqueeze(-1), exact_sums(3, 9, WIDTH), NAN)
     hidden = batch.real(hidden)
     if batch.choose(True, False):
         hidden = torch.cat([hidden, hidden], 1)[:, :9]
     inputs = [hidden, batch.real(exact_sums(VOCABULARY, WIDTH))]
     inputs += [batch.real(exact_sums(VOCABULARY))] * batch.choose(1, 0)
-    tokens = torch.randint(VOCABULARY, batch.shape).masked_fill(~batch.keep, -100)
-    upstream = [batch.tokens().double() for _ in range(2)]
+    tokens, options = draw_options(batch, VOCABULARY)
+    own = {"float32_logits": batch.choose(False, True), "allow_sync": batch.choose(False, True)}
+    # The results made, those that get a gradient, and the inputs that want one.
+    made, used = batch.choose((2, 2), (2, 1), (1, 1), (1, 1))
+    trained = batch.choose(3, 1)
+    upstream = draw_upstream(batch, tokens)[:used]
 
-    def outcome(function, leaves):
-        found = function(*(x.requires_grad_() for x in leaves))
-        factors = [g.to(y.dtype) for g, y in zip(upstream, found, strict=True)]
-        return [*found, *torch.autograd.grad(found, leaves, factors)]
+    def outcome(function, given):
+        leaves = [x.requires_grad_() for x in given[:trained]]
+        found = function(*given)
+        factors = [g.to(y.dtype) for g, y in zip(upstream, found, strict=False)]
+        return [found[0], found[made - 1], *torch.autograd.grad(found[:used], leaves, factors)]
 
     def fused(hidden, weight, bias=None):
-        return ops.linear_logprobs_and_entropy(
-            hidden, weight, tokens, batch.mask, bias=bias, temperature=0.7
-        )
+        op = ops.linear_logprobs_and_entropy if made == 2 else ops.linear_logprobs
+        return tensors(op(hidden, weight, tokens, batch.mask, bias=bias, **options, **own))
 
     def unfused(hidden, weight, bias=None):
         logits = F.linear(torch.where(batch.keep.unsqueeze(-1), hidden, 0), weight, bias)
-        return rlhf_ext.reference.token_logprobs_and_entropy(
-            logits, tokens, batch.keep, temperature=0.7
-        )
+        return rlhf_ext.reference.token_logprobs_and_entropy(logits, tokens, batch.keep, **options)
 
     found = outcome(fused, inputs)
     expected = outcome(unfused, [x.detach().double() for x in inputs])
@@ -67,8 +80,9 @@ def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
     error = tolerance(torch.promote_types(hidden.dtype, torch.float32))
     for result, wanted in zip(found[:2], expected, strict=False):
         assert result.dtype == (torch.float64 if wide else torch.float32)
-        assert_within(result, wanted.detach(), error * (wanted.detach().abs() + 0.1) * batch.keep)
-    for gradient, wanted, x in zip(found[2:], expected[2:], inputs, strict=True):
+        keep = batch.keep if result.dim() == 2 else batch.keep.unsqueeze(-1)
+        assert_within(result, wanted.detach(), error * (wanted.detach().abs() + 0.1) * keep)
+    for gradient, wanted, x in zip(found[2:], expected[2:], inputs[:trained], strict=True):
         assert gradient.dtype == x.dtype
         rounding = 2 * max(torch.finfo(t.dtype).eps for t in (x, hidden))
         assert_within(gradient, wanted, (error + rounding) * wanted.abs().max())
@@ -102,9 +116,14 @@ def test_autocast_chooses_the_products_dtype(ops, rows_per_chunk, rows):
 
 @pytest.mark.parametrize("rows", [100, 20, 4])
 @pytest.mark.parametrize("with_bias", [False, True])
-def test_padding_an_odd_vocabulary_changes_nothing(
+def test_splitting_an_odd_vocabulary_changes_nothing(
     kernels, rows_per_chunk, monkeypatch, rows, with_bias
 ):
+    def widening(out, a, b, add):  # As cuBLAS's product is; the CPU's rounds each tile's part.
+        _products.multiply(out, a.to(out.dtype), b.to(out.dtype), add)
+
+    if kernels.name == "emulated":
+        monkeypatch.setattr(_tiles, "multiply", widening)
     rows_per_chunk(rows)
     given = arguments("linear_logprobs", dtype=torch.bfloat16, vocabulary=VOCABULARY)
     given |= {key: exact_sums(*given[key].shape).bfloat16() for key in ("hidden", "weight", "bias")}
@@ -117,16 +136,16 @@ def test_padding_an_odd_vocabulary_changes_nothing(
         return results(function, name, given)
 
     expected = run()
-    monkeypatch.setattr(_chunks, "ALIGN_FROM", 0)
+    monkeypatch.setattr(_tiles, "ALIGN_FROM", 0)
     torch.testing.assert_close(run(), expected)
     if not kernels.raises:
-        given["tokens"][0, 0], given["mask"][0, 0] = VOCABULARY, True  # Not a token of the padding.
+        given["tokens"][0, 0], given["mask"][0, 0] = VOCABULARY, True
         assert run()[0].isnan().nonzero().tolist() == [[0, 0]]
 
 
 def test_the_weights_gradient_adds_up_in_float32(kernels, monkeypatch):
     """600 chunks each add 1/2; a bfloat16 total would stop growing at 128."""
-    monkeypatch.setattr(_chunks, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(_tiles, "CHUNK_ROWS", 1)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     bias = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
     hidden, tokens = torch.ones(600, 1, dtype=torch.bfloat16), torch.zeros(600, dtype=torch.long)
@@ -134,23 +153,94 @@ def test_the_weights_gradient_adds_up_in_float32(kernels, monkeypatch):
     assert weight.grad.flatten().tolist() == bias.grad.tolist() == [300, -300]
 
 
-@pytest.mark.parametrize(("rows", "products"), [(4, [4, 4, 2] * 2), (12, [10] * 2), (20, [10])])
-def test_on_cpu_only_unmasked_logits_are_made_and_no_more_than_a_chunk(
-    rows_per_chunk, monkeypatch, rows, products
+@pytest.mark.parametrize(
+    ("rows", "trained", "products"),
+    [(4, 3, 10 + 3 * 5), (12, 3, 10 + 3 * 5), (20, 3, 10 + 2 * 5), (4, 1, 2 * 10), (20, 1, 10 + 5)],
+)
+def test_idle_positions_are_left_out_of_the_products(
+    kernels, rows_per_chunk, monkeypatch, rows, trained, products
+):
+    """Of 30 positions 10 are unmasked, and 5 of those have a gradient."""
+    on_host = kernels.raises
+    rows_per_chunk(rows if on_host or rows < 20 else 60, 16)
+    monkeypatch.setattr(_tiles, "DROP_ABOVE", 0)
+    given = arguments("linear_logprobs", (3, 10), device=kernels.device, vocabulary=VOCABULARY)
+    positions = torch.arange(30, device=kernels.device).view(3, 10)
+    given |= {"mask": positions % 3 == 0, "allow_sync": not on_host}
+    leaves = [given[key].requires_grad_() for key in ("hidden", "weight", "bias")[:trained]]
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        torch.autograd.grad(rlhf_ext.linear_logprobs(**given), leaves, positions % 2.0)
+    assert counter.get_total_flops() == products * 2 * VOCABULARY * WIDTH
+
+
+@pytest.mark.parametrize("rows", [100, 4])
+@pytest.mark.parametrize("trained", [1, 3])
+@pytest.mark.parametrize("supported", [False, True])
+@pytest.mark.usefixtures("_masked_positions")
+def test_a_position_with_no_gradient_may_hold_anything(
+    kernels, rows_per_chunk, rows, trained, supported
 ):
     rows_per_chunk(rows)
-    monkeypatch.setattr(_chunks, "DROP_ABOVE", 0)
-    made, logits, linear = [], _chunks._Chunks.logits, F.linear
-    monkeypatch.setattr(F, "linear", lambda x, *rest: made.append(len(x)) or linear(x, *rest))
-    monkeypatch.setattr(
-        _chunks._Chunks,
-        "logits",
-        lambda self, hidden: made.append(len(hidden)) or logits(self, hidden),
-    )
-    given = arguments("linear_logprobs", (3, 10), vocabulary=VOCABULARY)
-    given["mask"] = torch.arange(30).view(3, 10) % 3 == 0
-    results(rlhf_ext.linear_logprobs, "linear_logprobs", given)
-    assert made == products
+    given = arguments("linear_logprobs", vocabulary=VOCABULARY) | {"mask": None}
+    given["support"] = torch.randint(VOCABULARY, (3, 9, 3)) if supported else None
+    upstream = torch.randn(3, 9) * (torch.rand(3, 9) < 0.5)
+
+    def gradients(hidden):
+        own = given | {"hidden": hidden}
+        leaves = [own[key].requires_grad_() for key in ("hidden", "weight", "bias")[:trained]]
+        return torch.autograd.grad(kernels.linear_logprobs(**own), leaves, upstream)
+
+    spoiled = given["hidden"].masked_fill((upstream == 0).unsqueeze(-1), NAN)
+    assert_same_bits(gradients(spoiled), gradients(given["hidden"]))
+
+
+@pytest.mark.parametrize("width", [1, 7, 600, 4100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_support_reads_only_the_rows_that_it_names(kernels, width, dtype):
+    given = arguments("linear_logprobs", (5,), dtype, vocabulary=VOCABULARY)
+    given |= {"hidden": (torch.randn(5, width) / width**0.5).to(dtype), "float32_logits": True}
+    given |= {"weight": torch.randn(VOCABULARY, width).to(dtype), "tokens": torch.arange(5) + 3}
+    given["support"] = torch.tensor([[20, -1, 4, 20]]).expand(5, 4)
+    expected = results(rlhf_ext.reference.linear_logprobs, "linear_logprobs", given)
+    for key in ("weight", "bias"):
+        given[key][:3] = given[key][8:20] = given[key][21:] = NAN
+    found = results(kernels.linear_logprobs, "linear_logprobs", given)
+    for x, y in zip(found, expected, strict=True):
+        assert_within(x, y, max(tolerance(x.dtype), 2 * torch.finfo(x.dtype).eps) * y.abs().max())
+
+
+@pytest.mark.parametrize("rows", [100, 4])
+@pytest.mark.parametrize("supported", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_float32_logits_are_never_rounded(ops, rows_per_chunk, rows, supported, autocast):
+    """Near -100, where GPT-2's lie, bfloat16 has a step of 0.5."""
+    rows_per_chunk(rows, 16)
+    given = arguments("linear_logprobs", dtype=torch.bfloat16, vocabulary=VOCABULARY)
+    given["bias"] -= 100
+    given["support"] = torch.randint(VOCABULARY, (3, 9, 3)) if supported else None
+    wide = given | {key: given[key].float() for key in ("hidden", "weight", "bias")}
+    expected = rlhf_ext.reference.linear_logprobs(**wide)
+    given = wide if autocast else given
+    with torch.autocast(ops.device.type, torch.bfloat16, enabled=autocast):
+        assert_within(ops.linear_logprobs(**given, float32_logits=True), expected, 5e-5)
+        assert (ops.linear_logprobs(**given) - expected).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("bad", [-2, VOCABULARY])
+@pytest.mark.parametrize("name", ["linear_logprobs", "linear_logprobs_and_entropy"])
+@pytest.mark.parametrize("key", ["tokens", "support"])
+def test_a_bad_id_is_noticed_in_any_tile(ops, rows_per_chunk, name, key, bad):
+    rows_per_chunk(4, 8)
+    given = arguments(name, (5,), vocabulary=VOCABULARY) | {"mask": None}
+    given[key] = torch.randint(VOCABULARY, (5, 2))
+    given[key][3, 1] = bad
+    if ops.raises:
+        with pytest.raises(ValueError, match=rf"{key} must be in \[0, 37\) or -1 .* got {bad}$"):
+            getattr(ops, name)(**given)
+    else:
+        for result in tensors(getattr(ops, name)(**given)):
+            assert result.view(5, -1).isnan().all(1).tolist() == [False] * 3 + [True, False]
 
 
 @pytest.mark.parametrize("rows", [100, 4])

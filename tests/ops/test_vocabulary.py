@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import tensor
 
+import rlhf_ext
 from tests import oracle
 from tests.batches import (
     NAN,
@@ -17,6 +18,8 @@ from tests.batches import (
     assert_is,
     assert_within,
     case_id,
+    draw_options,
+    draw_upstream,
     tolerance,
 )
 from tests.calls import VOCABULARY, arguments, tensors, trained
@@ -112,6 +115,92 @@ def test_logprobs_against_the_loop(ops, shape, seed):
     p = (logits.detach().double() / temperature).softmax(-1).nan_to_num(0)
     size = factors[1].abs() * (slopes[1].abs() + p * (1 + entropy.unsqueeze(-1)) / temperature)
     assert_gradient(of_entropy, factors[1] * slopes[1], size, dtype)
+
+
+@pytest.mark.parametrize("seed", range(1, 13))
+@pytest.mark.parametrize("shape", [(2, 9, 3), (2, 4, 33), (3, 2, 513), (1, 1, 16385)], ids=case_id)
+def test_every_option_against_the_loop(ops, shape, seed):
+    batch = Batch(shape[:-1], seed)
+    logits = batch.real(draw_logits(batch, shape[-1]).double() % 16 - 8)
+    logits = logits.masked_fill(logits.isnan() & batch.keep.unsqueeze(-1), -INF).requires_grad_()
+    tokens, options = draw_options(batch, shape[-1], logits != -INF)
+    if shape[-1] > 1000 and tokens.dim() == 3:
+        tokens = tokens[..., :3]  # The loop takes a pass for each.
+    with_entropy = batch.choose(True, False)
+    op = ops.token_logprobs_and_entropy if with_entropy else ops.token_logprobs
+    found = tensors(op(logits, tokens, batch.mask, **options))
+    upstream = [g.to(found[0].dtype) for g in draw_upstream(batch, tokens)]
+    (gradient,) = torch.autograd.grad(found, logits, upstream[: len(found)])
+
+    several = tokens.view(*batch.shape, -1)
+    factors = torch.cat(
+        [upstream[0].view(several.shape), upstream[1][..., None] * with_entropy], -1
+    )
+    support = options.pop("support", None)
+    columns = [kept_rows(batch, x) for x in (logits, several, factors)]
+    columns += [] if support is None else [kept_rows(batch, support)]
+    exact = [oracle.output_layer(*row, **options) for row in zip(*columns, strict=True)]
+    likes = several, upstream[1], logits, logits
+    logprobs, entropy, slopes, size = (
+        spread(batch, [e[i] for e in exact], like) for i, like in enumerate(likes)
+    )
+    error = tolerance(found[0].dtype)
+    assert found[0].shape == tokens.shape
+    assert (found[0] <= 0).all()
+    floor = 1e-15 * (several >= 0) * (ops.name == "reference")
+    assert_within(found[0].view(several.shape), logprobs, error * logprobs.abs() + floor)
+    if with_entropy:
+        assert_within(found[1], entropy, error * (entropy + 0.1) * batch.keep)
+    assert_gradient(gradient, slopes, size + floor.sum(-1, True) * 1e3, found[0].dtype)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 700, 20_000])
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_exact_kl_scales_and_caps_both_sides(ops, vocabulary, softcap):
+    logits, ref = 3 * torch.randn(2, 3, vocabulary)
+    logits[:, 1] = -INF
+    wide = logits.double().requires_grad_()
+    sides = [1.5 * x for x in (wide, ref.double())]
+    if softcap:
+        sides = [(softcap * (x / softcap).tanh()).where(x > -INF, -INF) for x in sides]
+    expected = rlhf_ext.reference.exact_kl(*sides, temperature=0.7)
+    found = ops.exact_kl(logits.requires_grad_(), ref, temperature=0.7, scale=1.5, softcap=softcap)
+    (found + expected).backward()
+    assert_within(found, expected.detach(), 1e-5 * expected.detach())
+    assert_within(logits.grad, wide.grad, 1e-5 * wide.grad.abs().max())
+
+
+def test_a_support_counts_each_id_once_and_adds_the_tokens(ops):
+    logits, support = tensor([1.0, 2, 3, 4, 10]).log(), tensor([2, -1, 0, 2])
+    assert_is(ops.token_logprobs(logits, tensor(2), support=support).exp(), 3 / 4)
+    assert_is(
+        ops.token_logprobs(logits, tensor([3, -1, 0]), support=support).exp(), [0.5, 1, 0.125]
+    )
+    entropy = ops.token_logprobs_and_entropy(logits, tensor(2), support=support)[1]
+    assert_is(entropy, 1.333074)
+
+
+def test_a_soft_cap_comes_after_the_scale_and_before_the_temperature(ops):
+    options = {"scale": 0.5, "softcap": 2.0, "temperature": 4.0}
+    logprobs = ops.token_logprobs(tensor([0, 4, INF, -INF]), tensor([0, 1, 2, 3]), **options)
+    weights = tensor([0, math.tanh(1) / 2, 1 / 2, -INF]).exp()
+    assert_is(logprobs.exp(), (weights / weights.sum()).tolist())
+
+
+@pytest.mark.parametrize("token", range(3))
+@pytest.mark.parametrize("vocabulary", [3, 300, 20_000])
+def test_a_small_entropy_is_the_same_whichever_the_token(ops, token, vocabulary):
+    logits = torch.full((vocabulary,), -INF)
+    ids = torch.randperm(vocabulary)[:3]
+    logits[ids] = tensor([0.0, -17, -50])
+    assert_within(ops.token_logprobs_and_entropy(logits, ids[token])[1], 7.4518876e-7, 5e-12)
+
+
+@pytest.mark.parametrize("value", [0, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("vocabulary", [3, 300, 20_000])
+def test_logits_that_tie_for_the_largest_all_count(ops, value, vocabulary):
+    found = ops.token_logprobs_and_entropy(torch.full((vocabulary,), value * 1.0), tensor(1))
+    assert_within(torch.stack(found), [-math.log(vocabulary), math.log(vocabulary)], 1e-6)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -217,12 +306,16 @@ def test_the_kl_to_itself_is_zero_and_to_the_impossible_infinite(ops):
     assert ops.exact_kl(tensor([0.0, 0]), tensor([0, -INF])) == INF
 
 
-def test_a_near_certain_token_keeps_its_small_logprob_and_gradient(ops):
-    logits = torch.zeros(3000).index_fill(0, tensor(1500), 28).requires_grad_()
-    logprob = ops.token_logprobs(logits, tensor(1500))
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("tokens", [1500, [1500, -1]], ids=str)
+def test_a_near_certain_token_keeps_its_small_logprob_and_gradient(ops, softcap, tokens):
+    top = 28 if softcap is None else softcap * math.atanh(28 / softcap)
+    logits = torch.zeros(3000).index_fill(0, tensor(1500), top).requires_grad_()
+    logprob = ops.token_logprobs(logits, tensor(tokens), softcap=softcap).sum()
     logprob.backward()
     rest = 2999 * math.exp(-28)
-    assert_within(torch.stack([-logprob, logits.grad[1500]]), [rest, rest], 1e-5 * rest)
+    slope = 1 if softcap is None else 1 - (28 / softcap) ** 2
+    assert_within(torch.stack([-logprob, logits.grad[1500] / slope]), [rest, rest], 1e-5 * rest)
 
 
 @pytest.mark.parametrize("vocabulary", [3, 300, 20_000])
@@ -271,8 +364,13 @@ def test_masked_rows_are_not_read_nor_a_slice_copied(kernels):
 
 
 @pytest.mark.parametrize("name", VOCABULARY)
-def test_first_and_second_derivatives(ops, name):
+@pytest.mark.parametrize("with_options", [False, True])
+def test_first_and_second_derivatives(ops, name, with_options):
     given = arguments(name, (2, 2), torch.float64, vocabulary=3)
+    if with_options:
+        given |= {"scale": 0.5, "softcap": 2.0}
+    if with_options and name != "exact_kl":
+        given["tokens"], given["support"] = torch.randint(-1, 3, (2, 2, 2, 2))
     given["mask"] = tensor([[1, 0], [1, 1]])
     leaves = {key: (5 * given[key]).requires_grad_() for key in list(given)[: trained(name)]}
 

@@ -139,22 +139,21 @@ def test_logprobs_are_the_models_own_at_the_temperature(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "linear"),
+    ("family", "options", "head"),
     [
-        ("llama", {}, True),
-        ("phi", {}, True),  # Its head has a bias.
-        ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8}, False),
-        ("granite", {"logits_scaling": 3.0}, False),
-        ("cohere", {"logit_scale": 0.25}, False),
+        ("llama", {}, (1, None)),
+        ("phi", {}, (1, None)),  # Its head has a bias.
+        ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8}, (1, 2)),
+        ("granite", {"logits_scaling": 4.0}, (0.25, None)),
+        ("cohere", {"logit_scale": 0.25}, (0.25, None)),
+        ("cohere", {"logit_scale": -0.25}, None),  # The fused layer has no such option.
     ],
 )
-def test_whatever_the_head_does_the_logprobs_are_the_models_own(
-    monkeypatch, family, options, linear
-):
+def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, family, options, head):
     model = toys.of_family(family, **options).eval()
     script_samples(monkeypatch, [[GOOD, BAD, EOS], [A, EOS, A]])
     trainer = trainer_of(model, temperature=0.7)
-    assert trainer._policy.head_is_linear == linear
+    assert trainer._policy.head_options == (head and {"scale": head[0], "softcap": head[1]})
     rollout = trainer.rollout(["cat", "the bad dog"])
     recomputed = trainer._policy.forward(rollout._sample.episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
