@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 import torch
@@ -43,9 +43,9 @@ def _batched(x: Tensor) -> Tensor:
 
 
 def verl(inputs: Inputs) -> Iterator[Contender]:
-    from omegaconf import DictConfig
     from verl.trainer.ppo import core_algos
     from verl.utils import torch_functional
+    from verl.workers.config import ActorConfig
 
     op = inputs.workload.op
     if op == "gae" and _loops(inputs, inputs.workload.shape[1]):
@@ -54,8 +54,18 @@ def verl(inputs: Inputs) -> Iterator[Contender]:
         call = functools.partial(core_algos.compute_gae_advantage_return, *arguments)
         yield Contender("verl", call, lambda both: (None, both[1] * mask))  # It always whitens.
 
-    clips = {"clip_ratio": 0.2, "clip_ratio_low": None, "clip_ratio_high": None}
-    config = DictConfig({**clips, "clip_ratio_c": 1e9, "global_batch_info": {}})
+    if op == "group_advantages":
+        scores, ids = inputs.args
+        grouped = (scores[:, None], torch.ones_like(scores[:, None]), ids.cpu().numpy())
+        shared = ids.bincount()[ids] > 1  # It leaves the score of a group of one as it is.
+        call = functools.partial(core_algos.compute_grpo_outcome_advantage, *grouped)
+        yield Contender("verl", call, lambda both: (both[0][:, 0] * shared,))
+
+    def policy_loss(name: str, low: float = 0.2, high: float = 0.2) -> Callable[..., object]:
+        clips = {"clip_ratio_low": low, "clip_ratio_high": high, "clip_ratio_c": 1e9}
+        config = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, **clips)
+        function = core_algos.get_policy_loss_fn(name)
+        return lambda new, old, *rest: function(old, new, *rest, config=config)
 
     def logprobs(logits: Tensor, tokens: Tensor, _: Tensor) -> Tensor:
         return torch_functional.logprobs_from_logits(
@@ -63,9 +73,11 @@ def verl(inputs: Inputs) -> Iterator[Contender]:
         ).ravel()
 
     functions = {
-        "ppo_loss": lambda new, old, *rest: core_algos.compute_policy_loss_vanilla(
-            old, new, *rest, config=config
-        ),
+        "ppo_loss": policy_loss("vanilla"),
+        "gspo_loss": policy_loss("gspo", *[inputs.options.get("clip", 0)] * 2),
+        "cispo_loss": policy_loss("cispo", 1, inputs.options.get("max_ratio", 1) - 1),
+        "sapo_loss": policy_loss("sapo"),
+        "dppo_loss": policy_loss("dppo_tv"),
         "value_loss": lambda new, old, returns, mask: core_algos.compute_value_loss(
             new, returns, old, mask, 0.2
         )[0],
@@ -85,6 +97,14 @@ def verl(inputs: Inputs) -> Iterator[Contender]:
 def torchrl(inputs: Inputs) -> Iterator[Contender]:
     from torchrl.objectives.value import functional
 
+    if inputs.workload.op == "vtrace" and _loops(inputs, inputs.workload.shape[0]):
+        given = (x.T.unsqueeze(-1).contiguous() for x in inputs.args)
+        rewards, values, following, log_ratios, terminated, truncated = given
+        policies = inputs.options["gamma"], log_ratios, torch.zeros_like(log_ratios)
+        steps = values, following, rewards, terminated.logical_or(truncated), terminated.bool()
+        call = functools.partial(functional.vtrace_advantage_estimate, *policies, *steps)
+        # Its advantages take the next step's value, which these random `next_values` are not.
+        yield Contender("TorchRL", call, lambda both: (None, both[1][..., 0].T))
     if not (transitions := _transitions(inputs)):
         return
     rewards, values, following, terminated, done = (x.unsqueeze(-1) for x in transitions)

@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER
-from rlhf_ext._bench.workloads import DIFFERENTIABLE, LINEAR, LOSSES, OPS, OVER_LOGITS, Workload
+from rlhf_ext._bench.workloads import (
+    DIFFERENTIABLE,
+    LINEAR,
+    LOSSES,
+    OPS,
+    OVER_BUFFERS,
+    OVER_LOGITS,
+    Workload,
+)
 
 PEERS = "peers"
 FLOAT32 = "rlhf_ext, float32"  # On the same numbers, with a bool mask.
 EVERYONE = (EAGER, CHUNKED, COMPILED, PEERS)
 GPT2, QWEN = 50_257, 151_936
-REWARDS = ("whiten", "kl_rewards")
+REWARDS = ("whiten", "kl_rewards", "importance_weights")
 
 
 class Entry(NamedTuple):
@@ -28,15 +36,20 @@ def on_cpu() -> Iterator[Entry]:
         yield Entry("scans", Workload(op, (64, 1024)))
     for shape in [(2048, 64), (24, 4096)]:
         yield Entry("scans", Workload("rollout_gae", shape))
+    for op in ("vtrace", "reverse_scan"):
+        yield Entry("scans", Workload(op, (2048, 64)))
+    yield Entry("scans", Workload("reverse_scan", (2048, 64), True))
 
     for op in (*LOSSES, *REWARDS):
         for shape in [(64, 1024), (256, 4096)]:
             yield Entry("losses", Workload(op, shape, backward=op in LOSSES))
+    for shape in [(64, 1024), (256, 4096)]:
+        yield Entry("losses", Workload("ppo_loss", shape, True, mask_dtype="float32"))
+    yield Entry("losses", Workload("group_advantages", (512, 8)))
 
     for op in OVER_LOGITS:
         for backward in (False, True):
             yield Entry("vocabulary", Workload(op, (1024, GPT2), backward))
-    yield Entry("vocabulary", Workload("linear_logprobs", (2048, 768, GPT2), True), (EAGER,))
 
     for op in OPS:
         for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
@@ -81,7 +94,9 @@ def on_gpu() -> Iterator[Entry]:
         if op in LINEAR:
             yield Entry("large", Workload(op, (8192, 768, GPT2), True, "bfloat16"), quick)
             continue
-        shape = (4096, GPT2) if op in OVER_LOGITS else large[::-1] if op == "rollout_gae" else large
+        if op == "group_advantages":
+            continue  # No batch has that many scores.
+        shape = (4096, GPT2) if op in OVER_LOGITS else large[::-1] if op in OVER_BUFFERS else large
         for dtype in ("float32", "bfloat16")[: 1 + (op in OVER_LOGITS)]:
             for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
                 yield Entry("large", Workload(op, shape, backward, dtype), quick)

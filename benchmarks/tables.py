@@ -53,7 +53,9 @@ def _shape(sizes: Sequence[int]) -> str:
 def _op(result: Result) -> str:
     notes = ["with backward"] * result["backward"] + ["holes"] * result["holes"]
     notes += [result["dtype"]] * (result["dtype"] != "float32" and result["table"] != "dtypes")
-    notes += ["int64 mask"] * (result["mask_dtype"] == "int64" and result["table"] != "dtypes")
+    notes += [f"{result['mask_dtype']} mask"] * (
+        result["mask_dtype"] != "bool" and result["table"] != "dtypes"
+    )
     notes += [f"lam {result['lam']:g}"] * (result["lam"] != 0.95)
     return ", ".join([f"`{result['op']}`", *notes])
 
@@ -133,6 +135,20 @@ def memory() -> str:
 
     headings = ["op", "shape", "by", "forward, MB", "with backward, MB"]
     return _markdown(headings, map(row, load("memory-cpu")["results"]), 3)
+
+
+def layer() -> str:
+    runs = load("layer-cpu")["results"]
+    rivals = list(runs[0]["contenders"])[1:]
+
+    def row(run: Result) -> list[str]:
+        seconds = {name: statistics.median(x["seconds"]) for name, x in run["contenders"].items()}
+        peak = {name: f"{x['peak_mb']:,}" for name, x in run["contenders"].items()}
+        cells = {k: f"{figure(x / seconds[OURS], 2)} ({peak[k]} MB)" for k, x in seconds.items()}
+        return [run["case"], figure(seconds[OURS]), peak[OURS], *(cells.get(k, "") for k in rivals)]
+
+    table = _markdown(["case", "seconds", "MB", *rivals], map(row, runs), 1)
+    return f"{_described('layer-cpu')}\n\n{table}"
 
 
 def step() -> str:
@@ -234,5 +250,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "losses": lambda: _against_all(results_in("losses")),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
     **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
-    **{f.__name__: f for f in (trl, profile)},
+    **{f.__name__: f for f in (layer, trl, profile)},
 }

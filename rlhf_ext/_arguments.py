@@ -13,16 +13,15 @@ from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COUNTS = (torch.int64, torch.int32)
-_FLAGS = (
-    *(torch.bool, *_COUNTS, *_REALS),
-    *(torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32, torch.uint64),
-)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_FLAGS = (torch.bool, *_COUNTS, *_REALS, *_INTEGERS)
 
 # The dtypes that a kind of tensor may have, and their description for error messages.
 Kind = tuple[tuple[torch.dtype, ...], str]
 REAL: Kind = (_REALS, "float32, bfloat16, float16 or float64")
 FLAG: Kind = (_FLAGS, "a bool, integer or floating-point dtype")
 INDEX: Kind = (_COUNTS, "int32 or int64")
+INTEGER: Kind = ((*_COUNTS, *_INTEGERS), "an integer dtype")
 _SCALAR: Kind = ((*_REALS, *_COUNTS), "int32, int64 or a floating-point dtype")
 
 LARGEST = sys.float_info.max
@@ -44,9 +43,11 @@ class Batch:
 
     __slots__ = ("device", "name", "packed_rows", "shape")
 
-    def __init__(self, name: str, first: Tensor, cu_seqlens: Tensor | None = None) -> None:
+    def __init__(
+        self, name: str, first: Tensor, cu_seqlens: Tensor | None = None, kind: Kind = REAL
+    ) -> None:
         self.name = name
-        self.shape = typed(name, first).shape
+        self.shape = typed(name, first, kind).shape
         self.device = first.device
         self.packed_rows = None
         if not self.shape:
@@ -56,9 +57,10 @@ class Batch:
         shape = self.beside("cu_seqlens", cu_seqlens, INDEX).shape
         if len(shape) != 1 or shape[0] == 0:
             raise ArgumentValueError(f"cu_seqlens must have shape [rows + 1], got {list(shape)}")
-        if len(self.shape) != 1:
+        if len(self.shape) != 1 and (len(self.shape) != 2 or self.shape[0] != 1):
             raise ArgumentValueError(
-                f"with cu_seqlens, {name} must be packed to shape [N], got {list(self.shape)}"
+                f"with cu_seqlens, {name} must be packed to shape [N] or [1, N], "
+                f"got {list(self.shape)}"
             )
         self.packed_rows = shape[0] - 1
 

@@ -66,6 +66,7 @@ def stages(out: Path) -> dict[str, list[Step]]:
         "sanitizers": [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")],
         "benchmarks": timing("benchmarks", 150, "not headline", "speed"),
         "memory": module("memory", 40, "benchmarks.memory", "memory"),
+        "layer": [Step("layer", 60, (PYTHON, "-m", "benchmarks.output_layer"), quiet=False)],
         "train": module("train", 150, "benchmarks.offline", "step"),
     }
 

@@ -118,7 +118,7 @@ class Batch:
     def flags(self, truth):
         dtype = self.choose(*FLAGS)
         # Any bits but a float's sign make a flag true.
-        true = 1 if dtype == torch.bool else 0.5 if dtype.is_floating_point else 64
+        true = 1 if dtype == torch.bool else 2.0 if dtype.is_floating_point else 64
         true *= 2 ** (8 * dtype.itemsize - 8) if not dtype.is_floating_point else 1
         false = -0.0 if dtype.is_floating_point else 0
         return self._lay(torch.full(truth.shape, false, dtype=dtype).masked_fill(truth, true))

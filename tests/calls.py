@@ -1,23 +1,28 @@
 """One ordinary call of every op, for the tests of what all ops must do."""
 
+import math
+
 import pytest
 import torch
 
+POLICY_LOSSES = ["ppo_loss", "gspo_loss", "cispo_loss", "sapo_loss", "dppo_loss"]
 # Each per-token loss, and the tensors that it takes before the mask.
 LOSS_INPUTS = {
     "masked_reduce": ["x"],
     "masked_kl": ["logprobs", "ref_logprobs"],
-    "ppo_loss": ["logprobs", "old_logprobs", "advantages"],
+    **{name: ["logprobs", "old_logprobs", "advantages"] for name in POLICY_LOSSES},
     "value_loss": ["values", "old_values", "returns"],
 }
 LOSSES = sorted(LOSS_INPUTS)
+REQUIRED = {"gspo_loss": {"clip": 0.05}, "cispo_loss": {"max_ratio": 1.25}}
 SCANS = ["discounted_returns", "gae", "lambda_returns"]
-PACKABLE = [*SCANS, "kl_rewards", *LOSSES]
+PACKABLE = [*SCANS, "kl_rewards", "importance_weights", *LOSSES]
 FROM_LOGITS = ["token_logprobs", "token_logprobs_and_entropy"]
 FROM_HIDDEN = ["linear_logprobs", "linear_logprobs_and_entropy"]
 VOCABULARY = [*FROM_LOGITS, *FROM_HIDDEN, "exact_kl"]
-PER_TOKEN = [*PACKABLE, "rollout_gae", "whiten"]
-OPS = [*PER_TOKEN, *VOCABULARY]
+WITH_DIM = ["rollout_gae", "vtrace", "reverse_scan", "whiten"]
+PER_TOKEN = [*PACKABLE, *WITH_DIM]
+OPS = [*PER_TOKEN, "group_advantages", *VOCABULARY]
 
 every_op = pytest.mark.parametrize("name", OPS)
 every_loss = pytest.mark.parametrize("name", LOSSES)
@@ -43,19 +48,29 @@ def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=
             own["bias"] = real((vocabulary,))
         tokens = torch.randint(vocabulary, shape).to(device)
         return {**own, "tokens": tokens, "mask": flag(), "temperature": 0.7}
-    if name == "rollout_gae":
-        reals = {key: real() for key in ("rewards", "values", "next_values")}
-        return {**reals, "terminated": flag(rate=0.1), "truncated": flag(rate=0.1), "dim": 0}
+    if name in ("rollout_gae", "vtrace"):
+        keys = ["rewards", "values", "next_values"] + ["log_ratios"] * (name == "vtrace")
+        flags = {"terminated": flag(rate=0.1), "truncated": flag(rate=0.1)}
+        return {**{key: real() for key in keys}, **flags, "dim": 0}
+    if name == "reverse_scan":
+        return {"terms": real(), "factors": (real() + 0.5) * flag(rate=0.9), "dim": 0}
+    if name == "group_advantages":
+        size = (math.prod(shape),)
+        groups = torch.randint(size[0] // 4 + 1, size).to(device)
+        return {"scores": real(size), "groups": groups, "mask": flag(size)}
     if name in ("gae", "lambda_returns"):
         own = {"rewards": real(), "values": real(), "mask": flag()}
         own |= {"truncated": flag(rows), "bootstrap_values": real(rows)}
     elif name == "kl_rewards":
         own = {"scores": real(rows), "logprobs": real(), "ref_logprobs": real(), "mask": flag()}
         own |= {"beta": 0.1, "truncated": flag(rows, 0.3)}
+    elif name == "importance_weights":
+        own = {"logprobs": real(), "sampler_logprobs": real(), "mask": flag()}
+        own |= {"level": "geometric", "max_ratio": 1.02}
     else:
         keys = {"discounted_returns": ["rewards"], "whiten": ["x"], **LOSS_INPUTS}[name]
-        keys = keys + ["weights"] * (name == "ppo_loss")
-        own = {**{key: real() for key in keys}, "mask": flag()}
+        keys = keys + ["weights"] * (name in POLICY_LOSSES)
+        own = {**{key: real() for key in keys}, "mask": flag(), **REQUIRED.get(name, {})}
     if name in LOSSES:
         own["reduction"] = "seq_mean_token_mean"
     return own if cu_seqlens is None else {**own, "cu_seqlens": cu_seqlens.to(device)}
@@ -72,6 +87,8 @@ def tensors(value):
 
 def trained(name):
     """How many of the first arguments get gradients."""
+    if name == "reverse_scan":
+        return 2
     return 3 if name in FROM_HIDDEN else int(name in LOSSES or name in VOCABULARY)
 
 

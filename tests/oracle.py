@@ -4,6 +4,7 @@ A batch is a list of rows, and a row a list of its unmasked tokens.
 """
 
 import math
+import statistics
 from decimal import Decimal
 
 
@@ -24,6 +25,39 @@ def rollout_gae(rewards, values, next_values, terminated, truncated, gamma, lam)
         if not (terminated[t] or truncated[t] or t == len(rewards) - 1):
             advantages[t] += gamma * lam * advantages[t + 1]
     return advantages
+
+
+def vtrace(steps, max_rho=1, max_c=1, max_advantage_rho=None):
+    """(advantages, z), of tuples (reward, value, next value, log-ratio, both flags, gamma, lam)."""
+    advantages, zs, z = [], [], 0.0
+    for reward, value, next_value, log_ratio, terminated, truncated, gamma, lam in reversed(steps):
+        delta, rho = reward + (0 if terminated else gamma * next_value) - value, math.exp(log_ratio)
+        trace = 0 if terminated or truncated else gamma * lam * z
+        z = min(rho, max_rho) * delta + min(rho, max_c) * trace
+        advantages.append(min(rho, max_advantage_rho or max_rho) * (delta + trace))
+        zs.append(z)
+    return advantages[::-1], zs[::-1]
+
+
+def reverse_scan(terms, factors):
+    zs = [0.0]
+    for term, factor in zip(reversed(terms), reversed(factors), strict=True):
+        zs.append(term + (factor * zs[-1] if factor else 0))
+    return zs[:0:-1]
+
+
+def group_advantages(scores, ids, baseline="mean", scale="group", eps=1e-6):
+    def advantage(i):
+        group = [x for x, other in zip(scores, ids, strict=True) if other == ids[i]]
+        if len(group) == 1:
+            return 0
+        others = math.fsum([*group, -scores[i]]) / (len(group) - 1)
+        centred = scores[i] - (statistics.fmean(group) if baseline == "mean" else others)
+        spread = statistics.stdev(group) if scale == "group" else of_batch
+        return centred / (1 if scale == "none" else spread + eps)
+
+    of_batch = statistics.stdev(scores) if len(scores) > 1 else 0
+    return [advantage(i) for i in range(len(scores))]
 
 
 def whiten(xs, keep_mean=False, correction=1, eps=1e-8):
@@ -49,7 +83,7 @@ def kl(estimator, d):
     return {"k1": (d, 1), "k2": (d * d / 2, d), "abs": (abs(d), (d > 0) - (d < 0))}[estimator]
 
 
-# Each of the next four gives one token's (term, derivative, statistics).
+# Each loss gives one token's (term, derivative, statistics).
 
 
 def masked_reduce(x):
@@ -80,6 +114,48 @@ def ppo_loss(logprob, old, advantage, weight=1, clip=0.2, clip_high=None, dual_c
         "mean_log_ratio": log_ratio,
     }
     return term * weight, 0 if flat else plain * weight, stats
+
+
+def limited(log_ratio):
+    return min(max(log_ratio, -20), 20)
+
+
+def _policy(term, slope, weight, clipped, d):
+    stats = {"approx_kl": exp_excess(limited(d)), "mean_log_ratio": limited(d)}
+    return term * weight, slope * weight, {"clip_fraction": clipped, **stats}
+
+
+def gspo_loss(logprob, old, advantage, weight=1, *, row_mean, **clips):
+    term, slope, stats = ppo_loss(row_mean, 0, advantage, **clips)
+    return _policy(term, slope, weight, stats["clip_fraction"], logprob - old)
+
+
+def cispo_loss(logprob, old, advantage, weight=1, *, max_ratio, min_ratio=0):
+    ratio = math.exp(limited(logprob - old))
+    slope = -advantage * min(max(ratio, min_ratio), max_ratio)
+    clamped = not min_ratio <= ratio <= max_ratio
+    return _policy(slope * logprob, slope, weight, clamped, logprob - old)
+
+
+def sapo_loss(logprob, old, advantage, weight=1, tau_positive=1, tau_negative=1.05):
+    tau, ratio = tau_positive if advantage > 0 else tau_negative, math.exp(limited(logprob - old))
+    odds = math.exp(-tau * (ratio - 1))
+    slope = -advantage * 4 * odds / (1 + odds) ** 2 * ratio * (abs(logprob - old) <= 20)
+    return _policy(-advantage * 4 / tau / (1 + odds), slope, weight, False, logprob - old)
+
+
+def dppo_loss(
+    logprob, old, advantage, weight=1, clip=0.2, clip_high=None, divergence="tv", max_ratio=None
+):
+    p, q = math.exp(logprob), math.exp(old)
+    distance = abs(p - q)
+    if divergence == "kl":
+        distance = q * (old - logprob) + (1 - q) * math.log((1 - q + 1e-8) / (1 - p + 1e-8))
+    high = clip if clip_high is None else clip_high
+    dropped = p > q and distance > high if advantage > 0 else p < q and distance > clip
+    ratio = min(math.exp(limited(logprob - old)), max_ratio or math.inf)
+    slope = 0 if dropped else -advantage * ratio
+    return _policy(slope * logprob, slope, weight, dropped, logprob - old)
 
 
 def value_loss(value, old, target, clip=0.2):

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import rlhf_ext
 from tests.calls import LOSSES, VOCABULARY, arguments, results, tensors
 
-differentiable = pytest.mark.parametrize("name", [*LOSSES, *VOCABULARY])
+differentiable = pytest.mark.parametrize("name", [*LOSSES, *VOCABULARY, "reverse_scan"])
 
 
 def first_argument(name):

@@ -50,7 +50,25 @@ BAD = [
     ("ppo_loss", {"clip_high": math.nan}, ValueError, "clip_high must be at least 0, got nan"),
     ("ppo_loss", {"dual_clip": 1}, ValueError, "dual_clip must be above 1, got 1"),
     ("ppo_loss", {"advantages": torch.ones(1, 9)}, ValueError, r"\[3\] or \[3, 1\], got \[1, 9\]"),
-    ("ppo_loss", {"weights": torch.ones(3, 1)}, ValueError, "weights must have the shape"),
+    ("ppo_loss", {"weights": torch.ones(9)}, ValueError, "weights must have the shape"),
+    ("gspo_loss", {"clip": None}, TypeError, "clip must be a number, got NoneType"),
+    ("cispo_loss", {"min_ratio": 2}, ValueError, "min_ratio must be .* at most max_ratio, 1.25"),
+    ("sapo_loss", {"tau_negative": 0}, ValueError, "tau_negative must be finite and above 0"),
+    ("dppo_loss", {"divergence": "js"}, ValueError, "divergence must be one of 'tv', 'kl'"),
+    ("dppo_loss", {"max_ratio": -1}, ValueError, "max_ratio must be at least 0"),
+    ("importance_weights", {"level": "row"}, ValueError, "level must be one of"),
+    ("importance_weights", {"outside": "mask"}, ValueError, "outside must be one of"),
+    ("group_advantages", {"groups": 4}, ValueError, "divides the number of scores, 27, got 4"),
+    ("group_advantages", {"groups": 0}, ValueError, "divides the number of scores"),
+    ("group_advantages", {"groups": torch.ones(27)}, TypeError, "groups must have an integer"),
+    ("group_advantages", {"scores": IDS}, ValueError, r"scores must have shape \[S\]"),
+    ("group_advantages", {"baseline": "loo"}, ValueError, "baseline must be one of"),
+    ("group_advantages", {"scale": None}, ValueError, "scale must be one of"),
+    ("group_advantages", {"process_group": 0}, TypeError, "process_group must be"),
+    ("vtrace", {"max_rho": 0}, ValueError, "max_rho must be above 0, got 0"),
+    ("vtrace", {"max_c": math.nan}, ValueError, "max_c must be at least 0, got nan"),
+    ("vtrace", {"gamma": ROWS}, ValueError, "gamma must have the shape of rewards"),
+    ("reverse_scan", {"dim": 2}, ValueError, "dim must be in"),
     ("token_logprobs", {"temperature": 0}, ValueError, "temperature must be finite and above 0"),
     ("token_logprobs", {"temperature": 1e-40}, ValueError, r"temperature must be in \[1e-30"),
     ("token_logprobs", {"tokens": torch.ones(3, 9)}, TypeError, "tokens must have int32 or int64"),
@@ -97,7 +115,7 @@ def test_every_tensor_is_checked(module, name):
             (value.to("meta"), ValueError, rf"must be on .*\b{key}\b|{key} must be on"),
             (value[:1], ValueError, r"must have .* got \["),  # It would broadcast.
         ]
-        if value.is_floating_point():
+        if value.is_floating_point() and name != "group_advantages":
             faults.append((value.long(), TypeError, f"{key} must have float32, .* torch.int64"))
         for bad, error, message in faults:
             with pytest.raises(error, match=message):

@@ -33,6 +33,19 @@ PATHS = [
     ("rollout_gae", (8, 5), {"dim": 0}, SHARED, 1),
     ("rollout_gae", (2000, 5), {"dim": 0}, SPLIT, 2),
     ("rollout_gae", (70, 4000), {"dim": 0}, SHARED, 1),
+    *(
+        (name, *rest)
+        for name in ("vtrace", "reverse_scan")
+        for launches in [1 + (name == "reverse_scan")]
+        for rest in [
+            ((3, 700), {"dim": 1}, WHOLE, launches),
+            ((2, 40_000), {"dim": 1}, SPLIT, 2 * launches),
+            ((8, 5), {"dim": 0}, SHARED, launches),
+            ((2000, 5), {"dim": 0}, SPLIT, 2 * launches),
+        ]
+    ),
+    ("gspo_loss", (2, 200), {}, WHOLE, 3),  # The rows' ratios come first.
+    ("gspo_loss", (2, 40_000), {}, SPLIT, 5),
     ("whiten", (130, 8), {"dim": 1}, SHARED, 1),
     ("whiten", (3, 700), {"dim": 1}, WHOLE, 1),
     ("whiten", (2, 40_000), {"dim": 1}, SPLIT, 2),
@@ -88,7 +101,8 @@ def test_as_many_parts_as_a_block_has_threads(emulated, name):
     given = arguments(name, (1, 270_000), torch.float64)
     paths.check(emulated, name, given | ({"dim": 1} if "dim" in given else {}))
     _, parts, threads = emulation.launches()[0]
-    assert parts > threads if name == "whiten" or "reduction" in given else parts == threads
+    sums_first = name == "whiten" or ("reduction" in given and name != "gspo_loss")
+    assert parts > threads if sums_first else parts == threads
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whitening over two gloo ranks, on every back end that takes CPU tensors."""
+"""Whitening and group advantages over two gloo ranks, on every back end that takes CPU tensors."""
 
 import datetime
 import os
@@ -32,10 +32,26 @@ def check(whiten, rank):
     assert_within(whiten(whole[share], correction=0, process_group=group), expected, 1e-5)
 
 
+def check_groups(group_advantages, rank):
+    generator = torch.Generator().manual_seed(0)
+    scores, ids = torch.randn(24, generator=generator), torch.randint(7, (24,), generator=generator)
+    keep = torch.arange(24) % 5 > 0
+    # Groups that span ranks of uneven size, one of them empty; and groups of 3 that do not.
+    for groups, cut in [(ids * 2**60 + 1, 5), (ids, 0), (3, 9)]:
+        share = [slice(cut), slice(cut, None)][rank]
+        for scale in ("group", "batch"):
+            expected = group_advantages(scores, groups, keep, scale=scale)[share]
+            own = scores[share], groups[share] if torch.is_tensor(groups) else groups, keep[share]
+            found = group_advantages(*own, scale=scale, process_group=dist.group.WORLD)
+            assert_within(found, expected, 1e-6)
+
+
 def run_rank(rank, rendezvous):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", rendezvous, timeout, world_size=2, rank=rank)
     check(rlhf_ext.reference.whiten, rank)
+    check_groups(rlhf_ext.reference.group_advantages, rank)
+    check_groups(rlhf_ext.group_advantages, rank)
     check(torch.compile(rlhf_ext.whiten, fullgraph=True, backend="aot_eager"), rank)
     for name in _backend.cpu.instruction_sets():
         _backend.cpu.use_instruction_set(name)
@@ -46,7 +62,7 @@ def run_rank(rank, rendezvous):
     os._exit(0)  # Compiled code keeps gloo's threads, which can abort Python as it shuts down.
 
 
-def test_whitening_covers_all_ranks(tmp_path, monkeypatch):
+def test_the_statistics_cover_all_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     emulation.library()  # Built once here, not by both ranks at the same time.
     torch.multiprocessing.spawn(run_rank, (f"file://{tmp_path / 'rendezvous'}",), nprocs=2)

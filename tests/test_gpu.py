@@ -11,6 +11,7 @@ from tests.calls import (
     PACKABLE,
     PER_TOKEN,
     VOCABULARY,
+    WITH_DIM,
     arguments,
     assert_same_bits,
     every_op,
@@ -120,7 +121,7 @@ def test_the_thresholds_of_this_card(name):
     blocks = 2 * torch.cuda.get_device_properties(0).multi_processor_count
     rows = [(blocks, 4099), (blocks + 1, 4099), (4 * blocks + 1, 300), (1, 1_200_000)]
     columns = [(65, 128 * blocks), (65, 128 * blocks + 1), (300_000, 2)]
-    has_dim = name in ("rollout_gae", "whiten")
+    has_dim = name in WITH_DIM
     for shape in [*rows, *columns] if has_dim else rows:
         given = arguments(name, shape, torch.float64, "cuda")
         given |= {"dim": int(shape in rows)} if has_dim else {}

@@ -1,4 +1,4 @@
-// gae, lambda_returns, discounted_returns and rollout_gae.
+// The scans: advantages, returns and reverse_scan.
 #include "bindings/call.h"
 
 namespace rlhf::bindings {
@@ -61,27 +61,65 @@ Tensor discounted_returns(Tensor rewards, MaybeTensor mask, MaybeTensor cu_seqle
   return scan_responses<false>(rewards, {}, mask, cu_seqlens, {}, {}, gamma, {}, 1);
 }
 
-Pair rollout_gae(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated,
-                 MaybeTensor truncated, int64_t dim, double gamma, double lam) {
-  Call call(rewards);
+ScanArgs read_rollout(Call& call, const Tensor& rewards, const Tensor& values,
+                      const Tensor& terminated, const MaybeTensor& truncated, int64_t dim,
+                      double gamma, double lam) {
   ScanArgs args{};
   args.rows = call.rows_along(dim);
   args.gamma = gamma;
   args.lam = lam;
   args.rewards = call.per_token("rewards", rewards);
   args.values = call.per_token("values", values);
+  args.terminated = call.per_token("terminated", terminated, Kind::kFlag);
+  args.truncated = call.per_token("truncated", truncated, Kind::kFlag);
+  return args;
+}
+
+Pair scan_rollout(Call& call, ScanArgs& args, void (*kernel)(const ScanArgs&, Context&)) {
+  args.compute = call.compute();
+  Pair results{call.per_token_output(args.advantages), call.per_token_output(args.returns)};
+  if (args.rows.tokens > 0) kernel(args, call);
+  return results;
+}
+
+Pair rollout_gae(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated,
+                 MaybeTensor truncated, int64_t dim, double gamma, double lam) {
+  Call call(rewards);
+  ScanArgs args = read_rollout(call, rewards, values, terminated, truncated, dim, gamma, lam);
   if (call.is_per_token(next_values)) {
     args.next_values = call.per_token("next_values", next_values);
   } else {
     args.final_values = call.per_row("next_values", next_values);
   }
-  args.terminated = call.per_token("terminated", terminated, Kind::kFlag);
-  args.truncated = call.per_token("truncated", truncated, Kind::kFlag);
-  args.compute = call.compute();
+  return scan_rollout(call, args, call.kernels.rollout_gae);
+}
 
-  Pair results{call.per_token_output(args.advantages), call.per_token_output(args.returns)};
-  if (args.rows.tokens > 0) call.kernels.rollout_gae(args, call);
-  return results;
+Pair vtrace(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated,
+            MaybeTensor truncated, int64_t dim, double gamma, double lam, MaybeTensor gammas,
+            MaybeTensor lams, MaybeTensor log_ratios, double max_rho, double max_c,
+            double max_advantage_rho) {
+  Call call(rewards);
+  ScanArgs args = read_rollout(call, rewards, values, terminated, truncated, dim, gamma, lam);
+  args.next_values = call.per_token("next_values", next_values);
+  args.step_gammas = call.per_token("gamma", gammas);
+  args.step_lams = call.per_token("lam", lams);
+  args.log_ratios = call.per_token("log_ratios", log_ratios);
+  args.max_rho = max_rho;
+  args.max_c = max_c;
+  args.max_advantage_rho = max_advantage_rho;
+  return scan_rollout(call, args, call.kernels.vtrace);
+}
+
+Tensor reverse_scan(Tensor terms, Tensor factors, int64_t dim) {
+  Call call(terms);
+  ScanArgs args{};
+  args.rows = call.rows_along(dim);
+  args.rewards = call.per_token("terms", terms);
+  args.step_gammas = call.per_token("factors", factors);
+  args.compute = call.compute();
+  Tensor z = call.per_token_output(args.returns);
+  if (args.rows.tokens > 0) call.kernels.reverse_scan(args, call);
+  return z;
 }
 
 }  // namespace
@@ -95,10 +133,17 @@ void add_advantages(const Registry& registry) {
   registry.add("discounted_returns",
                "(Tensor rewards, Tensor? mask, Tensor? cu_seqlens, float gamma) -> Tensor",
                TORCH_BOX(&discounted_returns));
-  registry.add("rollout_gae",
-               "(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, "
-               "Tensor? truncated, int dim, float gamma, float lam) -> (Tensor, Tensor)",
-               TORCH_BOX(&rollout_gae));
+  const std::string rollout =
+      "(Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, Tensor? truncated, "
+      "int dim, float gamma, float lam";
+  registry.add("rollout_gae", rollout + ") -> (Tensor, Tensor)", TORCH_BOX(&rollout_gae));
+  registry.add("vtrace",
+               rollout +
+                   ", Tensor? gammas, Tensor? lams, Tensor? log_ratios, float max_rho, float "
+                   "max_c, float max_advantage_rho) -> (Tensor, Tensor)",
+               TORCH_BOX(&vtrace));
+  registry.add("reverse_scan", "(Tensor terms, Tensor factors, int dim) -> Tensor",
+               TORCH_BOX(&reverse_scan));
 }
 
 }  // namespace rlhf::bindings

@@ -109,7 +109,8 @@ Call::Call(const Tensor& like)
 Rows Call::rows(const MaybeTensor& cu_seqlens) {
   if (!cu_seqlens) return rows_along(-1);
   const int64_t count = cu_seqlens->numel() - 1;
-  if (shape_.size() != 1 || count < 0) reject("cu_seqlens", "must be [S + 1], for tokens [N]");
+  const bool one_row = shape_.size() == 1 || (shape_.size() == 2 && shape_[0] == 1);
+  if (!one_row || count < 0) reject("cu_seqlens", "must be [S + 1], for tokens [N] or [1, N]");
   const Operand offsets = integers("cu_seqlens", *cu_seqlens, count + 1);
   rows_ = {count, ceil_div(tokens_, greater(count, 1)), 1, tokens_, offsets};
   if (on_host()) check_offsets();

@@ -7,42 +7,102 @@
 namespace rlhf::bindings {
 namespace {
 
-using Inputs = LossInput[kMostInputs];
-
-MaskedKl masked_kl(Call& call, Inputs& inputs, const Tensor& logprobs, Tensor ref_logprobs,
+MaskedKl masked_kl(Call& call, LossArgs& args, const Tensor& logprobs, Tensor ref_logprobs,
                    int64_t estimator, std::optional<int64_t> gradient, double clamp) {
-  inputs[0].tokens = call.per_token("logprobs", logprobs);
-  inputs[1].tokens = call.per_token("ref_logprobs", ref_logprobs);
+  args.inputs[0].tokens = call.per_token("logprobs", logprobs);
+  args.inputs[1].tokens = call.per_token("ref_logprobs", ref_logprobs);
   return {option<Estimator>("estimator", estimator),
           option<Estimator>("gradient", gradient.value_or(estimator)), clamp,
           gradient ? INFINITY : clamp};
 }
 
-PpoLoss ppo_loss(Call& call, Inputs& inputs, const Tensor& logprobs, Tensor old_logprobs,
-                 Tensor advantages, MaybeTensor weights, double clip, double clip_high,
-                 double dual_clip) {
-  inputs[0].tokens = call.per_token("logprobs", logprobs);
-  inputs[1].tokens = call.per_token("old_logprobs", old_logprobs);
-  if (call.is_per_token(advantages)) {
-    inputs[2].tokens = call.per_token("advantages", advantages);
-  } else {
-    inputs[2].per_row = call.per_row("advantages", advantages);
-  }
-  inputs[3].tokens = call.per_token("weights", weights);
-  return {1 - clip, 1 + clip_high, dual_clip};
+LossInput per_token_or_row(Call& call, const char* name, const MaybeTensor& tensor) {
+  if (tensor && !call.is_per_token(*tensor)) return {{}, call.per_row(name, tensor)};
+  return {call.per_token(name, tensor), {}};
 }
 
-ValueLoss value_loss(Call& call, Inputs& inputs, const Tensor& values, Tensor old_values,
+void read_policy(Call& call, LossArgs& args, const Tensor& logprobs, const Tensor& old_logprobs,
+                 const Tensor& advantages, const MaybeTensor& weights) {
+  args.inputs[0].tokens = call.per_token("logprobs", logprobs);
+  args.inputs[1].tokens = call.per_token("old_logprobs", old_logprobs);
+  args.inputs[2] = per_token_or_row(call, "advantages", advantages);
+  args.inputs[3] = per_token_or_row(call, "weights", weights);
+}
+
+// Each row's ratio of the first two inputs, in a pass of its own. It comes after all are read.
+Operand row_ratios(Call& call, const LossArgs& loss, RowResult result) {
+  if (loss.rows.count == 0) return {};
+  KlRewardsArgs args{};
+  args.compute = call.compute();
+  args.rows = loss.rows;
+  args.logprobs = loss.inputs[0].tokens;
+  args.ref_logprobs = loss.inputs[1].tokens;
+  args.mask = loss.mask;
+  args.estimator = Estimator::kK1;
+  args.row_result = result;
+  args.kl = {call.scratch<double>(loss.rows.count), loss.rows.count, args.compute};
+  call.kernels.kl_rewards(args, call);
+  return {args.kl.data, 0, args.compute};
+}
+
+PpoLoss ppo_loss(Call& call, LossArgs& args, const Tensor& logprobs, Tensor old_logprobs,
+                 Tensor advantages, MaybeTensor weights, double clip, double clip_high,
+                 double dual_clip) {
+  read_policy(call, args, logprobs, old_logprobs, advantages, weights);
+  return {{1 - clip, 1 + clip_high}, dual_clip};
+}
+
+GspoLoss gspo_loss(Call& call, LossArgs& args, const Tensor& logprobs, Tensor old_logprobs,
+                   Tensor advantages, MaybeTensor weights, double clip, double clip_high) {
+  read_policy(call, args, logprobs, old_logprobs, advantages, weights);
+  args.inputs[4].per_row = row_ratios(call, args, RowResult::kExpOfMean);
+  return {{}, {1 - clip, 1 + clip_high}};
+}
+
+CispoLoss cispo_loss(Call& call, LossArgs& args, const Tensor& logprobs, Tensor old_logprobs,
+                     Tensor advantages, MaybeTensor weights, double min_ratio, double max_ratio) {
+  read_policy(call, args, logprobs, old_logprobs, advantages, weights);
+  return {{}, min_ratio, max_ratio};
+}
+
+SapoLoss sapo_loss(Call& call, LossArgs& args, const Tensor& logprobs, Tensor old_logprobs,
+                   Tensor advantages, MaybeTensor weights, double tau_positive,
+                   double tau_negative) {
+  read_policy(call, args, logprobs, old_logprobs, advantages, weights);
+  return {{}, {tau_positive}, {tau_negative}};
+}
+
+DppoLoss dppo_loss(Call& call, LossArgs& args, const Tensor& logprobs, Tensor old_logprobs,
+                   Tensor advantages, MaybeTensor weights, double clip, double clip_high,
+                   double max_ratio, int64_t divergence) {
+  read_policy(call, args, logprobs, old_logprobs, advantages, weights);
+  return {{}, clip, clip_high, max_ratio, option<Divergence>("divergence", divergence)};
+}
+
+ValueLoss value_loss(Call& call, LossArgs& args, const Tensor& values, Tensor old_values,
                      Tensor returns, double clip) {
-  inputs[0].tokens = call.per_token("values", values);
-  inputs[1].tokens = call.per_token("old_values", old_values);
-  inputs[2].tokens = call.per_token("returns", returns);
+  args.inputs[0].tokens = call.per_token("values", values);
+  args.inputs[1].tokens = call.per_token("old_values", old_values);
+  args.inputs[2].tokens = call.per_token("returns", returns);
   return {clip};
 }
 
-MaskedReduce masked_reduce(Call& call, Inputs& inputs, const Tensor& x) {
-  inputs[0].tokens = call.per_token("x", x);
+MaskedReduce masked_reduce(Call& call, LossArgs& args, const Tensor& x) {
+  args.inputs[0].tokens = call.per_token("x", x);
   return {};
+}
+
+ImportanceWeights importance_weights(Call& call, LossArgs& args, const Tensor& logprobs,
+                                     Tensor sampler_logprobs, int64_t index, double min_ratio,
+                                     double max_ratio, bool drops) {
+  args.inputs[0].tokens = call.per_token("logprobs", logprobs);
+  args.inputs[1].tokens = call.per_token("sampler_logprobs", sampler_logprobs);
+  const Level level = option<Level>("level", index);
+  if (level != Level::kToken) {
+    const auto result = level == Level::kSequence ? RowResult::kExpOfSum : RowResult::kExpOfMean;
+    args.inputs[2].per_row = row_ratios(call, args, result);
+  }
+  return {min_ratio, max_ratio, level != Level::kToken, drops};
 }
 
 Reducing read_rows(Call& call, const MaybeTensor& mask, const MaybeTensor& cu_seqlens,
@@ -76,7 +136,7 @@ auto only_if(Make make) {
 template <auto kRead>
 struct Loss;
 
-template <class F, class... Own, F (*kRead)(Call&, Inputs&, const Tensor&, Own...)>
+template <class F, class... Own, F (*kRead)(Call&, LossArgs&, const Tensor&, Own...)>
 struct Loss<kRead> {
   static constexpr bool kHasSlopes = !std::is_same_v<F, MaskedReduce>;  // Its are all 1.
 
@@ -87,7 +147,7 @@ struct Loss<kRead> {
     Call call(first);
     LossArgs args{};
     static_cast<Reducing&>(args) = read_rows(call, mask, cu_seqlens, reduction);
-    const F formula = kRead(call, args.inputs, first, own...);
+    const F formula = kRead(call, args, first, own...);
     args.has_normalizer = normalizer || number;
     args.normalizer = call.coefficient("normalizer", normalizer, number.value_or(0));
     args.compute = call.compute();
@@ -126,8 +186,10 @@ struct Loss<kRead> {
     };
     constexpr int kResults = 1 + (F::kStats > 0);
     registry.add(name, signature(kResults), TORCH_BOX(&forward<false>));
-    registry.add(name + "_training", signature(kResults + 1 + kHasSlopes),
-                 TORCH_BOX(&forward<true>));
+    if constexpr (!std::is_same_v<F, ImportanceWeights>) {
+      registry.add(name + "_training", signature(kResults + 1 + kHasSlopes),
+                   TORCH_BOX(&forward<true>));
+    }
   }
 };
 
@@ -159,9 +221,18 @@ void add_losses(const Registry& registry) {
   Loss<&masked_kl>::add(
       registry, "masked_kl",
       "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp");
+  const std::string policy =
+      "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, ";
   Loss<&ppo_loss>::add(registry, "ppo_loss",
-                       "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, "
-                       "float clip, float clip_high, float dual_clip");
+                       policy + "float clip, float clip_high, float dual_clip");
+  Loss<&gspo_loss>::add(registry, "gspo_loss", policy + "float clip, float clip_high");
+  Loss<&cispo_loss>::add(registry, "cispo_loss", policy + "float min_ratio, float max_ratio");
+  Loss<&sapo_loss>::add(registry, "sapo_loss", policy + "float tau_positive, float tau_negative");
+  Loss<&dppo_loss>::add(registry, "dppo_loss",
+                        policy + "float clip, float clip_high, float max_ratio, int divergence");
+  Loss<&importance_weights>::add(registry, "importance_weights",
+                                 "Tensor logprobs, Tensor sampler_logprobs, int level, float "
+                                 "min_ratio, float max_ratio, bool drops");
   Loss<&value_loss>::add(registry, "value_loss",
                          "Tensor values, Tensor old_values, Tensor returns, float clip");
   Loss<&masked_reduce>::add(registry, "masked_reduce", "Tensor x");

@@ -3,14 +3,19 @@
 
 #include <variant>
 
+#include "math/cispo_loss.h"
+#include "math/dppo_loss.h"
 #include "math/exact_kl.h"
 #include "math/gae.h"
+#include "math/importance_weights.h"
 #include "math/kl_rewards.h"
 #include "math/masked_kl.h"
 #include "math/masked_reduce.h"
 #include "math/named_rows.h"
 #include "math/ppo_loss.h"
+#include "math/sapo_loss.h"
 #include "math/token_logprobs.h"
+#include "math/traces.h"
 #include "math/value_loss.h"
 #include "math/whiten.h"
 
@@ -40,7 +45,8 @@ class Context {
 };
 
 // Every per-token loss. The `loss` kernel is compiled for each.
-using Formula = std::variant<MaskedKl, PpoLoss, ValueLoss, MaskedReduce>;
+using Formula = std::variant<MaskedKl, PpoLoss, GspoLoss, CispoLoss, SapoLoss, DppoLoss, ValueLoss,
+                             MaskedReduce, ImportanceWeights>;
 
 // Calls body(the formula held, a zero of the compute type).
 template <class Body>
@@ -62,11 +68,14 @@ struct Outputs {
 };
 
 // The kernels that every back end has, as X(name, parameters). `gae` also serves lambda_returns and
-// discounted_returns, and `moments` gives one row's statistics alone. `vocabulary` is
-// token_logprobs, or exact_kl if there are two sets of logits.
+// discounted_returns, and `vtrace` also rollout_gae with a discount for each step. `moments` gives
+// one row's statistics alone. `vocabulary` is token_logprobs, or exact_kl if there are two sets of
+// logits.
 #define RLHF_KERNELS(X)                                 \
   X(gae, (const ScanArgs&, Context&))                   \
   X(rollout_gae, (const ScanArgs&, Context&))           \
+  X(vtrace, (const ScanArgs&, Context&))                \
+  X(reverse_scan, (const ScanArgs&, Context&))          \
   X(whiten, (const WhitenArgs&, Context&))              \
   X(moments, (const WhitenArgs&, Moments*, Context&))   \
   X(kl_rewards, (const KlRewardsArgs&, Context&))       \

@@ -87,12 +87,12 @@ RLHF_INLINE double scan_run(const Tokens<T> run, int size, int room, const Disco
   const V at_last = splat<V>(run.template step<double>(size - 1, true).advantage(carry));
   const V values = lane <= last ? load<V>(run.values + i) : V{};
   const V deltas =
-      td_error(load<V>(run.rewards + i), values, shift_down<1>(values, V{}), discounts.gamma);
+      td_error(load<V>(run.rewards + i), values, shift_down<1>(values, V{}), discounts);
   finish(i, lane < last ? deltas : lane == last ? at_last : V{}, values);
   while (i > 0) {
     i -= kWidth;
     const V own = load<V>(run.values + i), next = load<V>(run.values + i + 1);
-    finish(i, td_error(load<V>(run.rewards + i), own, next, discounts.gamma), own);
+    finish(i, td_error(load<V>(run.rewards + i), own, next, discounts), own);
   }
   return discounts.carry(double{run.values[0]}, double{advantages[0]});
 }

@@ -29,7 +29,8 @@ RowKl penalise(const KlRewardsArgs& args, int64_t row, Span span) {
       store(rewards + i, p.reward);
     }
     tile.commit(args.rewards, rewards_buffer);
-    piece = piece.merge({sum_lanes(kl), kept.count == 0 ? -1 : tile.first + kept.end - 1});
+    piece =
+        piece.merge({sum_lanes(kl), kept.count == 0 ? -1 : tile.first + kept.end - 1, kept.count});
   });
   return piece;
 }

@@ -48,7 +48,7 @@ __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs&
       const Term<V> term = formula(in);
       lanes.template add<F::kStats>(term, keep);
       if (losses) store(losses + i, keep ? term.value : V{});
-      if (slopes) store(slopes + i, term.slope);
+      if (slopes) store(slopes + i, keep ? term.slope : V{});
     }
     tile.commit(per_token, loss_buffer);
     tile.commit(args.slopes, slope_buffer);
@@ -88,7 +88,7 @@ __attribute__((flatten)) void backward_piece(const LossGradientArgs& args, int64
   Buffer<uint8_t> mask_buffer;
   const bool per_token = args.per_token();
   const V row_upstream = splat<V>(per_token ? 0 : args.row_upstream(row));
-  const Operand mask = args.has_gradient() ? args.mask : Operand{};
+  const Operand mask = args.has_gradient() ? args.mask_beside(row_upstream[0]) : Operand{};
   const Buffer<uint8_t>& unmasked = args.has_gradient() ? kOnes<uint8_t> : kZeros<uint8_t>;
   for_each_tile<kLanes<V>>(row, span, [&](const Tile& tile) {
     const T* slopes = tile.read(args.slopes, slope_buffer, kOnes<T>);

@@ -43,7 +43,7 @@ struct Results {
   RLHF_INLINE void set(int i, const AnyStep& step, V carry) const {
     const V advantage = step.advantage(carry);
     store(advantages + i, advantage);
-    store(returns + i, step.target(advantage));
+    store(returns + i, step.target(advantage, carry));
   }
 };
 

@@ -26,8 +26,8 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kKlRewards) kl_rewards_kernel(
       kl += p.kl;
       rewards.at[i] = p.reward;
     }
-    store(args.rewards.as<T>(), pack, rewards);
-    own = own.merge({kl, keep ? pack.first + (31 - __clz(keep)) : -1});
+    if (args.rewards) store(args.rewards.as<T>(), pack, rewards);
+    own = own.merge({kl, keep ? pack.first + (31 - __clz(keep)) : -1, __popc(keep)});
   });
 
   const RowKl whole = group.reduce(own);

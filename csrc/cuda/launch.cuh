@@ -11,8 +11,7 @@
 
 // Without a minimum of blocks, ptxas picks a register budget of its own and spills to meet it.
 #define RLHF_ROW_BOUNDS(T, blocks) __launch_bounds__(kMostThreads, resident::kCompiled<T, blocks>)
-#define RLHF_COLUMN_BOUNDS(T) \
-  __launch_bounds__(kSmallBlock, sizeof(T) == 8 ? 1 : resident::kColumns)
+#define RLHF_COLUMN_BOUNDS(T, blocks) __launch_bounds__(kSmallBlock, sizeof(T) == 8 ? 1 : blocks)
 #define RLHF_FINISH_BOUNDS __launch_bounds__(kMostThreads, 1)
 
 namespace rlhf::cuda {

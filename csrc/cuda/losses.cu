@@ -72,7 +72,7 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLoss<F>) loss_kernel(
       terms.for_each(formula, args, pack, [&](int i, const Term<T>& term, bool keep) {
         few.template add<F::kStats>(term, keep);
         losses.at[i] = keep ? term.value : 0;
-        slopes.at[i] = term.slope;
+        slopes.at[i] = keep ? term.slope : 0;
       });
       if (args.per_token()) store(args.loss.as<T>(), pack, losses);
       if (args.slopes) store(args.slopes.as<T>(), pack, slopes);
@@ -119,10 +119,11 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLossBackward) loss_backward_kernel
   const bool per_token = args.per_token();
   const T row_upstream = per_token ? 0 : static_cast<T>(args.row_upstream(piece.row));
   const bool live = args.has_gradient();
+  const Operand mask = args.mask_beside(row_upstream);
   group.for_each_pack(piece, [&](const Pack& pack) {
     Fetched<T> fetched_slopes(args.slopes, pack);
     Fetched<T> fetched_upstream = per_token ? Fetched<T>(args.upstream, pack) : Fetched<T>();
-    const unsigned keep = Fetched<Flag>(args.mask, pack).kept(args.mask, pack.inside);
+    const unsigned keep = Fetched<Flag>(mask, pack).kept(mask, pack.inside);
     T slopes[kPack], upstream[kPack];
     fetched_slopes.decode(args.slopes, slopes);
     fetched_upstream.decode(args.upstream, upstream);

@@ -26,7 +26,10 @@ namespace resident {
 constexpr int kGae = 3;
 constexpr int kGaeInFloat64 = 2;
 constexpr int kRolloutRows = 2;
+constexpr int kTraceRows = 1;
+constexpr int kLinearRows = 3;
 constexpr int kColumns = 4;
+constexpr int kTraceColumns = 2;
 constexpr int kWhiten = 4;
 constexpr int kKlRewards = 4;
 constexpr int kLossBackward = 4;

@@ -10,9 +10,9 @@
 namespace rlhf::cuda {
 
 // A pack's steps in float64, which is accurate at any decay.
-template <Episodes kEpisodes>
+template <Episodes kEpisodes, class OneStep = Step<kEpisodes>>
 struct WideSteps {
-  Step<kEpisodes> at[kPack];
+  OneStep at[kPack];
   unsigned inside;
 
   __device__ __forceinline__ CarryMap<kEpisodes> map(const Discounts& discounts) const {
@@ -31,7 +31,7 @@ struct WideSteps {
     for (int i = kPack - 1; i >= 0; --i) {
       const double advantage = at[i].advantage(carry);
       advantages[i] = static_cast<T>(advantage);
-      returns[i] = static_cast<T>(at[i].target(advantage));
+      returns[i] = static_cast<T>(at[i].target(advantage, carry));
       if (inside >> i & 1) carry = at[i].map(discounts)(carry);
     }
   }

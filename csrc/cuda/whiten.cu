@@ -89,9 +89,8 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kWhiten) whiten_rows_kernel(
 }
 
 template <class T>
-__global__ void RLHF_COLUMN_BOUNDS(T) whiten_columns_kernel(const __grid_constant__ WhitenArgs args,
-                                                            Moments* measured,
-                                                            const Moments* known) {
+__global__ void RLHF_COLUMN_BOUNDS(T, resident::kColumns) whiten_columns_kernel(
+    const __grid_constant__ WhitenArgs args, Moments* measured, const Moments* known) {
   const Column column(args.rows);
   if (!column.live()) return;
   const auto read = [&](const Stretch& stretch) {

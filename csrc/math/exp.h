@@ -58,12 +58,11 @@ RLHF_INLINE Reduced<V> reduce_exponent(V x) {
 }
 
 // The differences are taken from the series' first two terms, before the rest is added. Where n is
-// 0 that is exact, so nothing cancels. Overflows to infinity; stops at the smallest normal numbers.
+// 0 that is exact, so nothing cancels. `linear` stands for x in the excess.
 template <class V>
-RLHF_INLINE Exponential<V> exponential(V x) {
-  const V limited = kIsDouble<V> ? clamp(x, -707, 710) : clamp(x, -86, 89);
+RLHF_INLINE Exponential<V> exponential_in_range(V x, V linear) {
   // All is halved until the end, as 2^n itself would overflow before e^x does.
-  const auto [r, power] = reduce_exponent<1>(limited);
+  const auto [r, power] = reduce_exponent<1>(x);
   const V half = splat<V>(0.5);
   const V factor = power * (r * r), series = taylor_tail<2, (kIsDouble<V> ? 14 : 7), 2>(r);
   const auto with_rest = [&](V first_terms) {
@@ -71,9 +70,15 @@ RLHF_INLINE Exponential<V> exponential(V x) {
   };
 
   const V minus_one = (power - half) + power * r;
-  // Once e^x has overflowed, x must not take it back to NaN.
-  const V linear = at_most(x, limited);
   return {with_rest(power + power * r), with_rest(minus_one), with_rest(minus_one - half * linear)};
+}
+
+// Overflows to infinity; stops at the smallest normal numbers.
+template <class V>
+RLHF_INLINE Exponential<V> exponential(V x) {
+  const V limited = kIsDouble<V> ? clamp(x, -707, 710) : clamp(x, -86, 89);
+  // Once e^x has overflowed, x must not take it back to NaN.
+  return exponential_in_range(limited, at_most(x, limited));
 }
 
 // tanh |x| = -m / (2 + m) with m = e^(-2 |x|) - 1, which is accurate at both ends.
@@ -115,6 +120,12 @@ RLHF_INLINE V exp_floored(V x) {
     const Reduced<V> reduced = reduce_exponent<0>(x);
     return reduced.power * taylor_tail<0, (kIsDouble<V> ? 13 : 6), 1>(reduced.r);
   }
+}
+
+// e^x alone, for any x. It stops a little short of overflow.
+template <class V>
+RLHF_INLINE V exp_saturating(V x) {
+  return exp_floored(clamp(x, kFloor<V>, kIsDouble<V> ? 709 : 88));
 }
 
 // e^(x * scale) for any x of at most 0. A GPU needs no floor, and folds the base into the scale.

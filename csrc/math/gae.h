@@ -40,8 +40,13 @@ struct Discounts {
 
 // Differences first, so that it rounds at the size of the change in value, not of the values.
 template <class V>
-RLHF_INLINE V td_error(V reward, V value, V next_value, double gamma) {
-  return reward + (next_value - value) - splat<V>(1 - gamma) * next_value;
+RLHF_INLINE V td_error(V reward, V value, V next_value, V one_minus_gamma) {
+  return reward + (next_value - value) - one_minus_gamma * next_value;
+}
+
+template <class V>
+RLHF_INLINE V td_error(V reward, V value, V next_value, const Discounts& d) {
+  return td_error(reward, value, next_value, splat<V>(1 - d.gamma));
 }
 
 struct ScanArgs {
@@ -51,6 +56,9 @@ struct ScanArgs {
   double lam;
   // Per token. All but `rewards` may be absent.
   Operand rewards, values, mask, next_values, terminated, truncated;
+  // Per token, for math/traces.h. The first two stand in for `gamma` and `lam`.
+  Operand step_gammas, step_lams, log_ratios;
+  double max_rho, max_c, max_advantage_rho;
   // Per sequence, and optional. `final_values` applies where `bootstrapped` is set or absent.
   Operand lams, final_values, bootstrapped;
   Output advantages, returns;  // `advantages` may be absent.
@@ -109,7 +117,7 @@ struct Step<Episodes::kOnePerRow, V> {
     return {keep ? splat<V>(d.decay) : splat<V>(1), keep ? d.carry(value, gain) : V{}};
   }
   RLHF_INLINE V advantage(V carry) const { return keep ? gain + carry : V{}; }
-  RLHF_INLINE V target(V advantage) const { return keep ? advantage + value : V{}; }
+  RLHF_INLINE V target(V advantage, V) const { return keep ? advantage + value : V{}; }
 };
 
 // A few steps of one episode in float32, for discounts that suit it.
@@ -128,7 +136,7 @@ class FloatSteps {
     stand_in_ = d.gamma * first_;
     RLHF_UNROLL
     for (int i = kCount - 1; i >= 0; --i) {
-      deltas_[i] = td_error(rewards[i], values[i], first_, d.gamma);
+      deltas_[i] = td_error(rewards[i], values[i], first_, d);
       values_[i] = values[i];
       first_ = kept(i) ? values[i] : first_;
     }
@@ -182,7 +190,7 @@ struct Step<Episodes::kMany, V> {
   // `next_value` is 0 where the carry brings it.
   static RLHF_INLINE Step of(V reward, V value, V next_value, Mask<V> terminated, Mask<V> truncated,
                              const Discounts& d) {
-    return {td_error(reward, value, terminated ? V{} : next_value, d.gamma), value,
+    return {td_error(reward, value, terminated ? V{} : next_value, d), value,
             terminated || truncated};
   }
 
@@ -190,7 +198,7 @@ struct Step<Episodes::kMany, V> {
     return {cut ? splat<V>(kNaN) : splat<V>(d.decay), d.carry(value, gain)};
   }
   RLHF_INLINE V advantage(V carry) const { return cut ? gain : gain + carry; }
-  RLHF_INLINE V target(V advantage) const { return advantage + value; }
+  RLHF_INLINE V target(V advantage, V) const { return advantage + value; }
 };
 
 }  // namespace rlhf

@@ -79,12 +79,16 @@ RLHF_INLINE V clamp(V x, double low, double high) {
   return at_most(at_least(x, opaque(splat<V>(low))), opaque(splat<V>(high)));
 }
 
+template <class V>
+RLHF_INLINE V magnitude(V x) {
+  using Bits = typename LaneTraits<V>::Bits;
+  return bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(splat<V>(-0.0)));
+}
+
 // Strictly outside [-limit, limit]; false for NaN.
 template <class V>
 RLHF_INLINE Mask<V> exceeds(V x, double limit) {
-  using Bits = typename LaneTraits<V>::Bits;
-  const V size = bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(splat<V>(-0.0)));
-  return size > splat<V>(limit);
+  return magnitude(x) > splat<V>(limit);
 }
 
 }  // namespace rlhf

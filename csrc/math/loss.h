@@ -7,7 +7,7 @@
 
 namespace rlhf {
 
-constexpr int kMostInputs = 4;
+constexpr int kMostInputs = 5;
 constexpr int kMostStats = 4;
 
 template <class V>
@@ -83,7 +83,7 @@ struct LossArgs : Reducing {
   Coefficient normalizer;
   Output loss;
   Output stats;   // If the formula has any: the number of tokens, then their means.
-  Output slopes;  // Optional. Those of masked tokens are arbitrary.
+  Output slopes;  // Optional. Those of masked tokens are 0.
 
   // Turns `share`, all or some of the totals of a row of `tokens`, into its part of the batch's.
   // Of the shares of one row, exactly one must lead.
@@ -125,6 +125,12 @@ struct LossGradientArgs : Reducing {
   // Unless per_token(): the derivative of what follows the loss by each of the row's terms.
   RLHF_INLINE double row_upstream(int64_t row) const {
     return upstream.real(0) * scales[0] * (weighs_rows() ? scales[1 + row] : 1);
+  }
+
+  // A masked token's slope is 0, so the mask is needed only where a factor may not be finite.
+  template <class T>
+  RLHF_INLINE Operand mask_beside(T row_upstream) const {
+    return !slopes || per_token() || row_upstream - row_upstream != 0 ? mask : Operand{};
   }
 };
 

@@ -1,40 +1,63 @@
-// PPO's clipped surrogate, with the dual clip for negative advantages.
+// PPO's clipped surrogate: on each token's ratio with the dual clip, and on its row's as in GSPO.
 #pragma once
 
-#include "math/exp.h"
-#include "math/loss.h"
+#include "math/ratio.h"
 
 namespace rlhf {
+
+template <class V>
+struct Surrogate {
+  V plain;
+  V value;
+  Mask<V> clipped;
+};
+
+struct ClipRange {
+  double lowest_ratio;
+  double highest_ratio;
+
+  // The comparison is strict, so a tie and a NaN both keep the unclipped term.
+  template <class V>
+  RLHF_INLINE Surrogate<V> operator()(V cost, V ratio) const {
+    const V plain = cost * ratio, limited = cost * clamp(ratio, lowest_ratio, highest_ratio);
+    return {plain, at_least(plain, limited), limited > plain};
+  }
+};
 
 struct PpoLoss {
   static constexpr int kInputs = 4;  // logprobs, old_logprobs, advantages, weights
   static constexpr int kStats = 4;   // In the order given in ops/_ppo_loss.py.
-  static constexpr double kLogRatioLimit = 20;
 
-  double lowest_ratio;
-  double highest_ratio;
+  ClipRange clip;
   double dual_clip;  // Infinity for none.
 
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
-    const V difference = in[0] - in[1];
-    const V cost = -in[2];
-    const V weight = in[3];
-    const V log_ratio = clamp(difference, -kLogRatioLimit, kLogRatioLimit);
-    const Exponential<V> ratio = exponential(log_ratio);
-
-    // Comparisons are strict, so a tie and a NaN both keep the unclipped term.
-    const V plain = cost * ratio.value;
-    const V limited = cost * clamp(ratio.value, lowest_ratio, highest_ratio);
-    const Mask<V> clipped = limited > plain;
-    const V larger = clipped ? limited : plain;
+    const Ratio<V> ratio = ratio_of(in[0], in[1]);
+    const V cost = -in[2], weight = in[3];
+    const Surrogate<V> surrogate = clip(cost, ratio.value);
     const V ceiling = cost > V{} ? cost * splat<V>(dual_clip) : splat<V>(INFINITY);
-    const Mask<V> capped = larger > ceiling;
+    const Mask<V> capped = surrogate.value > ceiling;
 
-    const Mask<V> flat = clipped || capped || exceeds(difference, kLogRatioLimit);
-    return {(capped ? ceiling : larger) * weight,
-            flat ? V{} : plain * weight,
-            {indicator<V>(clipped), indicator<V>(capped), ratio.excess, log_ratio}};
+    const Mask<V> flat = surrogate.clipped || capped || ratio.limited;
+    return {(capped ? ceiling : surrogate.value) * weight,
+            flat ? V{} : surrogate.plain * weight,
+            {indicator<V>(surrogate.clipped), indicator<V>(capped), ratio.excess, ratio.log}};
+  }
+};
+
+struct GspoLoss : PolicyLoss {
+  static constexpr int kInputs = 5;  // The last is the geometric mean of the row's ratios.
+
+  ClipRange clip;
+
+  template <class V>
+  RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
+    const V of_row = limit_ratio(in[4]);
+    const Surrogate<V> surrogate = clip(-in[2], of_row);
+    const Mask<V> flat = surrogate.clipped || exceeds(in[4] - of_row, 0);
+    return term(surrogate.value, flat ? V{} : surrogate.plain, in[3], surrogate.clipped,
+                ratio_of(in[0], in[1]));
   }
 };
 

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from rlhf_ext._bench import eager
 from rlhf_ext._bench.eager import Pair, wide
 
 _CHUNK = 32  # Of 16 to 128, the fastest on CPU.
@@ -92,6 +93,20 @@ def rollout_gae(
     alive = 1 - _factor(terminated, values.dtype)
     deltas = (rewards - values).addcmul_(alive, next_values, value=gamma)
     decays = alive.addcmul_(alive, _factor(truncated, values.dtype), value=-1).mul_(gamma * lam)
+    _scan(deltas, decays)
+    return deltas, deltas + values
+
+
+def reverse_scan(terms: Tensor, factors: Tensor, *, dim: int) -> Tensor:
+    return _scan(wide(terms).clone(), wide(factors).clone())
+
+
+def vtrace(*buffer: Tensor, dim: int, gamma: float) -> Pair:
+    return eager.vtrace(*buffer, dim=dim, gamma=gamma, scan=_scan)
+
+
+def _scan(deltas: Tensor, decays: Tensor, dim: int = 0) -> Tensor:
+    """`_walk` in two levels of short loops, where that is faster. Overwrites both arguments."""
     steps, columns = deltas.shape
     chunk = math.gcd(steps, _CHUNK)
     if columns >= _WIDE_ENOUGH or chunk in (1, steps):
@@ -105,4 +120,4 @@ def rollout_gae(
             factors[t].mul_(factors[t + 1])
         _walk(rows[0], factors[0])
         own[:-1, 1:].addcmul_(reach[:-1, 1:], own[1:, :1].clone())
-    return deltas, deltas + values
+    return deltas

@@ -10,7 +10,7 @@ from torch import Tensor
 import rlhf_ext
 from rlhf_ext import _cpu
 from rlhf_ext._bench import chunked, eager
-from rlhf_ext._bench.workloads import LINEAR, SCANS, Inputs, Results
+from rlhf_ext._bench.workloads import LINEAR, OVER_BUFFERS, SCANS, Inputs, Results
 
 # The contenders' names, as stored in results. "floor" is torch copying and summing as many bytes as
 # the op must move.
@@ -37,11 +37,11 @@ def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
     op = inputs.workload.op
     plain = getattr(eager, op, None) or getattr(rlhf_ext.reference, op)
     functions = {OURS: getattr(rlhf_ext, op), EAGER: plain}
-    if op in SCANS and not inputs.workload.holes:
+    if op in SCANS and not (inputs.workload.holes or inputs.workload.backward):
         functions[CHUNKED] = getattr(chunked, op)
-    # Tracing a Python loop over time would unroll it, and take hours.
+    # Tracing a Python loop over time or groups would unroll it, and take hours.
     traceable = functions.get(CHUNKED) if op in SCANS else functions[EAGER]
-    if compiled and traceable:
+    if compiled and traceable and op != "group_advantages":
         torch.compiler.reset()
         functions[COMPILED] = torch.compile(traceable, dynamic=False, fullgraph=True)
     return [running(name, function, inputs) for name, function in functions.items()]
@@ -61,12 +61,12 @@ def floor(inputs: Inputs, results: Results) -> Contender | None:
     It copies a full-size input for each full-size result, and sums the other inputs. The copies are
     new tensors, allocated as the op's results are.
     """
-    if inputs.workload.op in LINEAR:
-        return None  # These are bound by arithmetic, not by memory.
+    if inputs.workload.op in (*LINEAR, "group_advantages"):
+        return None  # These are bound by arithmetic or by a sort, not by memory.
     shape = inputs.workload.shape
     sources = [x.detach() for x in inputs.args if x.shape == shape]
-    if inputs.workload.op == "rollout_gae":
-        sources = sources[:-2]
+    if inputs.workload.op in OVER_BUFFERS:
+        sources = sources if inputs.workload.op == "reverse_scan" else sources[:-2]
     elif inputs.args[-1].shape == shape:
         sources = sources[:-1]  # Flags are left out, which only lowers the floor.
     dtypes = [x.dtype for x in results if x.shape == shape]

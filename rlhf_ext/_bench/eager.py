@@ -1,9 +1,12 @@
 """The ops as trainers usually write them in eager PyTorch, under the ops' own names."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
+WithStats = tuple[Tensor, dict[str, Tensor]]
 
 
 def wide(x: Tensor) -> Tensor:
@@ -61,6 +64,43 @@ def rollout_gae(
     return advantages, advantages + values
 
 
+def reverse_scan(terms: Tensor, factors: Tensor, *, dim: int) -> Tensor:
+    z, rows = torch.zeros_like(wide(terms[0])), []
+    for term, factor in zip(terms.unbind()[::-1], factors.unbind()[::-1], strict=True):
+        z = term + factor * z
+        rows.append(z)
+    return torch.stack(rows[::-1])
+
+
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    log_ratios: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    *,
+    dim: int,
+    gamma: float,
+    scan: Callable[..., Tensor] = reverse_scan,
+) -> Pair:
+    values, rho = wide(values), wide(log_ratios).exp().clamp(max=1)
+    deltas = rho * (rewards + gamma * wide(next_values) * terminated.logical_not() - values)
+    # With equal caps and no lambda, the advantages are the scan itself.
+    z = scan(deltas, rho * gamma * terminated.logical_or(truncated).logical_not(), dim=dim)
+    return z, values + z
+
+
+def group_advantages(scores: Tensor, groups: Tensor) -> Tensor:
+    """`group_advantages` as a Python loop over the groups."""
+    advantages = torch.zeros_like(wide(scores))
+    for group in groups.unique():
+        members = groups == group
+        if len(own := wide(scores[members])) > 1:
+            advantages[members] = (own - own.mean()) / (own.std() + 1e-6)
+    return advantages
+
+
 def masked_reduce(x: Tensor, mask: Tensor) -> Tensor:
     return (wide(x) * mask).sum() / mask.sum()
 
@@ -84,23 +124,75 @@ def masked_kl(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor) -> Tensor:
     return masked_reduce(torch.exp(-d) - 1 + d, mask)
 
 
-def ppo_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
+def _row_means(x: Tensor, mask: Tensor) -> Tensor:
+    return (x * mask).sum(-1) / mask.sum(-1)
+
+
+def _ratio(logprobs: Tensor, old_logprobs: Tensor) -> Pair:
     log_ratio = (wide(logprobs) - old_logprobs).clamp(-20, 20)
-    ratio = log_ratio.exp()
+    return log_ratio.exp(), log_ratio
+
+
+@torch.no_grad()
+def _stats(clipped: Tensor, ratio: Tensor, log_ratio: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    return {
+        "clip_fraction": masked_reduce(clipped, mask),
+        "approx_kl": masked_reduce(ratio - 1 - log_ratio, mask),
+    }
+
+
+def ppo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> WithStats:
+    ratio, log_ratio = _ratio(logprobs, old)
     plain, limited = -advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)
-    with torch.no_grad():
-        stats = {
-            "clip_fraction": masked_reduce(limited > plain, mask),
-            "approx_kl": masked_reduce(ratio - 1 - log_ratio, mask),
-        }
+    stats = _stats(limited > plain, ratio, log_ratio, mask)
     return masked_reduce(torch.maximum(plain, limited), mask), stats
 
 
-def value_loss(
-    values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
+def gspo_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, *, clip: float
+) -> WithStats:
+    own = wide(logprobs) - old
+    of_row = _row_means(own.detach(), mask).unsqueeze(-1)
+    ratio = (of_row + (own - own.detach())).clamp(-20, 20).exp()
+    plain, limited = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    stats = _stats(limited > plain, *_ratio(logprobs.detach(), old), mask)
+    return _row_means(torch.maximum(plain, limited), mask).mean(), stats
+
+
+def cispo_loss(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, *, max_ratio: float
+) -> WithStats:
+    ratio, log_ratio = _ratio(logprobs.detach(), old)
+    terms = -advantages * ratio.clamp(max=max_ratio) * logprobs
+    return masked_reduce(terms, mask), _stats(ratio > max_ratio, ratio, log_ratio, mask)
+
+
+def sapo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> WithStats:
+    ratio, log_ratio = _ratio(logprobs, old)
+    tau = torch.where(advantages > 0, 1.0, 1.05)
+    terms = -advantages * torch.sigmoid(tau * (ratio - 1)) * 4 / tau
+    stats = {"approx_kl": masked_reduce((ratio - 1 - log_ratio).detach(), mask)}
+    return _row_means(terms, mask).mean(), stats
+
+
+def dppo_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> WithStats:
+    ratio, log_ratio = _ratio(logprobs.detach(), old)
+    change = wide(logprobs.detach()).exp() - wide(old).exp()
+    dropped = torch.where(advantages > 0, change > 0.2, change < -0.2)
+    terms = -advantages * ratio * logprobs * ~dropped
+    return masked_reduce(terms, mask), _stats(dropped, ratio, log_ratio, mask)
+
+
+def importance_weights(
+    logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, *, max_ratio: float
+) -> WithStats:
+    ratio, log_ratio = _ratio(logprobs, sampler_logprobs)
+    weights = ratio.clamp(max=max_ratio) * mask
+    effective = masked_reduce(weights, mask).square() / masked_reduce(weights.square(), mask)
+    return weights, {"effective": effective, **_stats(ratio > max_ratio, ratio, log_ratio, mask)}
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor) -> WithStats:
     values, old_values = wide(values), wide(old_values)
     plain = (values - returns).square()
     limited = (values.clamp(old_values - 0.2, old_values + 0.2) - returns).square()

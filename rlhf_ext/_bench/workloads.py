@@ -10,12 +10,14 @@ from torch import Tensor
 
 from rlhf_ext import ops
 
-SCANS = ("gae", "lambda_returns", "discounted_returns", "rollout_gae")
+OVER_BUFFERS = ("rollout_gae", "vtrace", "reverse_scan")  # Timed with time as the first axis.
+SCANS = ("gae", "lambda_returns", "discounted_returns", *OVER_BUFFERS)
+TARGETS = ("whiten", "kl_rewards", "importance_weights", "group_advantages")
 LOSSES = tuple(sorted(ops._LOSSES, key=lambda name: (name == "masked_reduce", name)))
 OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl")
 LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy")
-OPS = (*SCANS, "whiten", "kl_rewards", *LOSSES, *OVER_LOGITS, *LINEAR)
-DIFFERENTIABLE = (*LOSSES, *OVER_LOGITS, *LINEAR)
+OPS = (*SCANS, *TARGETS, *LOSSES, *OVER_LOGITS, *LINEAR)
+DIFFERENTIABLE = ("reverse_scan", *LOSSES, *OVER_LOGITS, *LINEAR)
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 MASK_DTYPES = ("bool", "int64", "float32")
 
@@ -27,7 +29,8 @@ class Workload:
     """One case to time: an op, a shape, dtypes and options."""
 
     op: str
-    # Rows x tokens; steps x environments; positions x vocabulary; positions x width x vocabulary.
+    # Rows x tokens; steps x environments; groups x their mean size; positions x vocabulary;
+    # positions x width x vocabulary.
     shape: tuple[int, ...]
     backward: bool = False
     dtype: str = "float32"
@@ -51,19 +54,27 @@ class Inputs:
         self._generator = torch.Generator(device).manual_seed(0)
         over_vocabulary = workload.op in (*OVER_LOGITS, *LINEAR)
         self.args = self._over_vocabulary() if over_vocabulary else self._per_token()
-        self.options: dict[str, Any] = {
+        options: dict[str, dict[str, Any]] = {
             "gae": {"gamma": 1.0, "lam": workload.lam},
             "lambda_returns": {"gamma": 1.0, "lam": workload.lam},
             "discounted_returns": {"gamma": 0.99},
             "rollout_gae": {"dim": 0, "gamma": 0.99, "lam": workload.lam},
+            "vtrace": {"dim": 0, "gamma": 0.99},
+            "reverse_scan": {"dim": 0},
             "kl_rewards": {"beta": 0.1},
-        }.get(workload.op, {})
-        trained = self.args[: 2 if workload.op in LINEAR else 1] if workload.backward else ()
+            "importance_weights": {"max_ratio": 2.0},
+            "gspo_loss": {"clip": 0.004},
+            "cispo_loss": {"max_ratio": 1.28},
+        }
+        self.options = options.get(workload.op, {})
+        trained = self.args[: workload.backward * (1 + (workload.op in (*LINEAR, "reverse_scan")))]
         self.trained = [x.requires_grad_() for x in trained]
         # The gradient of each result, where those are not scalars.
         dtype = torch.promote_types(self.args[0].dtype, torch.float32)
         count = 0 if "logprobs" not in workload.op else 1 + workload.op.endswith("entropy")
         self.upstream = [self._normal(workload.shape[:1]).to(dtype) for _ in range(count)]
+        if workload.op == "reverse_scan":
+            self.upstream = [self._normal(workload.shape).to(dtype)]
 
     def run(self, function: Callable[..., Any]) -> Results:
         """Calls a function with the op's signature. Returns its results, then any gradients."""
@@ -92,9 +103,16 @@ class Inputs:
         op, shape = self.workload.op, self.workload.shape
         # On a grid, so that no token is within rounding of a clip's edge, where the gradient jumps.
         a, b, c = (self._normal(shape, 300).round_().div_(1024) for _ in range(3))
-        if op == "rollout_gae":
+        if op in OVER_BUFFERS:
             ended = self._uniform(*shape)
-            return a, b, c, self._flags(ended < 0.01), self._flags(ended > 0.99)
+            if op == "reverse_scan":
+                return a, (0.95 * (ended > 0.01)).to(a.dtype)
+            log_ratios = [self._normal(shape, 0.3)] if op == "vtrace" else []
+            return a, b, c, *log_ratios, self._flags(ended < 0.01), self._flags(ended > 0.99)
+        if op == "group_advantages":  # Uneven groups, in no order.
+            return a.flatten(), (self._uniform(a.numel()) * shape[0]).long()
+        if op == "dppo_loss":  # It compares probabilities, so these must be below 0.
+            a, b = (-x.abs() for x in (a, b))
         # Padded on the right, to between half and all of the row.
         lengths = (1 + self._uniform(shape[0], 1)) * shape[1] / 2
         keep = torch.arange(shape[1], device=self.device) < lengths

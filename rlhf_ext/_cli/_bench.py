@@ -16,6 +16,7 @@ from rlhf_ext._bench import (
     LINEAR,
     MASK_DTYPES,
     OPS,
+    OVER_BUFFERS,
     OVER_LOGITS,
     Inputs,
     Timing,
@@ -52,8 +53,9 @@ def add_to(commands: Commands) -> None:
         nargs="+",
         type=_shape,
         metavar="AxB",
-        help="the sizes to time: rows x tokens; steps x environments for rollout_gae; positions x "
-        "vocabulary for logits; positions x width x vocabulary for the linear ops",
+        help="the sizes to time: rows x tokens; steps x environments for rollout_gae, vtrace and "
+        "reverse_scan; groups x size for group_advantages; positions x vocabulary for logits; "
+        "positions x width x vocabulary for the linear ops",
     )
     add(
         "--dtypes",
@@ -105,8 +107,10 @@ def _default_shapes(op: str, on_gpu: bool) -> list[tuple[int, ...]]:
         return [(positions, 768, 50_257)]
     if op in OVER_LOGITS:
         return [(positions, 50_257)]
-    if op == "rollout_gae":
+    if op in OVER_BUFFERS:
         return [(2048, 64), (24, 4096)]
+    if op == "group_advantages":
+        return [(512, 8)]
     return [(64, 1024), (8192, 1024) if on_gpu else (256, 4096)]
 
 

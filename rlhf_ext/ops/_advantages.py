@@ -1,4 +1,4 @@
-"""Advantages and returns, by a reverse scan. They are training targets, and never require grad."""
+"""Advantages and returns of one response a row. They are targets, and never require grad."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import FLAG, Batch, number, result_dtype
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
-from rlhf_ext.ops._rows import Rows, nan_unless, reverse_scan, widest
+from rlhf_ext.ops._rows import Rows, nan_unless, scan_with_cuts, widest
 
 
 def gae(
@@ -44,7 +44,8 @@ def gae(
         lam: in [0, 1]; a number, or a tensor `[...]` with one per row.
         truncated: `[...]`, the rows cut off at the length limit. Needs `bootstrap_values`.
         bootstrap_values: `[...]`, the value after the last token. Used only where `truncated`.
-        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]`, per-row ones `[S]`.
+        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]` or `[1, N]`, and
+            per-row ones `[S]`.
 
     Returns:
         `(advantages, returns)`, both like `rewards`.
@@ -98,64 +99,6 @@ def discounted_returns(
     return _plain_gae(rewards, no_critic, mask, cu_seqlens, None, None, gamma, None, 1.0)[1]
 
 
-def rollout_gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor | None = None,
-    *,
-    dim: int,
-    gamma: float = 0.99,
-    lam: float = 0.95,
-) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation (Schulman et al. 2016) over many episodes along `dim`.
-
-        delta[t]      = rewards[t] + (0 if terminated[t] else gamma * next_values[t]) - values[t]
-        advantages[t] = delta[t] + gamma * lam * advantages[t + 1]
-
-    The second term is left out where `terminated[t]` or `truncated[t]`, and at the last step.
-
-    Args:
-        rewards: `[T, N]`, `[N, T]` or with more axes; the reward of the transition made at t.
-        values: like `rewards`, the value of the state at t.
-        next_values: like `rewards`, the value of the state that the transition led to (at a
-            truncated step, of the final observation). Or, with no `truncated`, that shape without
-            `dim`: the value after the last step, the others being `values[t + 1]`.
-        terminated: like `rewards`, as Gymnasium's `step` returns it.
-        truncated: likewise.
-        dim: the time axis.
-        gamma: the discount, in [0, 1].
-        lam: in [0, 1].
-
-    Returns:
-        `(advantages, returns)`, both like `rewards`.
-    """
-    batch = Batch("rewards", rewards)
-    dim = batch.axis(dim)
-    batch.per_token("values", values)
-    batch.per_token("terminated", terminated, FLAG)
-    if truncated is not None:
-        batch.per_token("truncated", truncated, FLAG)
-    shape = batch.beside("next_values", next_values).shape
-    if len(shape) != len(batch.shape) or shape != batch.shape:
-        short = batch.shape[:dim] + batch.shape[dim + 1 :]
-        if shape != short:
-            raise ArgumentValueError(
-                f"next_values must have the shape of rewards, {list(batch.shape)}, or that shape "
-                f"without dim {dim}, {list(short)}, got {list(shape)}"
-            )
-        if truncated is not None:
-            raise ArgumentValueError(
-                f"with truncated, next_values must have the shape of rewards, {list(batch.shape)}, "
-                f"got {list(shape)}: that form cannot hold the value of a truncated episode's "
-                "final observation"
-            )
-    gamma, lam = number("gamma", gamma, 0, 1), number("lam", lam, 0, 1)
-    run = _backend.ops.rollout_gae if serves(rewards, False) else _plain_rollout_gae
-    return run(rewards, values, next_values, terminated, truncated, dim, gamma, lam)
-
-
 def _check_gae(
     rewards: Tensor,
     values: Tensor,
@@ -207,7 +150,7 @@ def _plain_gae(
     if truncated is not None and bootstrap_values is not None:
         after = rows.spread(torch.where(truncated.bool(), bootstrap_values.to(wide), 0))
     next_values = torch.where(last, after, F.pad(values, (0, 1)).gather(-1, successor))
-    delta = _td_errors(rewards, values, next_values, gamma)
+    delta = td_errors(rewards, values, next_values, gamma)
 
     decay = torch.full_like(delta, gamma * lam)
     if lams is not None:
@@ -216,45 +159,23 @@ def _plain_gae(
         )
         decay = decay * rows.spread(lams.to(wide))
         delta = delta * rows.spread(validity)
-    advantages = reverse_scan(rows.select(delta), torch.where(rows.keep, decay, 1), last)
+    advantages = scan_with_cuts(rows.select(delta), torch.where(rows.keep, decay, 1), last)
     return (
         rows.select(advantages).to(dtype) * rows.validity,
         rows.select(advantages + values).to(dtype) * rows.validity,
     )
 
 
-@torch.no_grad()
-def _plain_rollout_gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor | None,
-    dim: int,
-    gamma: float,
-    lam: float,
-) -> tuple[Tensor, Tensor]:
-    dtype = result_dtype(rewards, values, next_values)
-    wide = widest(rewards, dtype)
-    rewards, values, next_values = rewards.to(wide), values.to(wide), next_values.to(wide)
-    if next_values.dim() < rewards.dim():
-        extended = torch.cat([values, next_values.unsqueeze(dim)], dim)
-        next_values = extended.narrow(dim, 1, values.shape[dim])
-
-    delta = _td_errors(rewards, values, torch.where(terminated.bool(), 0, next_values), gamma)
-    cut = terminated.bool() if truncated is None else terminated.bool() | truncated.bool()
-    delta, cut = delta.movedim(dim, -1), cut.movedim(dim, -1)
-    advantages = reverse_scan(delta, torch.full_like(delta, gamma * lam), cut).movedim(-1, dim)
-    return advantages.to(dtype).contiguous(), (advantages + values).to(dtype).contiguous()
-
-
-def _td_errors(rewards: Tensor, values: Tensor, next_values: Tensor, gamma: float) -> Tensor:
+def td_errors(
+    rewards: Tensor, values: Tensor, next_values: Tensor, gamma: float | Tensor
+) -> Tensor:
     """The TD errors, `rewards + gamma * next_values - values`."""
     # Values are subtracted first, so that large ones cancel exactly on a device without float64.
     return rewards + gamma * (next_values - values) - (1 - gamma) * values
 
 
-def _like(rewards: Tensor, *others: Tensor | None) -> Tensor:
+def empty_result(rewards: Tensor, *others: Tensor | None) -> Tensor:
+    """An unwritten result of a scan over these inputs."""
     return rewards.new_empty(rewards.shape, dtype=result_dtype(rewards, *others))
 
 
@@ -270,20 +191,15 @@ def _fake_returns(
     lams: Tensor | None,
     lam: float,
 ) -> Tensor:
-    return _like(rewards, values, bootstrap_values, lams)
+    return empty_result(rewards, values, bootstrap_values, lams)
 
 
 @_backend.fake("gae")
 def _(*arguments: Tensor) -> tuple[Tensor, Tensor]:
     returns = _fake_returns(*arguments)  # type: ignore[arg-type]
-    return _like(returns), returns
+    return empty_result(returns), returns
 
 
 @_backend.fake("discounted_returns")
 def _(rewards: Tensor, *rest: object) -> Tensor:
-    return _like(rewards)
-
-
-@_backend.fake("rollout_gae")
-def _(rewards: Tensor, values: Tensor, next_values: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return _like(rewards, values, next_values), _like(rewards, values, next_values)
+    return empty_result(rewards)

@@ -34,7 +34,8 @@ def kl_rewards(
         estimator: as in `masked_kl`.
         truncated: `[...]`, rows that get no score whatever `scores` holds. `gae` bootstraps them,
             and the future must not count twice.
-        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]`, per-row ones `[S]`.
+        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]` or `[1, N]`, and
+            per-row ones `[S]`.
 
     Returns:
         `(rewards, kl)`: the rewards, and each row's sum of the estimator. Neither has a gradient.

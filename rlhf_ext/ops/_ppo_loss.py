@@ -1,17 +1,16 @@
-"""PPO's clipped policy loss."""
+"""PPO's clipped policy loss, and GSPO's, which clips a whole row's ratio."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from rlhf_ext._arguments import Batch, number
+from rlhf_ext._arguments import number
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
-from rlhf_ext.ops._kl import exp_excess
-from rlhf_ext.ops._reduction import Terms, check_reduction, per_token_loss, run_loss
-
-_LOG_RATIO_LIMIT = 20
+from rlhf_ext.ops._policy import STATS, check_clips, check_policy, limited, policy_terms
+from rlhf_ext.ops._reduction import Terms, per_token_loss, run_loss
+from rlhf_ext.ops._rows import Rows
 
 
 def ppo_loss(
@@ -44,7 +43,7 @@ def ppo_loss(
         clip: at least 0.
         clip_high: defaults to `clip`.
         dual_clip: above 1. Where `A < 0`, the term is at most `-A * dual_clip`.
-        weights: `[..., T]`, multiplies the terms after all clipping.
+        weights: per token or per row, as `advantages` is. They multiply the clipped terms.
         mask, reduction, normalizer, cu_seqlens: as in `masked_reduce`.
 
     Returns:
@@ -52,33 +51,60 @@ def ppo_loss(
         means over those that ignore `weights`: `clip_fraction`, `dual_clip_fraction`, `approx_kl`
         (`ratio - 1 - log ratio`) and `mean_log_ratio`. Later releases may add keys.
     """
-    batch = Batch("logprobs", logprobs, cu_seqlens)
-    batch.mask(mask)
-    reducing = check_reduction(batch, mask, cu_seqlens, reduction, normalizer)
-    batch.per_token("old_logprobs", old_logprobs)
-    shape = batch.beside("advantages", advantages).shape
-    if len(shape) != len(batch.shape) or shape != batch.shape:
-        rows = batch.row_shape
-        if shape != (rows if len(shape) == len(rows) else (*rows, 1)):
-            raise ArgumentValueError(
-                f"advantages must have the shape of logprobs, {list(batch.shape)}, or one entry "
-                f"per row, {list(rows)} or {[*rows, 1]}, got {list(shape)}"
-            )
-    if weights is not None:
-        batch.per_token("weights", weights)
-    clip = number("clip", clip, 0)
-    clip_high = clip if clip_high is None else number("clip_high", clip_high, 0)
+    inputs = (old_logprobs, advantages, weights)
+    reducing = check_policy(logprobs, inputs, mask, cu_seqlens, reduction, normalizer)
+    clips = check_clips(clip, clip_high)
     dual_clip = math.inf if dual_clip is None else number("dual_clip", dual_clip, -math.inf)
     if dual_clip <= 1:
         raise ArgumentValueError(f"dual_clip must be above 1, got {dual_clip}")
+    return run_loss(_ppo_terms, serves(logprobs), logprobs, inputs, (*clips, dual_clip), reducing)
+
+
+def gspo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clip: float,
+    clip_high: float | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "seq_mean_token_mean",
+    normalizer: float | Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """GSPO: PPO's clipped loss on one ratio for each row, the geometric mean of its tokens'.
+
+        ratio = exp(clamp(sg(row's mean of logprobs - old_logprobs) + logprobs - sg(logprobs),
+                          -20, 20))
+
+    sg stops the gradient. This is GSPO-token in Zheng et al. 2025, "Group Sequence Policy
+    Optimization". With one advantage a row, its value and gradient are those of GSPO itself.
+
+    Args:
+        clip: at least 0. The paper has 3e-4, and 4e-4 for `clip_high`.
+        The others: as in `ppo_loss`.
+
+    Returns:
+        `(loss, stats)` as from `ppo_loss`, without `dual_clip_fraction`. `approx_kl` and
+        `mean_log_ratio` are of each token's own ratio.
+    """
     inputs = (old_logprobs, advantages, weights)
-    return run_loss(
-        _terms, serves(logprobs), logprobs, inputs, (clip, clip_high, dual_clip), reducing
-    )
+    reducing = check_policy(logprobs, inputs, mask, cu_seqlens, reduction, normalizer)
+    clips = check_clips(clip, clip_high)
+    return run_loss(_gspo_terms, serves(logprobs), logprobs, inputs, clips, reducing)
+
+
+def _surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The larger of the plain and the clipped term, and where that is strictly the clipped one."""
+    plain = -advantages * ratio
+    bounded = -advantages * ratio.detach().clamp(1 - low, 1 + high)
+    clipped = bounded > plain
+    return torch.where(clipped, bounded, plain), clipped
 
 
 @per_token_loss("ppo_loss", "clip_fraction", "dual_clip_fraction", "approx_kl", "mean_log_ratio")
-def _terms(
+def _ppo_terms(
     logprobs: Tensor,
     old_logprobs: Tensor,
     advantages: Tensor,
@@ -87,16 +113,25 @@ def _terms(
     clip_high: float,
     dual_clip: float,
 ) -> Terms:
-    d = logprobs - old_logprobs
-    limited_d = d.detach().clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
-    log_ratio = torch.where(d.abs() > _LOG_RATIO_LIMIT, limited_d, d)
-    ratio = log_ratio.exp()
-    plain = -advantages * ratio
-    limited = -advantages * ratio.detach().clamp(1 - clip, 1 + clip_high)
-    clipped = limited > plain
-    terms = torch.where(clipped, limited, plain)
+    log_ratio = limited(logprobs - old_logprobs)
+    terms, clipped = _surrogate(log_ratio.exp(), advantages, clip, clip_high)
     ceiling = -advantages * dual_clip
     capped = (advantages < 0) & (terms > ceiling)
-    terms = torch.where(capped, ceiling, terms)
-    stats = [clipped, capped, exp_excess(limited_d), limited_d]
-    return terms if weights is None else terms * weights, stats
+    return policy_terms(torch.where(capped, ceiling, terms), weights, log_ratio, clipped, capped)
+
+
+@per_token_loss("gspo_loss", *STATS, with_rows=True)
+def _gspo_terms(
+    rows: Rows,
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    weights: Tensor | None,
+    clip: float,
+    clip_high: float,
+) -> Terms:
+    own = logprobs.detach() - old_logprobs
+    with_gradient = torch.where(logprobs.isinf(), 0, logprobs - logprobs.detach())
+    ratio = limited(rows.totals(own, mean=True) + with_gradient).exp()
+    terms, clipped = _surrogate(ratio, advantages, clip, clip_high)
+    return policy_terms(terms, weights, limited(own), clipped)

@@ -34,12 +34,15 @@ class Loss(NamedTuple):
     name: str
     terms: Callable[..., Terms]
     stats: tuple[str, ...]  # Empty, or "tokens" and then those of `terms`.
+    with_rows: bool = False  # Whether `terms` takes the batch's `Rows` first.
 
 
 LOSSES: dict[str, Loss] = {}
 
 
-def per_token_loss(name: str, *stats: str) -> Callable[[Callable[..., Terms]], Loss]:
+def per_token_loss(
+    name: str, *stats: str, with_rows: bool = False
+) -> Callable[[Callable[..., Terms]], Loss]:
     """Declares the loss whose compiled op is `name`. It decorates the loss's plain formula.
 
     The formula takes the op's own arguments. It should branch by `torch.where`, so that the
@@ -47,7 +50,7 @@ def per_token_loss(name: str, *stats: str) -> Callable[[Callable[..., Terms]], L
     """
 
     def declare(terms: Callable[..., Terms]) -> Loss:
-        LOSSES[name] = loss = Loss(name, terms, ("tokens", *stats) if stats else ())
+        LOSSES[name] = loss = Loss(name, terms, ("tokens", *stats) if stats else (), with_rows)
         _register_fakes(loss)
         return loss
 
@@ -132,7 +135,7 @@ def _plain_loss(
     if reduction not in ("none", "sum"):
         x = torch.where(denominator == 0, x.detach(), x)
     constants = [None if other is None else constant(other) for other in inputs]
-    terms, stats = loss.terms(x, *constants, *options)
+    terms, stats = loss.terms(*[rows] * loss.with_rows, x, *constants, *options)
     terms = rows.select(terms)
 
     means = [rows.select(stat.to(dtype)).sum() / tokens.clamp(min=1) for stat in stats]
@@ -232,7 +235,8 @@ def masked_reduce(
             rows) or "seq_mean_token_sum" (the sum over the number of non-empty rows).
         normalizer: a number or 0-d tensor that replaces the denominator; 0 gives 0. Given the
             whole batch's count, the results of its micro-batches add up to the whole batch's.
-        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]`, per-row ones `[S]`.
+        cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]` or `[1, N]`, and
+            per-row ones `[S]`.
     """
     batch = Batch("x", x, cu_seqlens)
     batch.mask(mask)

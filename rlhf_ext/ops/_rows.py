@@ -38,7 +38,7 @@ def following(x: Tensor, by: int, fill: float) -> Tensor:
     return F.pad(x, (0, by), value=fill)[..., by:]
 
 
-def reverse_scan(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
+def scan_with_cuts(offset: Tensor, scale: Tensor, cut: Tensor) -> Tensor:
     """Solves `y[t] = offset[t] + (0 if cut[t] else scale[t] * y[t + 1])` in log2(T) rounds.
 
     Each round doubles the number of terms that a position has summed. A cut uses `where`, since a
@@ -97,13 +97,19 @@ class Rows:
         """The number of unmasked tokens in each row."""
         if self.offsets is None:
             return self.keep.sum(-1)
-        return F.pad(self.keep.cumsum(0), (1, 0))[self.offsets].diff()
+        return F.pad(self.keep.flatten().cumsum(0), (1, 0))[self.offsets].diff()
 
     def sums(self, x: Tensor) -> Tensor:
         """The sum of `x` over each row."""
         if self.offsets is None:
             return x.sum(-1)
+        x = x.flatten()
         # index_add would use atomics, and differences of a cumsum would pass a NaN on.
         row_ends = self.positions + 1 >= self.spread(self.offsets[1:])
-        suffix_sums = F.pad(reverse_scan(x, torch.ones_like(x), row_ends), (0, 1))
+        suffix_sums = F.pad(scan_with_cuts(x, torch.ones_like(x), row_ends), (0, 1))
         return torch.where(self.offsets.diff() > 0, suffix_sums[self.offsets[:-1]], 0)
+
+    def totals(self, x: Tensor, mean: bool) -> Tensor:
+        """Each token's row's sum or mean of `x`, which is 0 where masked. It is broadcastable."""
+        sums = self.sums(x.to(widest(x, x.dtype)))
+        return self.spread(sums / self.counts().clamp(min=1) if mean else sums).to(x.dtype)

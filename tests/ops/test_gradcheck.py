@@ -11,6 +11,9 @@ OPTIONS = {
     "value_loss": [{}, {"clip": None}],
 }
 
+# Their formulas stop a gradient, so it is not the derivative of their value.
+STOPPED = ["cispo_loss", "dppo_loss", "gspo_loss"]
+
 
 @every_loss
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -28,8 +31,9 @@ def test_first_and_second_derivatives(ops, name, reduction, packed):
         def loss(x, options=options):
             return tensors(getattr(ops, name)(x, **given, **options))[0]
 
-        assert torch.autograd.gradcheck(loss, x)
-        assert torch.autograd.gradgradcheck(loss, x, fast_mode=True)
+        if name not in STOPPED:
+            assert torch.autograd.gradcheck(loss, x)
+            assert torch.autograd.gradgradcheck(loss, x, fast_mode=True)
         # gradgradcheck trusts the gradient that create_graph gives, which takes another route.
         plain, graphed = (
             torch.autograd.grad(loss(x).sum(), x, create_graph=graph)[0] for graph in (False, True)

@@ -17,7 +17,7 @@ from tests.batches import (
     case_id,
     tolerance,
 )
-from tests.calls import LOSS_INPUTS, every_loss
+from tests.calls import LOSS_INPUTS, POLICY_LOSSES, REQUIRED, every_loss
 
 INPUTS = {name: len(LOSS_INPUTS[name]) for name in LOSS_INPUTS}
 
@@ -26,7 +26,7 @@ every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 
 def call(ops, name, *args, **kwargs):
     """(loss, stats), also for the losses that have no statistics."""
-    result = getattr(ops, name)(*args, **kwargs)
+    result = getattr(ops, name)(*args, **REQUIRED.get(name, {}) | kwargs)
     return result if isinstance(result, tuple) else (result, {})
 
 
@@ -43,6 +43,19 @@ def draw_options(name, batch):
             "clip_high": batch.choose(None, 0.28),
             "dual_clip": batch.choose(None, 1.5),
         }
+    if name == "gspo_loss":
+        return {"clip": batch.choose(0.01, 0.2), "clip_high": batch.choose(None, 0.003)}
+    if name == "cispo_loss":
+        return {"max_ratio": batch.choose(1.3, math.inf), "min_ratio": batch.choose(0.0, 0.8)}
+    if name == "sapo_loss":
+        return {"tau_positive": batch.choose(1.0, 0.3), "tau_negative": batch.choose(1.05, 2)}
+    if name == "dppo_loss":
+        return {
+            "clip": batch.choose(0.2, 0.05),
+            "clip_high": batch.choose(None, 0.1),
+            "divergence": batch.choose("tv", "kl"),
+            "max_ratio": batch.choose(None, 1.5),
+        }
     # Limits that float32 holds exactly: bfloat16 inputs land on them often.
     return {"clip": batch.choose(0.25, 0.5, None)} if name == "value_loss" else {}
 
@@ -50,16 +63,17 @@ def draw_options(name, batch):
 def check_against_loop(ops, name, batch, reduction):
     inputs = [batch.tokens(0.4) for _ in range(INPUTS[name])]
     options = draw_options(name, batch)
-    columns, extra = list(inputs), {}
-    if name == "ppo_loss" and batch.choose(False, True) and batch.row_shape != batch.shape:
-        per_row = torch.randn(batch.row_shape)
-        inputs[2] = per_row.unsqueeze(-1) if batch.choose(True, False) else per_row
-        columns[2] = batch.per_row(per_row.flatten().tolist())
-        wide = any(x.dtype == torch.float64 for x in inputs)
-        batch.dtype = torch.float64 if wide else torch.float32
-    if name == "ppo_loss" and batch.choose(False, True):
-        extra["weights"] = batch.tokens()
-        columns.append(extra["weights"])
+    if name == "dppo_loss":  # It takes them for probabilities.
+        inputs[:2] = (batch.real(-x.abs()) for x in inputs[:2])
+    if name in POLICY_LOSSES and batch.choose(False, True):
+        inputs.append(batch.tokens())  # The weights.
+    columns = list(inputs)
+    for k in range(2, len(inputs) if name in POLICY_LOSSES else 0):
+        if batch.choose(False, True) and batch.row_shape != batch.shape:
+            per_row = torch.randn(batch.row_shape)
+            inputs[k] = per_row.unsqueeze(-1) if batch.choose(True, False) else per_row
+            columns[k] = batch.per_row(per_row.flatten().tolist())
+    extra = {"weights": inputs.pop()} if len(inputs) > INPUTS[name] else {}
     normalizer = None
     if reduction not in ("none", "sum"):
         normalizer = batch.choose(None, None, 7, 2.5, tensor(7), tensor(2.5).double())
@@ -70,11 +84,14 @@ def check_against_loop(ops, name, batch, reduction):
     upstream = batch.tokens().detach().to(loss.dtype) if reduction == "none" else tensor(1.5)
     (gradient,) = torch.autograd.grad(loss, x, upstream.to(loss.dtype))
 
-    formula = getattr(oracle, name)
-    rows = [
-        [formula(*token, **options) for token in zip(*row, strict=True)]
-        for row in zip(*map(batch.split, columns), strict=True)
-    ]
+    def by_the_loop(row):
+        own = {}
+        if name == "gspo_loss":
+            own["row_mean"] = math.fsum(token[0] - token[1] for token in row) / max(len(row), 1)
+        return [getattr(oracle, name)(*token, **options, **own) for token in row]
+
+    by_column = zip(*map(batch.split, columns), strict=True)
+    rows = [by_the_loop(list(zip(*row, strict=True))) for row in by_column]
     counts = [len(row) for row in rows]
     weights = batch.per_row(oracle.row_weights(counts, reduction, normalizer and float(normalizer)))
     terms = batch.join([[token[0] for token in row] for row in rows]) * weights
@@ -179,7 +196,8 @@ def test_a_real_nan_in_any_input_stays_visible(ops, name):
         inputs = [torch.full((3,), value) for value in (30.0, 0.0, -1.0)[: INPUTS[name]]]
         inputs[which][1] = NAN
         terms, _ = call(ops, name, *inputs, reduction="none", **options)
-        assert terms.isnan().tolist() == [False, True, False]
+        whole_row = name == "gspo_loss" and which < 2
+        assert terms.isnan().tolist() == [whole_row, True, whole_row]
         assert call(ops, name, *inputs, **options)[0].isnan()
 
 

@@ -27,7 +27,7 @@ from tests.calls import (
 def test_empty_batches_and_rows(ops, name, shape):
     given = arguments(name, shape)
     found = results(getattr(ops, name), name, given)
-    assert found[-1].shape == tensors(given)[0].shape
+    assert found[0 if name == "importance_weights" else -1].shape == tensors(given)[0].shape
     assert all((result == 0).all() for result in found)
 
 
@@ -36,8 +36,18 @@ def test_empty_batches_and_rows(ops, name, shape):
 def test_empty_packed_batches(ops, name, offsets):
     given = arguments(name, (0,), cu_seqlens=tensor(offsets))
     found = results(getattr(ops, name), name, given)
-    assert found[-1].shape == (len(offsets) - 1 if name == "kl_rewards" else 0,)
+    last = found[0 if name == "importance_weights" else -1]
+    assert last.shape == (len(offsets) - 1 if name == "kl_rewards" else 0,)
     assert all((result == 0).all() for result in found)
+
+
+@pytest.mark.parametrize("name", PACKABLE)
+def test_packed_rows_may_have_a_batch_axis_of_one(ops, name):
+    given = arguments(name, (9,), cu_seqlens=tensor([0, 4, 4, 9]))
+    lifted = {k: v[None] if getattr(v, "shape", None) == (9,) else v for k, v in given.items()}
+    expected = results(getattr(ops, name), name, given)
+    expected = [x[None] if x.shape == (9,) else x for x in expected]
+    assert_same_bits(results(getattr(ops, name), name, lifted), expected)
 
 
 @every_op
@@ -56,7 +66,7 @@ def test_result_dtypes_and_untouched_inputs(ops, name, dtype):
 def test_any_one_input_in_float64_widens_the_result(ops, name):
     given = arguments(name)
     for key, value in given.items():
-        if isinstance(value, torch.Tensor) and key != "tokens":
+        if isinstance(value, torch.Tensor) and key not in ("tokens", "groups"):
             found = tensors(getattr(ops, name)(**{**given, key: value.double()}))
             assert found[0].dtype == (torch.float64 if value.is_floating_point() else torch.float32)
 

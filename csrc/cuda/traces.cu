@@ -1,0 +1,81 @@
+// vtrace and reverse_scan.
+#include "cuda/episodes.cuh"
+#include "cuda/ops.h"
+
+namespace rlhf::cuda {
+namespace {
+
+template <class T, int kCount>
+class LinearInputs {
+ public:
+  using OneStep = LinearStep<double>;
+
+  template <class Where>
+  __device__ __forceinline__ LinearInputs(const ScanArgs& args, const Where& where)
+      : terms_(args.rewards, where), factors_(args.step_gammas, where) {}
+
+  __device__ __forceinline__ void decode(const ScanArgs& args, const Discounts&,
+                                         OneStep (&steps)[kCount]) {
+    T terms[kCount], factors[kCount];
+    terms_.decode(args.rewards, terms);
+    factors_.decode(args.step_gammas, factors);
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) steps[i] = OneStep::of(terms[i], factors[i]);
+  }
+
+ private:
+  Fetched<T, kCount> terms_, factors_;
+};
+
+template <class T, int kCount>
+class TraceInputs {
+ public:
+  using OneStep = TraceStep<double>;
+
+  template <class Where>
+  __device__ __forceinline__ TraceInputs(const ScanArgs& args, const Where& where)
+      : rewards_(args.rewards, where),
+        values_(args.values, where),
+        next_values_(args.next_values, where),
+        gammas_(args.step_gammas, where),
+        lams_(args.step_lams, where),
+        log_ratios_(args.log_ratios, where),
+        terminated_(args.terminated, where),
+        truncated_(args.truncated, where) {}
+
+  __device__ __forceinline__ void decode(const ScanArgs& args, const Discounts&,
+                                         OneStep (&steps)[kCount]) {
+    T rewards[kCount], values[kCount], next_values[kCount];
+    T gammas[kCount], lams[kCount], log_ratios[kCount];
+    rewards_.decode(args.rewards, rewards);
+    values_.decode(args.values, values);
+    next_values_.decode(args.next_values, next_values);
+    gammas_.decode(args.step_gammas, gammas);
+    lams_.decode(args.step_lams, lams);
+    log_ratios_.decode(args.log_ratios, log_ratios);
+    const unsigned terminated = terminated_.flags(args.terminated);
+    const unsigned truncated = truncated_.flags(args.truncated);
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      steps[i] = OneStep::of({rewards[i], values[i], next_values[i], gammas[i], lams[i],
+                              log_ratios[i], (terminated >> i & 1) != 0, (truncated >> i & 1) != 0},
+                             args);
+    }
+  }
+
+ private:
+  Fetched<T, kCount> rewards_, values_, next_values_, gammas_, lams_, log_ratios_;
+  Fetched<Flag, kCount> terminated_, truncated_;
+};
+
+}  // namespace
+
+void vtrace(const ScanArgs& args, Context& context) {
+  scan_episodes<TraceInputs, resident::kTraceRows, resident::kTraceColumns>(args, context);
+}
+
+void reverse_scan(const ScanArgs& args, Context& context) {
+  scan_episodes<LinearInputs, resident::kLinearRows, resident::kColumns>(args, context);
+}
+
+}  // namespace rlhf::cuda

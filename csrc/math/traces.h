@@ -1,0 +1,65 @@
+// Scans whose factor changes from step to step. The carry is the next step's z, in float64.
+#pragma once
+
+#include "math/exp.h"
+#include "math/gae.h"
+
+namespace rlhf {
+
+// z[t] = term + factor * z[t + 1], where a factor of exactly 0 cuts.
+template <class V>
+struct LinearStep {
+  CarryMap<Episodes::kMany, V> own;
+
+  // A scale of NaN would be taken for a cut, so a factor that is not finite spoils the term.
+  static RLHF_INLINE LinearStep of(V term, V factor) {
+    return {{factor == V{} ? splat<V>(kNaN) : factor, term + (factor - factor)}};
+  }
+
+  RLHF_INLINE auto map(const Discounts&) const { return own; }
+  RLHF_INLINE V advantage(V carry) const { return own(carry); }
+  RLHF_INLINE V target(V z, V) const { return z; }
+};
+
+template <class V>
+struct Transition {
+  V reward, value, next_value, gamma, lam, log_ratio;
+  Mask<V> terminated, truncated;
+};
+
+// V-trace. With no log-ratios it is GAE:
+//
+//   z[t]         = min(rho, max_rho) * delta + min(rho, max_c) * gamma * lam * z[t + 1]
+//   advantage[t] = min(rho, max_advantage_rho) * (delta + gamma * lam * z[t + 1])
+template <class V>
+struct TraceStep {
+  CarryMap<Episodes::kMany, V> to_z, to_advantage;
+  V value;
+
+  static RLHF_INLINE TraceStep of(const Transition<V>& step, const ScanArgs& args) {
+    V gamma = splat<V>(args.gamma), lam = splat<V>(args.lam);
+    if (args.step_gammas) gamma = step.gamma;
+    if (args.step_lams) lam = step.lam;
+    const Mask<V> ended = step.terminated || gamma == V{};
+    V delta = td_error(step.reward, step.value, ended ? V{} : step.next_value, splat<V>(1) - gamma);
+    if (args.step_gammas || args.step_lams) {
+      const V one = splat<V>(1);
+      delta = gamma >= V{} && gamma <= one && lam >= V{} && lam <= one ? delta : splat<V>(kNaN);
+    }
+    const V decay = ended || step.truncated || lam == V{} ? splat<V>(kNaN) : gamma * lam;
+    if (!args.log_ratios) return {{decay, delta}, {decay, delta}, step.value};
+
+    const V rho = exp_saturating(step.log_ratio);
+    const auto capped = [&](double limit) { return at_most(rho, opaque(splat<V>(limit))); };
+    const V weight = capped(args.max_advantage_rho);
+    return {{capped(args.max_c) * decay, capped(args.max_rho) * delta},
+            {weight * decay, weight * delta},
+            step.value};
+  }
+
+  RLHF_INLINE auto map(const Discounts&) const { return to_z; }
+  RLHF_INLINE V advantage(V carry) const { return to_advantage(carry); }
+  RLHF_INLINE V target(V, V carry) const { return value + to_z(carry); }
+};
+
+}  // namespace rlhf
