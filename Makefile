@@ -29,9 +29,9 @@ test-quick: $(VENV)/.test-tools
 
 # verl and TorchRL need different releases of tensordict.
 test-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
-	$(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_verl.py $(HOSTED)/test_trl.py $(HOSTED)/test_trl_ppo.py
+	$(PEERS)/verl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,verl verl_objectives trl trl_ppo)
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
-	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl sb3 rsl_rl trl)
+	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_objectives)
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools

@@ -7,7 +7,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlhf_ext
+from rlhf_ext.ops import _reduction
 from tests.calls import LOSSES, VOCABULARY, arguments, results, tensors
+from tests.recording import recorded_calls
 
 differentiable = pytest.mark.parametrize("name", [*LOSSES, *VOCABULARY, "reverse_scan"])
 
@@ -84,3 +86,24 @@ def test_fake_tensors_give_shapes(name):
         fakes = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in given.items()}
         found = results(getattr(rlhf_ext, name), name, fakes)
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
+
+
+@pytest.mark.parametrize("reduction", _reduction.REDUCTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_the_last_backward_overwrites_the_slopes(reduction, dtype, monkeypatch):
+    monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
+    given = arguments("ppo_loss", (3, 700), dtype) | {"reduction": reduction}
+    x, found = given["logprobs"].requires_grad_(), []
+    loss = rlhf_ext.ppo_loss(**given)[0]
+    upstream = torch.randn_like(loss)
+
+    def overwrites(retain):
+        calls = recorded_calls(lambda: found.extend(torch.autograd.grad(loss, x, upstream, retain)))
+        return calls[0][0].name().endswith("_")
+
+    assert [overwrites(retain) for retain in (True, True, False)] == [0, 0, dtype == torch.float32]
+    assert all(torch.equal(gradient, found[0]) for gradient in found)
+
+    loss, both = rlhf_ext.ppo_loss(**given)[0], torch.stack([upstream, 2 * upstream])
+    (batched,) = torch.autograd.grad(loss, x, both, is_grads_batched=True)
+    assert torch.equal(batched, torch.stack([found[0], 2 * found[0]]))

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlhf_ext
 from rlhf_ext import _backend
-from rlhf_ext.ops import _linear, _tiles
+from rlhf_ext.ops import _linear, _reduction, _tiles
 from tests.batches import REDUCTIONS, relaid
 from tests.calls import (
     FROM_HIDDEN,
@@ -51,7 +51,10 @@ def test_opcheck(private, device, monkeypatch):
     """Each private op, with the arguments that the public functions give it."""
     op = getattr(_backend.ops, private)
     name = private.split("_backward")[0].removesuffix("_training")
-    name = "linear_logprobs" if private.endswith("_") else CALLED_BY.get(name, name)
+    name = CALLED_BY.get(name, "linear_logprobs" if private.endswith("_") else name)
+    if private == "loss_backward_":  # It is for large tensors, and for the CPU alone.
+        device = "cpu"
+        monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
     function = getattr(rlhf_ext, name)
     monkeypatch.setattr(_tiles, "HELD_BYTES", 100)
     if private.startswith("linear"):  # An eager call would skip the op, and run its Python.

@@ -193,26 +193,45 @@ struct Loss<kRead> {
   }
 };
 
-// `first` gives the gradient's shape and dtype.
-Tensor loss_backward(Tensor first, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
-                     Tensor upstream, Tensor scales, MaybeTensor slopes) {
-  Call call(first);
+LossGradientArgs read_backward(Call& call, const MaybeTensor& mask, const MaybeTensor& cu_seqlens,
+                               int64_t reduction, const Tensor& upstream, const Tensor& scales,
+                               const MaybeTensor& slopes) {
   LossGradientArgs args{};
   static_cast<Reducing&>(args) = read_rows(call, mask, cu_seqlens, reduction);
-  const Dtype dtype = call.real_dtype("first", first);
   const Operand saved = call.contiguous("scales", scales, Kind::kNumber, scales_size(args));
   if (saved.dtype != Dtype::kFloat64) reject("scales", "must be float64");
   args.scales = const_cast<double*>(saved.as<double>());
   args.slopes = call.per_token("slopes", slopes);
   args.upstream = args.per_token() ? call.per_token("upstream", upstream)
                                    : call.contiguous("upstream", upstream, Kind::kReal, 1);
-  args.compute = call.compute();
+  return args;
+}
 
-  Tensor gradient = call.output(args.gradient, first.sizes(), dtype);
+void run_backward(Call& call, LossGradientArgs& args) {
+  args.compute = call.compute();
   join_rows(args, args.slopes.gap != 0 || args.upstream.gap != 0);
   if (args.rows.tokens > 0 && args.rows.count > 0) call.kernels.loss_backward(args, call);
   call.finish();
+}
+
+// `first` gives the gradient's shape and dtype.
+Tensor loss_backward(Tensor first, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
+                     Tensor upstream, Tensor scales, MaybeTensor slopes) {
+  Call call(first);
+  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, slopes);
+  Tensor gradient = call.output(args.gradient, first.sizes(), call.real_dtype("first", first));
+  run_backward(call, args);
   return gradient;
+}
+
+// Turns the slopes into the gradient. CUDA reads them through a cache that is for constant data.
+void loss_backward_(Tensor slopes, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
+                    Tensor upstream, Tensor scales) {
+  Call call(slopes);
+  if (!slopes.is_cpu() || !slopes.is_contiguous()) reject("slopes", "must be contiguous, on CPU");
+  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, slopes);
+  args.gradient = {slopes.mutable_data_ptr(), slopes.numel(), args.slopes.dtype};
+  run_backward(call, args);
 }
 
 }  // namespace
@@ -236,10 +255,12 @@ void add_losses(const Registry& registry) {
   Loss<&value_loss>::add(registry, "value_loss",
                          "Tensor values, Tensor old_values, Tensor returns, float clip");
   Loss<&masked_reduce>::add(registry, "masked_reduce", "Tensor x");
-  registry.add("loss_backward",
-               "(Tensor first, Tensor? mask, Tensor? cu_seqlens, int reduction, Tensor upstream, "
-               "Tensor scales, Tensor? slopes=None) -> Tensor",
+  const std::string backward =
+      "Tensor? mask, Tensor? cu_seqlens, int reduction, Tensor upstream, Tensor scales";
+  registry.add("loss_backward", "(Tensor first, " + backward + ", Tensor? slopes=None) -> Tensor",
                TORCH_BOX(&loss_backward));
+  registry.add("loss_backward_", "(Tensor(a!) slopes, " + backward + ") -> ()",
+               TORCH_BOX(&loss_backward_));
 }
 
 }  // namespace rlhf::bindings

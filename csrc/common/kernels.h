@@ -58,6 +58,8 @@ inline void with_formula(const Formula& formula, Dtype compute, Body body) {
   if (kl && kl->estimator == Estimator::kK3 && kl->gradient == Estimator::kK3) {
     return typed(MaskedK3{*kl});
   }
+  const PpoLoss* ppo = std::get_if<PpoLoss>(&formula);
+  if (ppo && ppo->dual_clip == INFINITY) return typed(SingleClipLoss{*ppo});
   std::visit(typed, formula);
 }
 

@@ -6,6 +6,23 @@
 namespace rlhf::RLHF_ISA {
 namespace {
 
+// Prefetches an operand's next tile, whatever its dtype.
+class Lookahead {
+ public:
+  RLHF_INLINE Lookahead(const Operand& from, const Tile& tile)
+      : size_(from ? size_of(from.dtype) : 0),
+        first_(reinterpret_cast<uintptr_t>(from ? from.data : this) +
+               (from.index(tile.row, tile.first) + kTile) * size_) {}
+
+  RLHF_INLINE void fetch(int i) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(first_ + i * size_));
+  }
+
+ private:
+  const int64_t size_;
+  const uintptr_t first_;
+};
+
 template <class T, class F>
 __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs& args, int64_t row,
                                                 Span span) {
@@ -39,19 +56,31 @@ __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs&
     const Extent kept = extent_of(mask, tile.size).in_whole<V>();
     if (losses) kept.clear_around(losses, tile.padded);
     if (slopes) kept.clear_around(slopes, tile.padded);
+    // Memory is kept busy with the next tile meanwhile.
+    const Lookahead mask_ahead(args.mask, tile);
     Totals<V> lanes;
-    for (int i = kept.begin; i < kept.end; i += kLanes<V>) {
-      const Mask<V> keep = load_flags<V>(mask + i);
+    const auto add = [&](int i, Mask<V> keep) {
       V in[F::kInputs];
       RLHF_UNROLL
-      for (int k = 0; k < F::kInputs; ++k) in[k] = load<V>(from[k] + i);
+      for (int k = 0; k < F::kInputs; ++k) {
+        in[k] = load<V>(from[k] + i);
+        __builtin_prefetch(from[k] + i + kTile);
+      }
+      mask_ahead.fetch(i);
       const Term<V> term = formula(in);
       lanes.template add<F::kStats>(term, keep);
       if (losses) store(losses + i, keep ? term.value : V{});
       if (slopes) store(slopes + i, keep ? term.slope : V{});
+    };
+    if (kept.count == kept.end - kept.begin) {
+      for (int i = kept.begin; i < kept.end; i += kLanes<V>) add(i, ~Mask<V>{});
+    } else {
+      for (int i = kept.begin; i < kept.end; i += kLanes<V>) add(i, load_flags<V>(mask + i));
     }
     tile.commit(per_token, loss_buffer);
     tile.commit(args.slopes, slope_buffer);
+    lanes.tokens = V{};  // The extent has counted them, so the loop need not.
+    totals.tokens += kept.count;
     totals.absorb<F::kStats>(lanes, [](V x) { return sum_lanes(x); });
   });
   return totals;

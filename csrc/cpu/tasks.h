@@ -78,11 +78,10 @@ struct Strip {
   RLHF_INLINE Tile at(int64_t step) const { return {0, first_token + step * stride, width}; }
 };
 
-template <class Body>
+// Threads divide the columns in units of kLine: by default, whole cache lines of flags. A column is
+// thus always in a vector, or always in the tail.
+template <int64_t kLine = 64, class Body>
 void for_each_strip(Context& context, const Rows& rows, Body body) {
-  // Threads divide whole cache lines of flags. A column is thus always in a vector, or always in
-  // the tail.
-  constexpr int64_t kLine = 64;
   const int64_t lines = ceil_div(rows.columns, kLine);
   in_parallel(context, rows.count * lines, rows.length * kLine, [&](int64_t begin, int64_t end) {
     while (begin < end) {

@@ -8,6 +8,7 @@ namespace {
 // A reader holds the buffers of a tile's inputs, and gives scan_tile's `step_at` for it.
 template <class T>
 struct LinearReader {
+  static constexpr int kLine = 64;
   Buffer<T> buffers[2];
 
   RLHF_INLINE auto steps(const ScanArgs& args, const Tile& tile) {
@@ -22,7 +23,9 @@ struct LinearReader {
 
 template <class T>
 struct TraceReader {
+  static constexpr int kLine = 32;  // Its arithmetic outweighs sharing a line of flags.
   Buffer<T> buffers[6];
+  Buffer<double> rhos;
   Buffer<uint8_t> flag_buffers[2];
 
   RLHF_INLINE auto steps(const ScanArgs& args, const Tile& tile) {
@@ -31,13 +34,20 @@ struct TraceReader {
     const T* next_values = tile.read(args.next_values, buffers[2]);
     const T* gammas = tile.read(args.step_gammas, buffers[3]);
     const T* lams = tile.read(args.step_lams, buffers[4]);
-    const T* log_ratios = tile.read(args.log_ratios, buffers[5]);
+    if (args.log_ratios) {
+      // In a loop of their own, the exponentials overlap.
+      const T* log_ratios = tile.read(args.log_ratios, buffers[5]);
+      for_each_vector<Doubles>(tile.size, [&](auto lanes, int i) {
+        store(rhos.at + i, trace_ratio<T>(load<decltype(lanes)>(log_ratios + i)));
+      });
+    }
+    const double* rho = args.log_ratios ? rhos.at : kOnes<double>.at;
     const uint8_t* terminated = tile.read(args.terminated, flag_buffers[0]);
     const uint8_t* truncated = tile.read(args.truncated, flag_buffers[1]);
     return [=, &args](auto lanes, int i) {
       using V = decltype(lanes);
       return TraceStep<V>::of({load<V>(rewards + i), load<V>(values + i), load<V>(next_values + i),
-                               load<V>(gammas + i), load<V>(lams + i), load<V>(log_ratios + i),
+                               load<V>(gammas + i), load<V>(lams + i), load<V>(rho + i),
                                load_flags<V>(terminated + i), load_flags<V>(truncated + i)},
                               args);
     };
@@ -81,7 +91,7 @@ void run(const ScanArgs& args, Context& context) {
   with_compute_type(args.compute, [&](auto zero) {
     using Own = Scanner<decltype(zero), Reader<decltype(zero)>>;
     if (args.rows.columns == 1) return scan_rows<Own>(args, context);
-    for_each_strip(context, args.rows, [&](const Strip& strip) {
+    for_each_strip<Reader<decltype(zero)>::kLine>(context, args.rows, [&](const Strip& strip) {
       Own scanner;
       scanner.scan(args, strip);
     });

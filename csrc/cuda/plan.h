@@ -37,7 +37,7 @@ constexpr int kNamedRows = 4;
 template <class Formula>
 constexpr int kLogits = Formula::kInputs == 1 ? 3 : 2;
 template <class Formula>
-constexpr int kLoss = Formula::kStats > 1 ? 3 : 4;
+constexpr int kLoss = Formula::kStats > 0 ? 3 : 4;
 
 // What a kernel along rows that computes in T is compiled for. float64 is for checking results,
 // and gets all the registers it wants. Compute capability 12 needs more for the same code.

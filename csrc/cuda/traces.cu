@@ -58,7 +58,8 @@ class TraceInputs {
     RLHF_UNROLL
     for (int i = 0; i < kCount; ++i) {
       steps[i] = OneStep::of({rewards[i], values[i], next_values[i], gammas[i], lams[i],
-                              log_ratios[i], (terminated >> i & 1) != 0, (truncated >> i & 1) != 0},
+                              args.log_ratios ? trace_ratio<T>(double{log_ratios[i]}) : 1,
+                              (terminated >> i & 1) != 0, (truncated >> i & 1) != 0},
                              args);
     }
   }

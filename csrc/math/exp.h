@@ -59,18 +59,18 @@ RLHF_INLINE Reduced<V> reduce_exponent(V x) {
 
 // The differences are taken from the series' first two terms, before the rest is added. Where n is
 // 0 that is exact, so nothing cancels. `linear` stands for x in the excess.
-template <class V>
+// With kHalved all is halved until the end, as 2^n itself would overflow before e^x does.
+template <bool kHalved, class V>
 RLHF_INLINE Exponential<V> exponential_in_range(V x, V linear) {
-  // All is halved until the end, as 2^n itself would overflow before e^x does.
-  const auto [r, power] = reduce_exponent<1>(x);
-  const V half = splat<V>(0.5);
+  const auto [r, power] = reduce_exponent<kHalved>(x);
+  const V unit = splat<V>(kHalved ? 0.5 : 1);
   const V factor = power * (r * r), series = taylor_tail<2, (kIsDouble<V> ? 14 : 7), 2>(r);
   const auto with_rest = [&](V first_terms) {
-    return splat<V>(2) * (first_terms + factor * series);
+    return splat<V>(kHalved ? 2 : 1) * (first_terms + factor * series);
   };
 
-  const V minus_one = (power - half) + power * r;
-  return {with_rest(power + power * r), with_rest(minus_one), with_rest(minus_one - half * linear)};
+  const V minus_one = (power - unit) + power * r;
+  return {with_rest(power + power * r), with_rest(minus_one), with_rest(minus_one - unit * linear)};
 }
 
 // Overflows to infinity; stops at the smallest normal numbers.
@@ -78,7 +78,7 @@ template <class V>
 RLHF_INLINE Exponential<V> exponential(V x) {
   const V limited = kIsDouble<V> ? clamp(x, -707, 710) : clamp(x, -86, 89);
   // Once e^x has overflowed, x must not take it back to NaN.
-  return exponential_in_range(limited, at_most(x, limited));
+  return exponential_in_range<true>(limited, at_most(x, limited));
 }
 
 // tanh |x| = -m / (2 + m) with m = e^(-2 |x|) - 1, which is accurate at both ends.
@@ -109,7 +109,8 @@ __device__ __forceinline__ float power_of_two(float x) {
 #endif
 
 // e^x for a floored x of at most 0: the inner loop of a softmax. It is exactly 1 at 0.
-template <class V>
+// A kDegree shortens the series.
+template <int kDegree = 0, class V>
 RLHF_INLINE V exp_floored(V x) {
 #ifdef __CUDA_ARCH__
   if constexpr (!kIsDouble<V>) {
@@ -118,14 +119,18 @@ RLHF_INLINE V exp_floored(V x) {
 #endif
   {
     const Reduced<V> reduced = reduce_exponent<0>(x);
-    return reduced.power * taylor_tail<0, (kIsDouble<V> ? 13 : 6), 1>(reduced.r);
+    return reduced.power * taylor_tail<0,
+                                       (kDegree        ? kDegree
+                                        : kIsDouble<V> ? 13
+                                                       : 6),
+                                       1>(reduced.r);
   }
 }
 
 // e^x alone, for any x. It stops a little short of overflow.
-template <class V>
+template <int kDegree = 0, class V>
 RLHF_INLINE V exp_saturating(V x) {
-  return exp_floored(clamp(x, kFloor<V>, kIsDouble<V> ? 709 : 88));
+  return exp_floored<kDegree>(clamp(x, kFloor<V>, kIsDouble<V> ? 709 : 88));
 }
 
 // e^(x * scale) for any x of at most 0. A GPU needs no floor, and folds the base into the scale.

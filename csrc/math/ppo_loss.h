@@ -31,18 +31,26 @@ struct PpoLoss {
   ClipRange clip;
   double dual_clip;  // Infinity for none.
 
-  template <class V>
+  template <bool kDual = true, class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
     const Ratio<V> ratio = ratio_of(in[0], in[1]);
     const V cost = -in[2], weight = in[3];
     const Surrogate<V> surrogate = clip(cost, ratio.value);
     const V ceiling = cost > V{} ? cost * splat<V>(dual_clip) : splat<V>(INFINITY);
-    const Mask<V> capped = surrogate.value > ceiling;
+    const Mask<V> capped = kDual ? surrogate.value > ceiling : Mask<V>{};
 
     const Mask<V> flat = surrogate.clipped || capped || ratio.limited;
     return {(capped ? ceiling : surrogate.value) * weight,
             flat ? V{} : surrogate.plain * weight,
             {indicator<V>(surrogate.clipped), indicator<V>(capped), ratio.excess, ratio.log}};
+  }
+};
+
+// The default, which leaves the dual clip out of the inner loop.
+struct SingleClipLoss : PpoLoss {
+  template <class V>
+  RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
+    return PpoLoss::operator()<false>(in);
   }
 };
 

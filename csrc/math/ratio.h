@@ -19,7 +19,7 @@ template <class V>
 RLHF_INLINE Ratio<V> ratio_of(V logprob, V old_logprob) {
   const V difference = logprob - old_logprob;
   const V log = clamp(difference, -kLogRatioLimit, kLogRatioLimit);
-  return {exponential_in_range(log, log), log, exceeds(difference, kLogRatioLimit)};
+  return {exponential_in_range<false>(log, log), log, exceeds(difference, kLogRatioLimit)};
 }
 
 // A whole row's ratio arrives as an input, and is held to the same limit.

@@ -21,9 +21,16 @@ struct LinearStep {
   RLHF_INLINE V target(V z, V) const { return z; }
 };
 
+// The importance ratio in float64, as errors multiply up along a trace. For float32 results a short
+// series does: its error is at most 1e-9 of the log-ratio, which is what ends the trace.
+template <class T, class V>
+RLHF_INLINE V trace_ratio(V log_ratio) {
+  return exp_saturating<sizeof(T) == 4 ? 8 : 0>(log_ratio);
+}
+
 template <class V>
 struct Transition {
-  V reward, value, next_value, gamma, lam, log_ratio;
+  V reward, value, next_value, gamma, lam, rho;
   Mask<V> terminated, truncated;
 };
 
@@ -49,8 +56,7 @@ struct TraceStep {
     const V decay = ended || step.truncated || lam == V{} ? splat<V>(kNaN) : gamma * lam;
     if (!args.log_ratios) return {{decay, delta}, {decay, delta}, step.value};
 
-    const V rho = exp_saturating(step.log_ratio);
-    const auto capped = [&](double limit) { return at_most(rho, opaque(splat<V>(limit))); };
+    const auto capped = [&](double limit) { return at_most(step.rho, opaque(splat<V>(limit))); };
     const V weight = capped(args.max_advantage_rho);
     return {{capped(args.max_c) * decay, capped(args.max_rho) * delta},
             {weight * decay, weight * delta},

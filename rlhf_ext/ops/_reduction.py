@@ -21,6 +21,7 @@ from rlhf_ext.ops._rows import Rows, coefficient
 
 # The kernels take an index into this, so the order matters.
 REDUCTIONS = ("none", "sum", "token_mean", "seq_mean_token_mean", "seq_mean_token_sum")
+OVERWRITE_FROM = 1 << 17  # Tokens. Below this, `_may_overwrite` costs more than it saves.
 
 # Each token's term of the loss, and its value of each statistic.
 Terms = tuple[Tensor, list[Tensor]]
@@ -176,8 +177,11 @@ class _Differentiable(torch.autograd.Function):
         x, mask, cu_seqlens, *rest = ctx.saved_tensors
         name, options, reduction, count = ctx.constants
         if not torch.is_grad_enabled():
-            op = _backend.ops.loss_backward
-            return op(x, mask, cu_seqlens, reduction, upstream, *rest[count:]), None
+            given, (scales, *slopes) = (mask, cu_seqlens, reduction, upstream), rest[count:]
+            if slopes and _may_overwrite(slopes[0], x, upstream):
+                _backend.ops.loss_backward_(*slopes, *given, scales)
+                return slopes[0], None
+            return _backend.ops.loss_backward(x, *given, scales, *slopes), None
         scale = rest[count][0]
         plain = functools.partial(
             _plain_loss,
@@ -187,6 +191,18 @@ class _Differentiable(torch.autograd.Function):
             reducing=(mask, cu_seqlens, reduction, torch.where(scale == 0, 0, 1 / scale)),
         )
         return plain_gradients(plain, [x], [upstream, None])[0], None
+
+
+def _may_overwrite(slopes: Tensor, x: Tensor, upstream: Tensor) -> bool:
+    """Whether backward should write the gradient over the slopes. Fresh memory is slow on CPU."""
+    if not (slopes.is_cpu and _backend.has_values(slopes) and slopes.numel() >= OVERWRITE_FROM):
+        return False
+    # Under vmap over backward, or with retain_graph, they are needed more than once.
+    batched = torch._C._functorch.is_legacy_batchedtensor(upstream)
+    if batched or torch._C._are_functorch_transforms_active():
+        return False
+    last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
+    return last_use and slopes.dtype == x.dtype and slopes.is_contiguous()
 
 
 def _register_fakes(loss: Loss) -> None:
@@ -215,6 +231,11 @@ def _register_fakes(loss: Loss) -> None:
 @_backend.fake("loss_backward")
 def _(x: Tensor, *arguments: object) -> Tensor:
     return x.new_empty(x.shape)
+
+
+@_backend.fake("loss_backward_")
+def _(*arguments: object) -> None:
+    return None
 
 
 def masked_reduce(

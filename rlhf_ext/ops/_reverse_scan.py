@@ -39,7 +39,7 @@ def _compiled(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
 def _passed(later: Tensor, cut: Tensor) -> Tensor:
     """`later`, with 0 in place of what is not finite behind a cut."""
     # What is finite stays: a factor of 0 has a gradient like any other.
-    return torch.where(cut & ~later.isfinite(), 0, later)
+    return torch.where(cut, later.nan_to_num(0, 0, 0), later)
 
 
 def _plain(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
@@ -57,7 +57,9 @@ def _plain(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
 
 def _next(x: Tensor, dim: int) -> Tensor:
     """`x[t + 1]`, and 0 at the end."""
-    return following(x.movedim(dim, -1), 1, 0).movedim(-1, dim)
+    first = min(x.shape[dim], 1)
+    rest = x.narrow(dim, first, x.shape[dim] - first)
+    return torch.cat([rest, torch.zeros_like(x.narrow(dim, 0, first))], dim)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -78,7 +80,7 @@ class _Differentiable(torch.autograd.Function):
         of_z = _compiled(upstream.flip(dim), _next(factors.flip(dim), dim), dim).flip(dim)
         of_factors = None
         if z is not None:
-            of_factors = (of_z * _passed(_next(z, dim), factors == 0)).to(factors.dtype)
+            of_factors = (of_z * _passed(_next(z, dim), factors.logical_not())).to(factors.dtype)
         return of_z.to(ctx.dtype), of_factors, None
 
 

@@ -32,6 +32,14 @@ def responses(seed, mask_dtype=torch.bool, shape=(12, 37)):
     return SimpleNamespace(keep=keep, mask=keep.to(mask_dtype), new=new, old=old, a=a, b=b, c=c)
 
 
+def exact_responses(mask_dtype=torch.bool):
+    """`responses` in float64, for losses whose terms nearly cancel."""
+    batch = responses(0, mask_dtype)
+    for name in ("new", "old", "a", "b", "c"):
+        setattr(batch, name, getattr(batch, name).double())
+    return batch
+
+
 def _leaves(result):
     if isinstance(result, dict):
         return [x for key in sorted(result) for x in (key, *_leaves(result[key]))]
