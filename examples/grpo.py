@@ -1,4 +1,4 @@
-"""GRPO from the ops: a tiny Llama learns to write three digits backwards, and then to stop.
+"""GRPO from the ops: a tiny Llama learns to count down from a digit to 0, and then to stop.
 
 python examples/grpo.py [ppo | gspo | cispo | sapo | dppo]
 """
@@ -22,8 +22,8 @@ OBJECTIVES: dict[str, Callable[..., Any]] = {
     "sapo": rlhf_ext.sapo_loss,
     "dppo": rlhf_ext.dppo_loss,
 }
-END, DIGITS, LIMIT = 10, 3, 4  # The end token; the lengths of a prompt and of the longest response.
-PROMPTS, GROUP, TOP_P, EPOCHS = 32, 8, 0.98, 2
+END = LIMIT = 8  # The digits are 0 to 7. A response has at most 8 tokens.
+PROMPTS, GROUP, TOP_P, EPOCHS = 16, 16, 0.98, 2
 
 
 @torch.no_grad()
@@ -45,41 +45,39 @@ def train(objective: str, steps: int) -> Iterator[tuple[float, float]]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=END + 1, num_hidden_layers=2, **sizes))
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-4)
     for _ in range(steps):
-        prompts = torch.randint(END, (PROMPTS, DIGITS)).repeat_interleave(GROUP, 0)
+        prompts = torch.randint(END, (PROMPTS, 1)).repeat_interleave(GROUP, 0)
         ids, sampled, support = sample(model, prompts)
-        responses = ids[:, DIGITS:]
-        written = F.pad(responses == END, (1, -1)).cumsum(1) == 0  # Up to the first END.
-        right = written & (responses == F.pad(prompts.flip(1), (0, 1), value=END))
-        advantages = rlhf_ext.group_advantages(right.sum(1), GROUP)
+        responses = ids[:, 1:]
+        keep = F.pad(responses == END, (1, -1)).cumsum(1) == 0  # Up to the first END.
+        answers = (prompts - 1 - torch.arange(LIMIT)) % (END + 1)  # After 0 comes END.
+        scores = (keep & (responses == answers)).cumprod(1).sum(1) / (prompts[:, 0] + 1)
+        advantages = rlhf_ext.group_advantages(scores, GROUP)
 
         # Packs the sequences into one row, [1, N]. Position t predicts the token at t + 1.
-        keep = F.pad(written, (DIGITS - 1, 0), value=True)
         cu_seqlens = F.pad(keep.sum(1).cumsum(0), (1, 0))
         inputs, targets = ids[:, :-1][keep][None], ids[:, 1:][keep][None]
         positions = (keep.cumsum(1) - 1)[keep][None]
-        mask = positions >= DIGITS - 1
-        old = F.pad(sampled, (DIGITS - 1, 0))[keep][None]
-        support = F.pad(support, (0, 0, DIGITS - 1, 0))[keep][None]
+        old, support = sampled[keep][None], support[keep][None]
 
         for epoch in range(EPOCHS):
             hidden = model.model(inputs, position_ids=positions, use_cache=False).last_hidden_state
             head = model.lm_head.weight
-            logprobs = rlhf_ext.linear_logprobs(hidden, head, targets, mask, support=support)
+            logprobs = rlhf_ext.linear_logprobs(hidden, head, targets, support=support)
             if epoch == 0:  # With the support, these are the sampler's own log-probs.
-                mismatch = (logprobs - old)[mask].expm1().abs().max().item()
-            loss, _ = OBJECTIVES[objective](logprobs, old, advantages, mask, cu_seqlens=cu_seqlens)
+                mismatch = (logprobs - old).expm1().abs().max().item()
+            loss, _ = OBJECTIVES[objective](logprobs, old, advantages, cu_seqlens=cu_seqlens)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-        yield right.all(1).float().mean().item(), mismatch
+        yield (scores == 1).float().mean().item(), mismatch
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("objective", nargs="?", choices=OBJECTIVES, default="ppo")
-    for step, (share, mismatch) in enumerate(train(parser.parse_args().objective, 300), 1):
+    for step, (share, mismatch) in enumerate(train(parser.parse_args().objective, 200), 1):
         if step % 20 == 0:
             print(f"step {step}: {share:.0%} right; first ratios within {mismatch:.0e} of 1")

@@ -123,4 +123,4 @@ def test_the_examples_first_ratios_are_1(objective):
 
 @pytest.mark.slow
 def test_the_example_learns():
-    assert any(share > 0.8 for share, _ in grpo.train("gspo", 300))
+    assert any(share > 0.8 for share, _ in grpo.train("gspo", 200))
