@@ -9,7 +9,7 @@ import rlhf_ext
 
 @pytest.fixture(params=[(50, 1), (4, 50, 1), (3, 40, 2)], ids=str)
 def steps(request):
-    """Rewards, values, next values, terminated and truncated, with time as the last axis but one."""
+    """Rewards, values, next values, terminated and truncated. Time is the last axis but one."""
     torch.manual_seed(0)
     rewards, values, final = torch.randn(3, *request.param)
     terminated, truncated = torch.rand(2, *request.param) < 0.1
