@@ -107,3 +107,20 @@ def test_only_the_last_backward_overwrites_the_slopes(reduction, dtype, monkeypa
     loss, both = rlhf_ext.ppo_loss(**given)[0], torch.stack([upstream, 2 * upstream])
     (batched,) = torch.autograd.grad(loss, x, both, is_grads_batched=True)
     assert torch.equal(batched, torch.stack([found[0], 2 * found[0]]))
+
+
+def test_backward_leaves_a_saved_tensor_hooks_memory_alone(monkeypatch):
+    monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
+    given, stored = arguments("ppo_loss", (3, 700)), []
+
+    def pack(x):
+        stored.append((x.detach().clone(), x.detach().clone()))
+        return stored[-1][0]
+
+    given["logprobs"].requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        loss = rlhf_ext.ppo_loss(**given)[0]
+    loss.backward()
+    assert stored
+    for used, copy in stored:
+        torch.testing.assert_close(used, copy, rtol=0, atol=0, equal_nan=True)

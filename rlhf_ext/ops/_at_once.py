@@ -30,11 +30,11 @@ def backward(
         logits, *layer.targets, None, *saved, *upstream
     )
     keep = busy(layer, upstream).unsqueeze(-1)
-    if wanted[0]:
-        of_hidden = torch.matmul(of_logits, weight, out=hidden.new_empty(hidden.shape))
-        gradients.append(of_hidden.where(keep, 0))
     if of_logits.dim() != 2:
         of_logits = of_logits.view(-1, weight.shape[0])
+    if wanted[0]:
+        of_hidden = torch.mm(of_logits, weight, out=hidden.new_empty(0))
+        gradients.append(of_hidden.view_as(hidden).where(keep, 0))
     if wanted[1]:
         states = hidden.where(keep, 0).reshape(-1, weight.shape[1])
         gradients.append(torch.mm(of_logits.T, states, out=weight.new_empty(weight.shape)))

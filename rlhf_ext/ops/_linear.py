@@ -183,6 +183,8 @@ def _choose(layer: Layer, trained: bool, with_entropy: bool) -> Method:
     frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
     # Slopes give no gradient of the entropy, and forward cannot know whether one will be wanted.
     frozen = frozen and not with_entropy and not layer.several
+    # Nor does it know the loss scale, without which small slopes underflow in float16.
+    frozen = frozen and torch.float16 not in (layer.product, hidden.dtype)
     if eager:
         # They must be one chunk too, also for a rank that chooses another method.
         fitting = min(fitting, _tiles.chunk_rows(layer, frozen and layer.shard is not None))

@@ -10,7 +10,7 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext.ops._layer import Layer
 from rlhf_ext.ops._shards import check_sharded_ids
-from rlhf_ext.ops._targets import named_ids
+from rlhf_ext.ops._targets import PADDING, named_ids
 
 _NAMED_ONLY = -1  # As a `start`: column i of the logits is a position's i-th id.
 
@@ -22,11 +22,25 @@ def _inputs(layer: Layer) -> tuple[Tensor, Tensor]:
     return hidden, ids if layer.shard is None else ids - layer.shard.start
 
 
+def _operands(layer: Layer, ids: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The weight and the bias in the product's dtype, and `ids` as their rows.
+
+    Where that takes a cast and the ids are few, it gathers their rows first.
+    """
+    weight, bias = layer.weight, layer.bias
+    if weight.dtype == layer.product or not 0 < ids.numel() < len(weight):
+        return *layer.operands(), ids
+    rows = ids.clamp(0, len(weight) - 1).flatten()
+    named = layer._replace(weight=weight[rows], bias=None if bias is None else bias[rows])
+    places = torch.arange(len(rows), device=ids.device).where(rows == ids.flatten(), PADDING)
+    return *named.operands(), places.view(ids.shape)
+
+
 def forward(layer: Layer) -> tuple[Tensor, ...]:
     """The outputs of the compiled `token_logprobs`, with no entropy."""
     validity = check_sharded_ids(layer.targets, 2, layer.shard, len(layer.weight))
     hidden, ids = _inputs(layer)
-    logits = _backend.ops.row_dots(hidden, *layer.operands(), ids, layer.logits != layer.product)
+    logits = _backend.ops.row_dots(hidden, *_operands(layer, ids), layer.logits != layer.product)
     if layer.shard is not None:
         dist.all_reduce(logits, group=layer.shard.group)
     logits *= validity.unsqueeze(1)
@@ -46,7 +60,8 @@ def backward(
     if wanted[0]:
         offsets = each * torch.arange(count + 1, device=ids.device)
         like = layer.hidden.new_empty(()).expand(hidden.shape)
-        gradients[0] = add_up(like, layer.operands()[0], of_logits, ids, offsets)
+        weight, _, rows = _operands(layer, ids)
+        gradients[0] = add_up(like, weight, of_logits, rows, offsets)
     if wanted[1] or wanted[2]:
         # Sorted by id, the entries are the same sparse matrix transposed.
         rows, order = ids.reshape(-1).sort(stable=True)

@@ -178,7 +178,7 @@ class _Differentiable(torch.autograd.Function):
         name, options, reduction, count = ctx.constants
         if not torch.is_grad_enabled():
             given, (scales, *slopes) = (mask, cu_seqlens, reduction, upstream), rest[count:]
-            if slopes and _may_overwrite(slopes[0], x, upstream):
+            if slopes and _may_overwrite(ctx, slopes[0], x, upstream):
                 _backend.ops.loss_backward_(*slopes, *given, scales)
                 return slopes[0], None
             return _backend.ops.loss_backward(x, *given, scales, *slopes), None
@@ -193,13 +193,16 @@ class _Differentiable(torch.autograd.Function):
         return plain_gradients(plain, [x], [upstream, None])[0], None
 
 
-def _may_overwrite(slopes: Tensor, x: Tensor, upstream: Tensor) -> bool:
+def _may_overwrite(ctx: Any, slopes: Tensor, x: Tensor, upstream: Tensor) -> bool:
     """Whether backward should write the gradient over the slopes. Fresh memory is slow on CPU."""
     if not (slopes.is_cpu and _backend.has_values(slopes) and slopes.numel() >= OVERWRITE_FROM):
         return False
     # Under vmap over backward, or with retain_graph, they are needed more than once.
     batched = torch._C._functorch.is_legacy_batchedtensor(upstream)
     if batched or torch._C._are_functorch_transforms_active():
+        return False
+    # What a saved-tensor hook hands back is the hook's memory, which it may use again.
+    if ctx._raw_saved_tensors[-1].unpack_hook is not None:
         return False
     last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
     return last_use and slopes.dtype == x.dtype and slopes.is_contiguous()

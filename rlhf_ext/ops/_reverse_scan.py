@@ -47,7 +47,7 @@ def _plain(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
     dtype = result_dtype(terms, factors)
     z, factors = (x.to(widest(x, dtype)).movedim(dim, -1) for x in (terms, factors))
     reach, cut = 1, factors == 0
-    while reach == 1 or reach < z.shape[-1]:
+    while reach <= max(z.shape[-1], 1):  # The 0 after the end is a term too.
         z = z + factors * _passed(following(z, reach, 0), cut)
         factors = factors * _passed(following(factors, reach, 0), cut)
         cut = cut | following(cut, reach, False)  # A product that only underflowed is no cut.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import rlhf_ext
@@ -285,3 +286,41 @@ def test_a_tied_embedding_s_two_gradients_add_up_in_place():
         for module in (rlhf_ext, rlhf_ext.reference)
     )
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_position_with_no_axis(ops):
+    hidden, weight, token = torch.randn(WIDTH), torch.randn(VOCABULARY, WIDTH), torch.tensor(1)
+    hidden.requires_grad_()
+    both = ops.linear_logprobs(hidden, weight, token), (weight @ hidden).log_softmax(0)[1]
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x, hidden)) for x in both))
+
+
+def test_a_loss_scale_saves_a_frozen_weights_small_float16_gradients(kernels, rows_per_chunk):
+    rows_per_chunk(4)
+    weight = (torch.arange(VOCABULARY) == 0)[:, None].half()
+    hidden = torch.full((9, 1), 18.0).half().requires_grad_()  # The other ids have p = 1.5e-8.
+    (1024 * kernels.linear_logprobs(hidden, weight - 1, torch.zeros(9).long())).sum().backward()
+    expected = 1024 * (VOCABULARY - 1) * (-hidden.detach().float()).exp()
+    torch.testing.assert_close(hidden.grad.float(), expected, rtol=5e-3, atol=0)
+
+
+def test_a_support_casts_only_the_rows_that_it_names(kernels):
+    hidden, weight, bias = exact_sums(3, WIDTH), exact_sums(999, WIDTH), exact_sums(999)
+    tokens, support = torch.tensor([5, 0, 998]), torch.tensor([[5, 7], [-1, 3], [0, -1]])
+    hidden, cast = hidden.bfloat16().requires_grad_(), []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten._to_copy.default:
+                cast.append(args[0].numel())
+            return op(*args, **kwargs or {})
+
+    def outcome(weight):
+        found = kernels.linear_logprobs(hidden, weight, tokens, bias=bias, support=support)
+        return found, *torch.autograd.grad(found.sum(), hidden)
+
+    with Casts():
+        found = outcome(weight)
+    assert max(cast) == 9 * WIDTH
+    torch.testing.assert_close(found, outcome(weight.bfloat16()), rtol=0, atol=0)

@@ -169,3 +169,10 @@ def test_first_and_second_derivatives_also_at_a_cut(ops, dim):
     leaves = terms.requires_grad_(), factors.requires_grad_()
     assert torch.autograd.gradcheck(lambda *x: ops.reverse_scan(*x, dim=dim), leaves)
     assert torch.autograd.gradgradcheck(lambda *x: ops.reverse_scan(*x, dim=dim), leaves)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 8])
+def test_a_nan_in_the_last_factor_reaches_every_step(ops, length):
+    terms, factors = torch.ones(2, length)
+    factors[-1] = torch.nan
+    assert ops.reverse_scan(terms, factors, dim=0).isnan().all()
