@@ -65,7 +65,7 @@ def verl(inputs: Inputs) -> Iterator[Contender]:
         clips = {"clip_ratio_low": low, "clip_ratio_high": high, "clip_ratio_c": 1e9}
         config = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, **clips)
         function = core_algos.get_policy_loss_fn(name)
-        return lambda new, old, *rest: function(old, new, *rest, config=config)
+        return lambda new, old, *rest, **_: function(old, new, *rest, config=config)
 
     def logprobs(logits: Tensor, tokens: Tensor, _: Tensor) -> Tensor:
         return torch_functional.logprobs_from_logits(

@@ -119,11 +119,8 @@ RLHF_INLINE V exp_floored(V x) {
 #endif
   {
     const Reduced<V> reduced = reduce_exponent<0>(x);
-    return reduced.power * taylor_tail<0,
-                                       (kDegree        ? kDegree
-                                        : kIsDouble<V> ? 13
-                                                       : 6),
-                                       1>(reduced.r);
+    constexpr int kFull = kIsDouble<V> ? 13 : 6;
+    return reduced.power * taylor_tail<0, (kDegree ? kDegree : kFull), 1>(reduced.r);
   }
 }
 

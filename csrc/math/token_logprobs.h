@@ -32,7 +32,9 @@ struct TokenLogprobs {
   // A stretch of -infinity must not be -infinity minus itself.
   template <class V>
   static RLHF_INLINE Decayed<V> term(V x, V max, V scale) {
-    return decayed(x - at_least(max, splat<V>(kLowest<Lane<V>>)), scale);
+    // Not at_least: nvcc would repeat its inline assembly for every logit.
+    const V lowest = splat<V>(kLowest<Lane<V>>);
+    return decayed(x - (max < lowest ? lowest : max), scale);
   }
 
   template <class V>
