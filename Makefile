@@ -18,8 +18,9 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
 
+# The workers' threads outnumber the cores, so an idle one must sleep and not spin.
 test: $(VENV)/.test-tools
-	$(BIN)/python -m pytest -q $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 $(ARGS)
 	$(BIN)/python -m pytest -q benchmarks --benchmark-disable
 
 # For use while working: no downloads, no extra builds, and of the CPU kernels the portable ones.

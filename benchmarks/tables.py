@@ -169,7 +169,8 @@ def step() -> str:
     rows.append(
         ["peak MB beyond the models and Adam's state", *(f"{x['peak_mb']:,}" for x in sides)]
     )
-    return _markdown(["ms a step", "with the ops", "with log-probs from `log_softmax`"], rows, 1)
+    table = _markdown(["ms a step", "with the ops", "with log-probs from `log_softmax`"], rows, 1)
+    return f"{_described('step-cpu')}\n\n{table}"
 
 
 def _episodes_a_second(side: Result) -> float:
@@ -213,9 +214,8 @@ def hosts() -> str:
         return [f"{run['host']} {run['version']}", run["what"], _shape(run["shape"]), *times, gain]
 
     runs = [run for venv in ("verl", "torchrl") for run in load(f"hosts-{venv}-cpu")["results"]]
-    return _markdown(
-        ["host", "call", "shape", "its own, ms", "ours, ms", "gain"], map(row, runs), 3
-    )
+    headings = ["host", "call", "shape", "its own, ms", "ours, ms", "gain"]
+    return f"{_described('hosts-verl-cpu')}\n\n{_markdown(headings, map(row, runs), 3)}"
 
 
 def headline() -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from filelock import FileLock
 
 from build_tools import targets
 from build_tools.graph import CXX, ROOT, Graph
@@ -43,7 +44,8 @@ def build(sanitizer):
         objects += graph.compile("address-cpu", targets.CPU_SOURCES, flags)
     output = graph.directory / f"{name}.so"
     graph.link(output, shared + objects, [*instrument, *targets.TORCH_LIBRARIES])
-    graph.run()
+    with FileLock(graph.directory.with_suffix(".lock")):  # Parallel test workers share the folder.
+        graph.run()
     return output
 
 
