@@ -312,9 +312,11 @@ def test_a_support_casts_only_the_rows_that_it_names(kernels):
 
     class Casts(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op is torch.ops.aten._to_copy.default:
-                cast.append(args[0].numel())
-            return op(*args, **kwargs or {})
+            result = op(*args, **kwargs or {})
+            # The same op moves the test's inputs to a GPU.
+            if op is torch.ops.aten._to_copy.default and result.dtype != args[0].dtype:
+                cast.append(result.numel())
+            return result
 
     def outcome(weight):
         found = kernels.linear_logprobs(hidden, weight, tokens, bias=bias, support=support)
