@@ -137,12 +137,16 @@ def memory() -> str:
     return _markdown(headings, map(row, load("memory-cpu")["results"]), 3)
 
 
+def _layer_seconds(run: Result) -> dict[str, float]:
+    return {name: statistics.median(x["seconds"]) for name, x in run["contenders"].items()}
+
+
 def layer() -> str:
     runs = load("layer-cpu")["results"]
     rivals = list(runs[0]["contenders"])[1:]
 
     def row(run: Result) -> list[str]:
-        seconds = {name: statistics.median(x["seconds"]) for name, x in run["contenders"].items()}
+        seconds = _layer_seconds(run)
         peak = {name: f"{x['peak_mb']:,}" for name, x in run["contenders"].items()}
         cells = {k: f"{figure(x / seconds[OURS], 2)} ({peak[k]} MB)" for k, x in seconds.items()}
         return [run["case"], figure(seconds[OURS]), peak[OURS], *(cells.get(k, "") for k in rivals)]
@@ -222,6 +226,7 @@ def headline() -> str:
     scan, loss = find("scans", "gae", (64, 1024)), find("losses", "ppo_loss", (256, 4096))
     logits = find("vocabulary", "token_logprobs_and_entropy", (1024, 50_257))
     ours, plain = load("memory-cpu")["results"][:2]
+    frozen = _layer_seconds(load("layer-cpu")["results"][0])
     fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
     trainer, peer = load("trl-cpu")["results"]
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
@@ -235,6 +240,9 @@ def headline() -> str:
             f"- Log-probs and entropy are {ratio(logits, EAGER)} times as fast as eager. At "
             f"{_shape(ours['shape'])} they take {ours['forward_mb']} MB, not "
             f"{plain['forward_mb']:,.0f} MB.",
+            "- Under a frozen weight, the fused output layer with backward is "
+            f"{figure(frozen[EAGER] / frozen[OURS], 2)} times as fast as the unfused one,\n"
+            f"  and {figure(frozen['TRL'] / frozen[OURS], 2)} times TRL's.",
             "- A training step is mostly the model: the ops make a distilgpt2 step "
             f"{figure(unfused / fused, 2)} times as fast.",
             f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
