@@ -71,6 +71,12 @@ def require_plain(first: Tensor, *others: Tensor | None) -> None:
     require(not (torch.is_grad_enabled() and any(x.requires_grad for x in given)))
 
 
+def require_tokens(logits: Tensor, tokens: Tensor, mask: Tensor | None = None) -> None:
+    """Requires plain logits and one id a position. Trainers differ on what more ids mean."""
+    require_plain(logits, tokens, mask)
+    require(tokens.dim() == logits.dim() - 1)
+
+
 def require_wide(*tensors: Tensor) -> torch.dtype:
     """Requires that these promote to float32 or float64, and returns that dtype.
 

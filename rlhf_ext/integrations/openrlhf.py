@@ -25,6 +25,7 @@ from rlhf_ext.integrations._serving import (
     require_flags,
     require_number,
     require_plain,
+    require_tokens,
     require_wide,
     softmax_dtype,
 )
@@ -134,7 +135,7 @@ def compute_approx_kl(
 
 @or_host(_THEIRS["log_probs_from_logits"])
 def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
-    require_plain(logits, labels)
+    require_tokens(logits, labels)
     # On a GPU, OpenRLHF gives logits of over 16 bits to FlashAttention's kernel, which returns
     # float32 and ignores a label of -100.
     if logits.is_cuda and logits.element_size() > 2:

@@ -11,7 +11,7 @@ from torch import Tensor
 import rlhf_ext
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch, announce
-from rlhf_ext.integrations._serving import or_host, require_plain, softmax_dtype
+from rlhf_ext.integrations._serving import or_host, require_plain, require_tokens, softmax_dtype
 
 __all__ = [
     "entropy_from_logits",
@@ -37,7 +37,7 @@ if hasattr(_utils, _BOTH):
 def _compute(
     logits: Tensor, index: Tensor, temperature: float, row_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    require_plain(logits, index, row_mask)
+    require_tokens(logits, index, row_mask)
     logprobs, entropy = rlhf_ext.token_logprobs_and_entropy(
         logits, index, row_mask, temperature=temperature
     )

@@ -22,6 +22,7 @@ from rlhf_ext.integrations._serving import (
     require,
     require_flags,
     require_plain,
+    require_tokens,
     require_wide,
     softmax_dtype,
 )
@@ -117,8 +118,8 @@ def compute_policy_loss_vanilla(
     require_plain(log_prob, old_log_prob, advantages, response_mask, rollout_is_weights)
     require_wide(log_prob, old_log_prob)
     require_flags(response_mask)
-    # The ops would take `[rows]` as one advantage a row, where verl broadcasts it along time.
-    require(advantages.dim() == log_prob.dim())
+    # The ops would take `[rows]` as one number a row, where verl broadcasts it along time.
+    require(all(x is None or x.dim() == log_prob.dim() for x in (advantages, rollout_is_weights)))
     low, high = (
         config.clip_ratio if own is None else own
         for own in (config.clip_ratio_low, config.clip_ratio_high)
@@ -201,7 +202,7 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
 
     It behaves like FlashAttention's kernel where verl would use that, and else like `log_softmax`.
     """
-    require_plain(logits, labels)
+    require_tokens(logits, labels)
     flash = _functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
     if not flash or os.environ.get("VERL_DISABLE_FLASH_ATTN_CE") == "1":
         return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))

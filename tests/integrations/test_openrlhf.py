@@ -138,6 +138,12 @@ def test_log_probs_and_what_they_do_to_the_logits(dtype, temperature):
     assert_agrees(*functions, call, torch.randn(3, 5, 301).to(dtype))
 
 
+def test_several_labels_a_position_get_openrlhf_s_own_error():
+    for function in (ours.log_probs_from_logits, utils.log_probs_from_logits):
+        with pytest.raises(RuntimeError, match="same number of dimensions"):
+            function(torch.randn(3, 5, 301).bfloat16(), torch.randint(301, (3, 5, 4)))
+
+
 def test_a_patch_reaches_existing_objects_and_can_be_undone(capsys):
     batch, maker = responses(0), object.__new__(Maker)
     policy, value = loss.PolicyLoss(), loss.ValueLoss(0.5)

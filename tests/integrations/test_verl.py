@@ -114,6 +114,7 @@ def test_losses_left_to_verl():
     old, new, mask = batch.old, batch.new, batch.mask
     for call, trained in [
         (lambda f, x: f(old, x, batch.a[0], mask, config=config), new),  # Broadcast along time.
+        (lambda f, x: f(old, x, batch.a, mask, "token-mean", config, batch.b[0].exp()), new),
         (lambda f, x: f(old, new, x, mask, config=config), batch.a),
         (lambda f, x: f(old, x, batch.a, mask / 2, config=config), new),
         (lambda f, x: f(old.bfloat16(), x, batch.a, mask, config=config), new.bfloat16()),
@@ -154,6 +155,12 @@ def test_logprobs(dtype, shape, autocast):
     logits, labels = torch.randn(*shape, 301).to(dtype), torch.randint(301, shape)
     with torch.autocast("cpu", enabled=autocast):
         assert_agrees(*pair(NAMES[4]), lambda f, leaf: f(leaf, labels), logits)
+
+
+def test_several_labels_a_position_get_verl_s_own_error():
+    for function in pair(NAMES[4]):
+        with pytest.raises(RuntimeError, match="same number of dimensions"):
+            function(torch.randn(3, 5, 301), torch.randint(301, (3, 5, 4)))
 
 
 @pytest.mark.parametrize("overwrite", [True, False])
