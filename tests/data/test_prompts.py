@@ -84,7 +84,7 @@ def test_what_a_cell_may_hold(tmp_path):
         ("p.txt", "one\ncafé".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
         ("p.txt", "one".encode("utf-16"), "not UTF-8"),
         ("p.txt", "one".encode("utf-16-le"), "NUL bytes"),
-        ("p.txt.gz", gzip.compress(b"one")[:-4], "not a whole gzip file"),
+        ("p.txt.gz", gzip.compress(b"one", mtime=0)[:-4], "not a whole gzip file"),
         ("p.txt", "\n" + LINES, "line 2: this looks like a table"),
         ("p.txt", "id,prompt\n1,a", "line 1: this looks like a table"),
         ("p.txt", '{"text": "a"}', "line 1: this looks like a table"),
