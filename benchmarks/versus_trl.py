@@ -74,10 +74,10 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
 
     clock(trainer._sampler, "_continue", "sampling")
     clock(trainer, "_reward", "the reward model")
-    clock(trainer._reference, "logprobs", "the reference's log-probs")
-    clock(trainer._policy, "forward", "forward")
+    clock(trainer._models.reference, "logprobs", "the reference's log-probs")
+    clock(trainer._models.policy, "forward", "forward")
     clock(torch.Tensor, "backward", "backward")
-    clock(trainer._adam, "step", "Adam and the gradient's norm")
+    clock(trainer._models.adam, "step", "Adam and the gradient's norm")
 
     ends, parts = [], []
     for metrics in trainer.train(tokenizer.batch_decode(prompts)):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlhf_ext._runs import CONFIG, Ranks, saved_settings
 from rlhf_ext._settings import CommandSettings, add_flags, check_continues, flattened, given_values
 
 _C = TypeVar("_C", bound=CommandSettings)
+_SHOWN = 400  # Characters at each end of a long example.
 Commands = Any  # What `add_subparsers` returns.
 
 
@@ -35,6 +37,22 @@ def require(extra: str, *modules: str) -> None:
             raise UserValueError(
                 f"this needs {module}: in the checkout, run pip install '.[{extra}]'"
             )
+
+
+def printable(text: str) -> str:
+    """Escapes `text` to one line, with no control characters or any that stdout cannot encode."""
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say_example(ranks: Ranks, tokenizer: Any, title: str, **parts: list[int]) -> None:
+    """Shows the user what the model will see: each part's tokens, as text."""
+    ranks.say(f"{title}, as the model sees it:")
+    for name, ids in parts.items():
+        text = printable(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        text = text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"
+        ranks.say(f'  {name}: "{text}"')
 
 
 def add_model_command(

@@ -107,6 +107,8 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             if labeling.labeler or not settings.summaries:
                 judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+            if reward:
+                _lm.with_all_columns(reward, all_prompts)
         usable = _usable_prompts(settings, all_prompts, ranks)
         pair.text.check(usable)
 
@@ -178,7 +180,8 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
         raise UserValueError("summaries need --prompts: the texts to summarise")
     if not _data.is_table(path := Path(source.prompts)):
         return {}
-    pairs = _data.read_completions(path, source.prompt_column, settings.completion_column, False)
+    columns = source.prompt_column, settings.completion_column
+    pairs = _data.read_completions(path, *columns, required=False, verbatim=source.verbatim)
     if pairs and importlib.util.find_spec("rouge_score") is None:
         raise UserValueError(
             "ROUGE needs rouge-score: in the checkout, run pip install '.[feedback]'"

@@ -2,13 +2,11 @@
 
 import math
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._common import Commands, add_model_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
@@ -19,7 +17,7 @@ from rlhf_ext._settings import (
     group,
     setting,
     settings_in,
-    task_of,
+    verbatim_setting,
 )
 
 _CHECKPOINTS = "checkpoints"
@@ -44,6 +42,7 @@ class SftSettings(CommandSettings):
     completion_column: str | None = setting(
         None, "the column that holds the completions, if it has an unusual name"
     )
+    verbatim: bool = verbatim_setting()
     held_out: float = setting(
         0.1, "the share of the data that is kept for the validation loss", low=0, high=0.9
     )
@@ -59,15 +58,18 @@ class SftSettings(CommandSettings):
     )
     compute: ComputeSettings = group()
 
-    @classmethod
-    def preset_values(cls, name: str) -> Mapping[str, Any]:
-        return task_of(name)
-
 
 def add_to(commands: Commands) -> None:
     """Adds the `sft` command to the parser."""
     summary = "fine-tune on prompts and completions, or on a book"
     add_model_command(commands, SftSettings, sft, summary)
+
+
+def _opening(prompt: str) -> str:
+    """A conversation up to the first reply. All its examples are held out, or none."""
+    turns = _data.turns_of(prompt)
+    asked = next((at for at, one in enumerate(turns) if one["role"] == "user"), len(turns))
+    return _data.transcript(turns[: asked + 1])
 
 
 def sft(settings: SftSettings, ranks: Ranks) -> int:
@@ -77,8 +79,14 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         raise UserValueError("--data is required: prompts with completions, or a book")
     with ranks.together():
         columns = settings.prompt_column, settings.completion_column
-        pairs = _data.read_completions(path, *columns) if _data.is_table(path) else []
-        book = "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path)))
+        pairs = (
+            _data.read_completions(path, *columns, verbatim=settings.verbatim)
+            if _data.is_table(path)
+            else []
+        )
+        book = (
+            "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path, settings.verbatim)))
+        )
 
     with _runs.claimed(settings, ranks, [_CHECKPOINTS]) as run:
         run.check_same("data", pairs or [book])
@@ -88,7 +96,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
             if pairs:
                 examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
-                prompts = (prompt for prompt, _ in pairs)
+                prompts = (_opening(prompt) for prompt, _ in pairs)
                 held = _data.held_out_rows(prompts, settings.held_out, settings.compute.seed)
             else:
                 if not (
@@ -102,18 +110,23 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         validation = [examples[row] for row in sorted(held)]
 
         ranks.say(f"Fine-tuning {name} on {len(training)} examples.")
+        ids, given = examples[0]
+        say_example(ranks, tokenizer, "The first example", given=ids[:given], learned=ids[given:])
         folder = run.out / _CHECKPOINTS
         with _runs.stop_requests(ranks) as stop:
             trainer = _lm.SupervisedTrainer(
                 model, training, settings.training, settings.compute, folder, ranks, stop
             )
+            # The model, and three checkpoints with Adam's two moments.
+            copies = 1 + 3 * min(trainer.steps // settings.training.save_every + 1, 3)
+            ranks.on_main(lambda: _lm.check_can_save(trainer.model, tokenizer, run.out, copies))
             run.write_config()
             before = trainer.loss(validation)
             trainer.train()
             if signal := stop():
                 return signal
             after = trainer.loss(validation)
-            ranks.on_main(lambda: _lm.export(model, tokenizer, run.out / MODEL))
+            _lm.export(trainer.model, tokenizer, run.out / MODEL, ranks)
             sizes = {"examples": len(examples), "held_out": len(validation)}
             run.write_summary({**sizes, "validation_loss_before": before, "validation_loss": after})
             ranks.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))

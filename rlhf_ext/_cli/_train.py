@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._common import Commands, add_model_command, printable, say_example
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
@@ -18,6 +18,7 @@ from rlhf_ext._settings import (
     CommandSettings,
     PromptSource,
     RewardSource,
+    adapter_defaults,
     flattened,
     group,
     setting,
@@ -56,6 +57,10 @@ class TrainSettings(CommandSettings):
     def preset_values(cls, name: str) -> Mapping[str, Any]:
         return PRESETS[name] | _online.preset_values(name)
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "TrainSettings":
+        return super().of(adapter_defaults(values.get("preset"), values) | dict(values))
+
     def in_use(self) -> dict[str, Any]:
         unused = {} if self.online.labeling.labeler else flattened(self.online)
         return {name: value for name, value in flattened(self).items() if name not in unused}
@@ -90,9 +95,17 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             if labeling.labeler:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
+            _lm.with_all_columns(reward, all_prompts)
+        if (columns := _lm.columns_for(reward, all_prompts)) and not settings.source.verbatim:
+            run.check_same("columns", columns.items())
 
         trainer = PPOTrainer(model, tokenizer, reward, config)
-        _lm.TextCodec(model, tokenizer, config).check(all_prompts)
+        (text := _lm.TextCodec(model, tokenizer, config)).check(all_prompts)
+        # The model, and the checkpoint with Adam's two moments while a newer one is written.
+        copies = 1 + 3 * (1 + (config.steps > settings.save_every))
+        ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
+        say_example(ranks, tokenizer, "The first prompt", prompt=text.encode(all_prompts[0])[0])
+        ranks.say(_stopping_rule(config, text))
         if saved_step:
             trainer.load(run.out / CHECKPOINT)
             ranks.say(f"Resuming after step {trainer.step}.")
@@ -101,7 +114,8 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
 
         outputs = Outputs(run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes)
         with _runs.stop_requests(ranks) as stop:
-            batches = _runs.batches(prompts, config.batch_size, config.seed, trainer.step, ranks)
+            size = config.batch_size // config.samples_per_prompt
+            batches = _runs.batches(prompts, size, config.seed, trainer.step, ranks)
             labels = online and _online.LabelCollector(online, trainer, model, tokenizer, prompts)
 
             def prepare() -> dict[str, float]:
@@ -118,6 +132,19 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         if labels:
             ranks.say(labels.described())
     return 0
+
+
+def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:
+    """Tells the user where responses will stop, and what one that is cut off is paid."""
+    ends = [text.shown([token]) for token in sorted(text.eos) if config.stop_at_eos]
+    if config.stop_strings:
+        start = f" (from token {config.stop_from} on)" * bool(config.stop_from)
+        ends.append(f"a token with {' or '.join(map(repr, config.stop_strings))}{start}")
+    paid = {"bootstrap": "the critic's value", "score": "its score", "penalty": config.penalty}
+    return printable(
+        f"A response ends at {' or at '.join(ends) or 'nothing'}. After "
+        f"{config.max_response_tokens} tokens it is cut off, and paid {paid[str(config.cut_off)]}."
+    )
 
 
 def _check_no_forgotten_labeler(settings: TrainSettings) -> None:

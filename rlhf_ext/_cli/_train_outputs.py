@@ -2,10 +2,10 @@
 
 import itertools
 import random
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from rlhf_ext._cli._common import printable
 from rlhf_ext._lm import export
 from rlhf_ext._runs import (
     AFTER,
@@ -67,7 +67,7 @@ class Outputs:
             self._saved_step = step
             self._keep(AFTER, self._responses(latest), f"the prompts of step {step}")
         if step and with_model:
-            ranks.on_main(lambda: export(self._model, self._tokenizer, out / MODEL))
+            export(self._model, self._tokenizer, out / MODEL, ranks)
             ranks.say(f"The model after step {step} is in {out / MODEL}.")
 
     def finish(self) -> None:
@@ -89,7 +89,7 @@ class Outputs:
         while left > 0:
             size = max(min(left, trainer.config.batch_size), ranks.count)
             prompts = ranks.share(list(itertools.islice(endless, size)))
-            responses += self._responses(trainer.rollout(prompts))
+            responses += self._responses(trainer._rollout(list(prompts), group_size=1))
             left -= size
         return responses
 
@@ -97,6 +97,7 @@ class Outputs:
         config, path = self._trainer.config, self._run.out / name
         facts = {"step": self._trainer.step, "source": source}
         facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
+        facts |= {"advantage": config.advantage}
         if responses:
             self._run.ranks.on_main(lambda: write_samples(path, responses, **facts))
 
@@ -144,9 +145,9 @@ def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
 
 def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
     for old, new in zip(before["responses"][:_PRINTED], after["responses"], strict=False):
-        print(f"\n{printable(old['prompt'])[-200:]} ...")
+        print(f"\n{printable(old['prompt'].strip())[-200:]} ...")
         for label, response in (("before", old), ("after", new)):
-            text = printable(response["response"]) + " [cut off]" * response["cut_off"]
+            text = printable(response["response"].strip()) + " [cut off]" * response["cut_off"]
             print(f"  {label:<6} {response['score']:+5.1f}  {text}")
 
     print(f"\n{after['count']} responses to {after['source']}:")
@@ -154,10 +155,3 @@ def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
     for label, all_ in (("before", before), ("after", after)):
         figures = "{positive:9.0%} {score:+7.2f} {kl:6.2f} {cut_off:9.0%}".format(**all_)
         print(f"  {label:<6} {figures}")
-
-
-def printable(text: str) -> str:
-    """Escapes `text` to one line, with no control characters or any that stdout cannot encode."""
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())
-    encoding = sys.stdout.encoding or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)

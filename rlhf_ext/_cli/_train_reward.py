@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._common import Commands, add_model_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks
 from rlhf_ext._settings import (
@@ -17,6 +17,7 @@ from rlhf_ext._settings import (
     group,
     setting,
     task_of,
+    verbatim_setting,
 )
 from rlhf_ext.feedback import _labels, _reward
 
@@ -29,10 +30,11 @@ class TrainRewardSettings(CommandSettings):
 
     labels: str = setting(
         "",
-        "the file of labels: JSON, JSONL, CSV or TSV (required)",
+        "the file of labels: JSON, JSONL, CSV, TSV or Parquet (required)",
         may_change=True,
         metavar="FILE",
     )
+    verbatim: bool = verbatim_setting()
     save_every: int = setting(
         500, "the number of steps between checkpoints", low=1, may_change=True
     )
@@ -56,7 +58,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
     if not settings.labels:
         raise UserValueError("--labels is required: the file of preferences")
     with ranks.together():
-        labels = _labels.read_labels(Path(settings.labels), _gpt2_decoder(name))
+        labels = _labels.read_labels(Path(settings.labels), _gpt2_decoder(name), settings.verbatim)
         data = _reward.SplitLabels.of(labels, training.held_out, sampling.seed)
 
     with _runs.claimed(settings, ranks) as run:
@@ -71,6 +73,13 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         del sampler  # Frees its memory for the reward model.
         with ranks.together():
             reward = _reward.RewardModel.untrained(name, sampling, ranks.device)
+        first = next((label for label in labels if label.best is not None), labels[0])
+        best = reward.encode(first.prompt, first.responses[first.best or 0])
+        say_example(ranks, reward.tokenizer, "The first label", best=best)
+        # The model, and the checkpoint with Adam's two moments while a newer one is written.
+        saves = training.epochs * len(data.training) // training.batch_size // settings.save_every
+        copies = 1 if training.lora_rank else 1 + 3 * min(saves, 2)
+        ranks.on_main(lambda: _lm.check_can_save(reward.model, reward.tokenizer, run.out, copies))
 
         run.write_config()
         checkpoint = run.out / CHECKPOINT
@@ -79,7 +88,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
             summary = _reward.fit(reward, data, samples, training, ranks, stop, *saving)
             if summary is None:
                 return stop()
-            ranks.on_main(lambda: _lm.export(reward.model, reward.tokenizer, run.out / MODEL))
+            _lm.export(reward.model, reward.tokenizer, run.out / MODEL, ranks)
             run.write_summary(summary)
             ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
     ranks.say(f"{_reward.described(summary)}\nTo use it: rlhf-ext train --reward {run.out}")

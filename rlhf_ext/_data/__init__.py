@@ -1,21 +1,35 @@
-"""Reads data files: text, tables, prompts and books."""
+"""Reads data files: text, tables, conversations, prompts and books."""
 
 from rlhf_ext._data._completions import read_completions
+from rlhf_ext._data._conversations import (
+    Prompt,
+    Turn,
+    parsed,
+    text_or_turns,
+    transcript,
+    turn,
+    turns_of,
+)
 from rlhf_ext._data._files import check_version, read_text, replacing, write_text
 from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
-from rlhf_ext._data._prompts import OPENINGS, PROMPT_COLUMNS, read_prompts, read_prose
+from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
+from rlhf_ext._data._rows import RowReader
 from rlhf_ext._data._tables import Row, is_table, read_rows
 
 __all__ = [
     "OPENINGS",
-    "PROMPT_COLUMNS",
+    "Prompt",
     "Row",
+    "RowReader",
+    "Turn",
+    "as_prompts",
     "check_version",
     "held_out_rows",
     "hold_out",
     "is_table",
     "paragraphs",
+    "parsed",
     "passages",
     "read_completions",
     "read_prompts",
@@ -25,6 +39,10 @@ __all__ = [
     "replacing",
     "sentences",
     "shuffled",
+    "text_or_turns",
+    "transcript",
+    "turn",
+    "turns_of",
     "wrapped_at",
     "write_text",
 ]

@@ -54,11 +54,12 @@ def write_text(path: Path, text: str) -> None:
         new.write_text(text, encoding="utf-8")
 
 
-def check_version(path: object, found: object, known: int) -> None:
-    """Raises unless the format version `found` in a file is the one that this release reads."""
-    if found != known:
+def check_version(path: object, found: object, newest: int) -> None:
+    """Raises unless the format version `found` in a file is one that this release reads."""
+    if found not in range(1, newest + 1):
         raise UserValueError(
-            f"{path} has format version {found}, and this release of rlhf_ext reads version {known}"
+            f"{path} has format version {found}, and this release of rlhf_ext reads "
+            f"{'up to ' * (newest > 1)}version {newest}"
         )
 
 

@@ -2,41 +2,50 @@
 
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf_ext._data import _files, _prose, _tables
-from rlhf_ext._errors import UserValueError
+from rlhf_ext._data._conversations import Turn, transcript
+from rlhf_ext._data._rows import USUAL, RowReader
+from rlhf_ext._data._tables import Row
+from rlhf_ext._errors import UserTypeError, UserValueError
 
 OPENINGS = Path(__file__).with_name("openings.txt")
 
-_USUAL = ("prompt", "prompts")
-_OTHERS = ("query", "question", "instruction", "input", "text")
-PROMPT_COLUMNS = (*_USUAL, *_OTHERS)
+_GUTENBERG = re.compile(r"(?im)^\*{3} ?(START|END) OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,500}.*")
 # The start of JSON, or a header with a column for prompts among others.
 _TABLE_START = re.compile(
     r'(?i)\[?\s*\{\s*"|[\[{]$|\["[^"]*",|(?=.*[,;\t]\w)(\w*[,;\t])*prompt([,;\t](\w[\w ]*)?)*$'
 )
 
 
-def read_prompts(path: Path, column: str | None = None, may_be_wrapped: bool = False) -> list[str]:
+def read_prompts(
+    path: Path, column: str | None = None, may_be_wrapped: bool = False, verbatim: bool = False
+) -> list[str]:
     """Reads prompts from a text file, one to a line, or from a table.
 
     A table has them in `column`, or in a column with one of the usual names.
     """
     if _tables.is_table(path):
-        prompts = [prompt for prompt, _ in rows_with_prompts(path, column)]
+        prompts = _from_table(path, RowReader(column, verbatim))
     elif column is not None:
-        raise UserValueError(f"prompt_column needs a JSON, JSONL, CSV or TSV file, got {path}")
+        raise UserValueError(
+            f"prompt_column needs a JSON, JSONL, CSV, TSV or Parquet file, got {path}"
+        )
     else:
-        prompts = _from_lines(path, may_be_wrapped)
+        prompts = _from_lines(path, may_be_wrapped, verbatim)
     if not prompts:
         raise UserValueError(f"{path} holds no prompts")
     return prompts
 
 
-def read_prose(path: Path) -> str:
-    """Reads a plain text file, and refuses one that looks like a table."""
+def read_prose(path: Path, verbatim: bool = False) -> str:
+    """Reads a plain text file, and refuses one that looks like a table.
+
+    Unless `verbatim`, Project Gutenberg's header and licence are left out.
+    """
     text = _files.read_text(path)
     if _TABLE_START.match(text.lstrip().partition("\n")[0].rstrip()):
         number = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
@@ -44,46 +53,90 @@ def read_prose(path: Path) -> str:
             f"{path}, line {number}: this looks like a table, not like plain text. Let the file's "
             "name end in .jsonl, .json, .csv or .tsv"
         )
-    return text
+    if verbatim:
+        return text
+    # Texts and marks in turn. A file may hold several books, or have lost its first mark.
+    first, *rest = _GUTENBERG.split(text)
+    parts = [first] * (not rest or rest[0].upper() == "END")
+    parts += [rest[at + 1] for at in range(0, len(rest), 2) if rest[at].upper() == "START"]
+    return "\n".join(parts)
 
 
-def _from_lines(path: Path, may_be_wrapped: bool) -> list[str]:
-    text = read_prose(path)
+def _from_lines(path: Path, may_be_wrapped: bool, verbatim: bool) -> list[str]:
+    text = read_prose(path, verbatim)
     if not may_be_wrapped and (number := _prose.wrapped_at(text)):
         raise UserValueError(
             f"{path}, line {number}: the sentence runs on into the next line, as in a book. Pass "
             "--book to cut it into prompts, or --no-book if each line is one"
         )
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    return lines[1:] if lines and lines[0].rstrip(":").casefold() in _USUAL else lines
+    return lines[1:] if lines and lines[0].rstrip(":").casefold() in USUAL else lines
 
 
-def rows_with_prompts(path: Path, column: str | None) -> list[tuple[str, _tables.Row]]:
-    """Reads a table as (prompt, row) pairs. Leaves out blank prompts, with a warning."""
-    known = PROMPT_COLUMNS if column is None else (_tables.column_name(column),)
-    if not (rows := _tables.read_rows(path, known)):
-        return []
-    bare = [""] if list(rows[0].cells) == [""] else []
-    present = [name for name in known if name in rows[0].cells] or bare
-    if not present or (len(present) > 1 and present[0] not in _USUAL):
-        raise rows[0].error(
-            f"cannot tell which of the columns {', '.join(filter(None, rows[0].cells))} holds the "
-            "prompts: name it with --prompt-column"
-        )
-    cells = [(text_of(row, present[0]), row) for row in rows]
-    if blank := [row for text, row in cells if not text.strip()]:
+def filled_rows(path: Path, reader: RowReader) -> tuple[str, list[tuple[Row, str | list[Turn]]]]:
+    """Reads a table. Returns the prompts' column, and each row with its cell in that column.
+
+    Rows with a blank prompt are left out, with a warning.
+    """
+    rows = _tables.read_rows(path, reader.known)
+    name = reader.column(rows[0]) if rows else ""
+    filled, blank = [], []
+    for row in rows:
+        cell = reader.cell(row, name)
+        if (cell if isinstance(cell, str) else transcript(cell)).strip():
+            filled.append((row, cell))
+        else:
+            blank.append(row)
+    if blank:
         warnings.warn(
             f"Rows with a blank prompt are left out: {len(blank)}, the first at {blank[0].place}.",
             stacklevel=2,
         )
-    return [(text.strip() if row.is_text else text, row) for text, row in cells if text.strip()]
+    if not filled:
+        raise UserValueError(f"{path} holds no prompts")
+    return name, filled
 
 
-def text_of(row: _tables.Row, name: str) -> str:
-    """Returns a cell's text. The cell may also be a conversation of one turn."""
-    if name not in row.cells:
-        raise row.error(f"there is no {name or 'bare string, as in the first row'}")
-    cell: Any = row.cells[name]
-    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
-        cell = cell[0].get("content", cell)
-    return row.checked_text(name or "a prompt", "" if cell is None else cell)
+def _from_table(path: Path, reader: RowReader) -> list[str]:
+    name, rows = filled_rows(path, reader)
+    prompts = [reader.prompt(row, name, cell) for row, cell in rows]
+    reader.warn_of_left_out()
+    # A reward gets the same type for every row of a file.
+    if all(isinstance(cell, str) or len(cell) == 1 for _, cell in rows):
+        for prompt in prompts:
+            prompt.given = prompt.turns[-1]["content"]
+    else:
+        for prompt in prompts:
+            prompt.given = list(prompt.turns)
+    return list(prompts)
+
+
+def as_prompts(prompts: Sequence[Any]) -> list[str]:
+    """Checks a caller's prompts: each a text, a conversation or a row. Returns them as a list."""
+    # Iterating over a table gives its columns' names.
+    if (
+        isinstance(prompts, str | Mapping)
+        or not hasattr(prompts, "__getitem__")
+        or hasattr(prompts, "columns")
+    ):
+        raise UserTypeError(
+            "prompts must be a sequence of strings, conversations or rows, got "
+            f"{type(prompts).__name__}"
+        )
+    reader, listed = RowReader(), []
+    for index, prompt in enumerate(prompts):
+        if not isinstance(prompt, str | Mapping | list | tuple):
+            raise UserTypeError(
+                "prompts must be strings, conversations or rows, got a "
+                f"{type(prompt).__name__} at index {index}"
+            )
+        if not isinstance(prompt, str):
+            cells = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+            row = _tables.named_row(f"prompt {index}", list(cells), list(cells.values()), ())
+            name = reader.column(row)
+            prompt = reader.prompt(row, name, reader.cell(row, name))
+        listed.append(prompt)
+    if not listed:
+        raise UserValueError("prompts must not be empty")
+    reader.warn_of_left_out()
+    return listed

@@ -1,6 +1,7 @@
-"""Reads rows from tables as people keep them: JSON, JSONL, CSV and TSV, gzipped or not."""
+"""Reads the rows of a table: JSON, JSON Lines, CSV, TSV or Parquet."""
 
 import csv
+import dataclasses
 import io
 import itertools
 import json
@@ -14,6 +15,7 @@ from rlhf_ext._data._files import read_text
 from rlhf_ext._errors import UserValueError
 
 _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_PARQUET = ".parquet"
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 20
@@ -28,6 +30,7 @@ class Row:
 
     place: str
     cells: dict[str, Any]
+    names: dict[str, str]  # Each column's name as it was written.
     is_text: bool = False  # Whether every cell is text, as in CSV and TSV.
 
     def checked_text(self, name: str, cell: Any) -> str:
@@ -48,8 +51,8 @@ def _suffix(path: Path) -> str:
 
 
 def is_table(path: Path) -> bool:
-    """Whether the file's name is that of JSON, JSONL, CSV or TSV, gzipped or not."""
-    return _suffix(path) in _JSON + _DELIMITED
+    """Whether the file's name is that of JSON, JSONL, CSV, TSV or Parquet."""
+    return _suffix(path) in (*_JSON, *_DELIMITED, _PARQUET)
 
 
 def is_delimited(path: Path) -> bool:
@@ -68,20 +71,36 @@ def read_rows(path: Path, known: Sequence[str]) -> list[Row]:
     The first of those is the most likely.
     """
     if not is_table(path):
-        raise UserValueError(f"{path} must end in .json, .jsonl, .csv or .tsv, with or without .gz")
+        raise UserValueError(f"{path} must end in .json, .jsonl, .csv, .tsv or .parquet")
     reader = _delimited_rows if is_delimited(path) else _json_rows
-    rows = reader(path, read_text(path), known)
+    is_parquet = _suffix(path) == _PARQUET
+    rows = _parquet_rows(path, known) if is_parquet else reader(path, read_text(path), known)
     filled = (row for row in rows if any(cell not in ("", None) for cell in row.cells.values()))
-    return [Row(row.place, row.cells, is_delimited(path)) for row in filled]
+    return [dataclasses.replace(row, is_text=is_delimited(path)) for row in filled]
 
 
-def _named(place: str, names: list[str], values: list[Any], known: Sequence[str]) -> Row:
-    names = [column_name(name) for name in names]
-    row = Row(place, dict(zip(names, values, strict=False)))
+def named_row(place: str, names: list[str], values: list[Any], known: Sequence[str]) -> Row:
+    """Makes a row, and refuses one that has a `known` column twice."""
+    written = {column_name(str(name)): str(name).strip() for name in names}
+    names = [column_name(str(name)) for name in names]
+    row = Row(place, dict(zip(names, values, strict=False)), written)
     for name in known:
         if names.count(name) > 1:
             raise row.error(f"two columns are named {name}")
     return row
+
+
+def _parquet_rows(path: Path, known: Sequence[str]) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        rows = pyarrow.parquet.read_table(path).to_pylist()
+    except FileNotFoundError:
+        raise UserValueError(f"there is no file {path}") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserValueError(f"{path} is not a whole Parquet file: {error}") from error
+    for number, cells in enumerate(rows, 1):
+        yield named_row(f"{path}, row {number}", list(cells), list(cells.values()), known)
 
 
 def _delimited_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
@@ -105,7 +124,7 @@ def _delimited_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row
                 raise UserValueError(
                     f"{at}: a quote runs on over lines that look like rows of their own"
                 )
-    _named(place, header, header, known)  # Refuses a name that comes twice.
+    named_row(place, header, header, known)  # Refuses a name that comes twice.
     for place, cells in body:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise UserValueError(
@@ -113,7 +132,7 @@ def _delimited_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row
                 f"{delimiter!r} in double quotes"
             )
         if cells != header and any(cell.strip() for cell in cells):
-            yield _named(place, header, cells + [""] * (len(header) - len(cells)), ())
+            yield named_row(place, header, cells + [""] * (len(header) - len(cells)), ())
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -250,11 +269,11 @@ def _json_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
         # An array is often all on one line.
         place = source.place(at) + (f" (item {index})" if in_array else "")
         cells = value if isinstance(value, dict) else {"": value}
-        yield _named(place, list(cells), list(cells.values()), known)
+        yield named_row(place, list(cells), list(cells.values()), known)
 
 
 def _are_rows(values: list[Any]) -> bool:
-    return all(isinstance(value, dict) and "content" not in value for value in values)
+    return all(isinstance(value, dict) and not {"content", "from"} & set(value) for value in values)
 
 
 def _is_column(value: Any) -> bool:
@@ -275,4 +294,4 @@ def _transposed(path: Path, whole: dict[str, Any], known: Sequence[str]) -> Iter
     keys = dict.fromkeys(key for cells in columns.values() for key in cells)
     for index, key in enumerate(keys, 1):
         values = [cells.get(key) for cells in columns.values()]
-        yield _named(f"{path}, item {index}", list(columns), values, known)
+        yield named_row(f"{path}, item {index}", list(columns), values, known)

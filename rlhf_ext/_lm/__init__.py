@@ -1,19 +1,17 @@
 """The code that uses transformers: loading, tokenising, sampling, log-probs and classifiers."""
 
-from rlhf_ext._lm._classifier import SENTIMENT, Classifier
-from rlhf_ext._lm._episodes import by_length
-from rlhf_ext._lm._loading import (
-    default_model,
-    export,
-    load,
-    load_causal_lm,
-    load_tokenizer,
-    quietly,
-    trainable,
-)
+from rlhf_ext._lm._adapters import add_adapter, effective_weights, with_adapter
+from rlhf_ext._lm._chat import uses_chat
+from rlhf_ext._lm._classifier import SENTIMENT, STORED, Classifier
+from rlhf_ext._lm._episodes import Episodes, by_length
+from rlhf_ext._lm._frozen import FrozenCopy
+from rlhf_ext._lm._heads import load_with_one_output
+from rlhf_ext._lm._loading import default_model, load_causal_lm, load_tokenizer, trainable
 from rlhf_ext._lm._model import LanguageModel, PolicyOutput
-from rlhf_ext._lm._rewards import Reward, scores_of
+from rlhf_ext._lm._rewards import Reward, columns_for, scores_of, with_all_columns
+from rlhf_ext._lm._running import layers_of
 from rlhf_ext._lm._sampling import Sample, Sampler
+from rlhf_ext._lm._saving import check_can_save, export, write_model
 from rlhf_ext._lm._sources import load_scorer, prompt_reader
 from rlhf_ext._lm._supervised import (
     SupervisedSettings,
@@ -21,12 +19,15 @@ from rlhf_ext._lm._supervised import (
     book_examples,
     completion_examples,
 )
-from rlhf_ext._lm._text import TextCodec, as_prompts, cut, uses_chat
+from rlhf_ext._lm._text import TextCodec, cut
 from rlhf_ext._lm._text_sampler import SampledText, TextSampler
 
 __all__ = [
     "SENTIMENT",
+    "STORED",
     "Classifier",
+    "Episodes",
+    "FrozenCopy",
     "LanguageModel",
     "PolicyOutput",
     "Reward",
@@ -37,20 +38,26 @@ __all__ = [
     "SupervisedTrainer",
     "TextCodec",
     "TextSampler",
-    "as_prompts",
+    "add_adapter",
     "book_examples",
     "by_length",
+    "check_can_save",
+    "columns_for",
     "completion_examples",
     "cut",
     "default_model",
+    "effective_weights",
     "export",
-    "load",
+    "layers_of",
     "load_causal_lm",
     "load_scorer",
     "load_tokenizer",
+    "load_with_one_output",
     "prompt_reader",
-    "quietly",
     "scores_of",
     "trainable",
     "uses_chat",
+    "with_adapter",
+    "with_all_columns",
+    "write_model",
 ]

@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_ext._data import as_prompts, turn, turns_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import _loading
+from rlhf_ext._lm import _heads, _loading
+from rlhf_ext._lm._chat import rendered
 from rlhf_ext._lm._episodes import by_length, padded
 from rlhf_ext._lm._running import running
 from rlhf_ext._lm._text import context_of
 from rlhf_ext._settings import ComputeSettings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+STORED = "rlhf_ext"  # The key of our own reward models in config.json.
 _ROWS_AT_ONCE = 16
 
 
@@ -35,6 +38,8 @@ class Classifier:
     The score is the log-odds of one label, or the model's output as it is if it has only one.
     """
 
+    reads_conversations = True
+
     def __init__(
         self,
         model: Any,
@@ -49,10 +54,14 @@ class Classifier:
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
         self._longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
         tokenizer.truncation_side = "left"  # The response matters most.
-        # A decoder finds its last token by the padding's id.
         inner = model.config.get_text_config()
-        known = (inner.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        self._padding = inner.pad_token_id = next(i for i in known if i is not None)
+        known = (
+            getattr(inner, "pad_token_id", None),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+            0,
+        )
+        self.padding = next(i for i in known if i is not None)
         inner.use_cache = False
 
     @classmethod
@@ -60,12 +69,10 @@ class Classifier:
         cls, name: str, device: torch.device, config: ComputeSettings, label: str | None, chat: bool
     ) -> "Classifier":
         """Loads the classifier with that name or folder."""
-        model, tokenizer = _loading.load("AutoModelForSequenceClassification", name, device)
-        kinds = model.config.architectures or ["ForSequenceClassification"]
-        if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
-            raise UserValueError(
-                f"{name} must be a classifier, but is a {kinds[0]}: it has no scores"
-            )
+        if getattr(_loading.config_of(name), STORED, {}).get("added_head"):
+            model, tokenizer = _heads.load_with_saved_head(name, device)
+        else:
+            model, tokenizer = _loading.load(_loading.CLASSIFIER, name, device)
         return cls(model, tokenizer, config, label, chat)
 
     def encode(self, prompt: str, response: str) -> list[int]:
@@ -73,21 +80,29 @@ class Classifier:
         templated = self.chat and bool(self.tokenizer.chat_template)
         text = prompt + "\n" * self.chat + response
         if templated:
-            turns = [
-                {"role": "user", "content": prompt},
-                {"role": "assistant", "content": response},
-            ]
-            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+            text = rendered(self.tokenizer, [*turns_of(prompt), turn("assistant", response)])
         options = {"truncation": True, "max_length": self._longest}
         ids = self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
-        return ids or [self._padding]
+        return ids or [self.padding]
+
+    def _logits(self, rows: list[list[int]]) -> Tensor:
+        tokens, mask = padded(rows, self.model.device, "right")
+        if self.model.can_generate():
+            return _heads.last_token_scores(self.model, tokens, mask)
+        # A decoder scores the last token that is not the padding's id, or with no id the very last.
+        inner = self.model.config.get_text_config()
+        if (declared := getattr(inner, "pad_token_id", None)) is None:
+            inner.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        try:
+            tokens = tokens.masked_fill(~mask, inner.pad_token_id)
+            return self.model(input_ids=tokens, attention_mask=mask.long()).logits
+        finally:
+            inner.pad_token_id = declared
 
     def scores(self, rows: list[list[int]]) -> Tensor:
         """Scores rows of token ids in one forward pass, with gradients if they are on."""
-        tokens, mask = padded(rows, self.model.device, "right")
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
-            tokens = tokens.masked_fill(~mask, self._padding)
-            logits = self.model(input_ids=tokens, attention_mask=mask.long()).logits.float()
+            logits = self._logits(rows).float()
         chosen = logits[:, self._index]
         independent = self.model.config.problem_type in ("regression", "multi_label_classification")
         if logits.shape[-1] == 1 or independent:
@@ -96,8 +111,8 @@ class Classifier:
         return chosen - logits[:, others].logsumexp(-1)
 
     @torch.no_grad()
-    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor:
-        rows = list(map(self.encode, prompts, responses))
+    def __call__(self, prompts: list[Any], responses: list[str]) -> Tensor:
+        rows = list(map(self.encode, as_prompts(prompts) if prompts else [], responses))
         result = torch.zeros(len(rows), device=self.model.device)
         size = self.config.micro_batch_size or _ROWS_AT_ONCE
         for group in by_length([len(row) for row in rows], size):

@@ -1,4 +1,4 @@
-"""Loading, placing and saving the models of transformers."""
+"""Loading and placing the models of transformers."""
 
 import contextlib
 import warnings
@@ -8,16 +8,25 @@ from typing import Any
 
 import torch
 
-from rlhf_ext._data import replacing
 from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext._lm._adapters import peft
+from rlhf_ext._lm._probing import check_causal
 from rlhf_ext._runs import MODEL, Ranks
+
+ADAPTER_CONFIG = "adapter_config.json"
+CLASSIFIER = "AutoModelForSequenceClassification"
 
 
 def default_model() -> str:
     return "openai-community/gpt2" if torch.cuda.is_available() else "distilbert/distilgpt2"
 
 
-def _pretrained(auto_class: str, name: str, **options: Any) -> Any:
+@contextlib.contextmanager
+def _found(name: str) -> Iterator[tuple[str, str | None]]:
+    """Gives where the model `name` is, and its base if it is an adapter.
+
+    What goes wrong in the block is reported as a failure to load it.
+    """
     import transformers
     from safetensors import SafetensorError
 
@@ -27,27 +36,83 @@ def _pretrained(auto_class: str, name: str, **options: Any) -> Any:
     if (Path(name) / MODEL).is_dir() and not (Path(name) / "config.json").exists():
         name = str(Path(name) / MODEL)  # The folder of a run stands for its result.
     try:
-        return getattr(transformers, auto_class).from_pretrained(name, **options)
+        base = None
+        if transformers.utils.find_adapter_config_file(name):
+            base = peft().PeftConfig.from_pretrained(name).base_model_name_or_path
+            if not base or Path(base).resolve() == Path(name).resolve():
+                raise ValueError(f"its {ADAPTER_CONFIG} names no base model")
+        yield name, base
     except (OSError, ValueError, SafetensorError) as error:
         raise UserValueError(f"could not load the model {name}: {str(error)[:400]}") from error
 
 
+def config_of(name: str) -> Any:
+    """The config of the model `name`, or of its base if it is an adapter."""
+    from transformers import AutoConfig
+
+    with _found(name) as (place, base):
+        return config_of(base) if base else AutoConfig.from_pretrained(place)
+
+
 def load_tokenizer(name: str) -> Any:
-    tokenizer = _pretrained("AutoTokenizer", name)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Missing files give an empty tokenizer.
-        raise UserValueError(f"could not load the model {name}: it has no tokenizer files")
-    return tokenizer
+    from transformers import AutoTokenizer
+    from transformers.utils import has_file
+
+    with _found(name) as (place, base):
+        if base and not has_file(place, "tokenizer_config.json"):
+            return load_tokenizer(base)
+        tokenizer = AutoTokenizer.from_pretrained(place)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # Missing files give an empty one.
+            raise ValueError("it has no tokenizer files")
+        return tokenizer
 
 
-def load(auto_class: str, name: str, device: torch.device, **options: Any) -> tuple[Any, Any]:
+def _model(auto_class: str, name: str, **options: Any) -> tuple[Any, set[str]]:
+    """Loads a model, with any adapter merged into it. Also returns the weights that are missing."""
+    import transformers
+
+    with _found(name) as (place, base):
+        if not base:
+            model, found = getattr(transformers, auto_class).from_pretrained(
+                place, dtype=torch.float32, output_loading_info=True, **options
+            )
+            return model, set(found["missing_keys"])
+        saved = peft().load_peft_weights(place, device="cpu")
+        saved = {key.removeprefix("base_model.model."): weight for key, weight in saved.items()}
+        heads = [saved[key] for key in saved if key.endswith(("score.weight", "classifier.weight"))]
+        if auto_class == CLASSIFIER and heads:
+            options = {"num_labels": min(map(len, heads)), **options}
+        with quietly():  # The base lacks the head that the adapter brings.
+            model, missing = _model(auto_class, base, **options)
+        try:
+            model = peft().PeftModel.from_pretrained(model, place).merge_and_unload()
+        except (RuntimeError, KeyError, AttributeError) as error:
+            raise ValueError(f"the adapter does not fit {base}: {error}") from error
+        model.name_or_path = place
+        return model.requires_grad_(True), missing - set(saved)
+
+
+def load(
+    auto_class: str, name: str, device: torch.device, new_head: bool = False
+) -> tuple[Any, Any]:
     """Loads a model in float32 with the transformers class `auto_class`, and its tokenizer."""
-    model = _pretrained(auto_class, name, dtype=torch.float32, **options)
+    model, missing = _model(auto_class, name, **{"num_labels": 1} if new_head else {})
+    kinds = model.config.architectures or [type(model).__name__]
+    if missing and not new_head:
+        wanted = "a classifier" if auto_class == CLASSIFIER else "a causal language model"
+        raise UserValueError(
+            f"{name} must be {wanted}, but it is a {kinds[0]} with no weights for {min(missing)}"
+        )
     return model.to(device), load_tokenizer(name)
 
 
 def load_causal_lm(name: str, device: torch.device) -> tuple[Any, Any]:
     """Loads the language model with that name or folder in float32, and its tokenizer."""
-    return load("AutoModelForCausalLM", name, device)
+    if config_of(name).is_encoder_decoder:  # transformers would load its decoder alone.
+        raise UserValueError(f"{name} must be a causal language model, but is an encoder-decoder")
+    model, tokenizer = load("AutoModelForCausalLM", name, device)
+    check_causal(model)
+    return model, tokenizer
 
 
 @contextlib.contextmanager
@@ -61,16 +126,6 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(verbosity)
-
-
-def export(model: Any, tokenizer: Any, path: Path) -> None:
-    """Saves a model and its tokenizer to the folder `path`, whole or not at all."""
-    with replacing(path) as new:
-        try:
-            model.save_pretrained(new)
-        except ValueError as error:  # As for a generation config that contradicts itself.
-            raise UserValueError(f"could not save the model to {path}: {error}") from error
-        tokenizer.save_pretrained(new)
 
 
 def trainable(model: Any, ranks: Ranks) -> Any:

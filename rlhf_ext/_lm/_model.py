@@ -36,6 +36,10 @@ class LanguageModel:
         if not hasattr(model, "generation_config"):
             raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
         self.model, self.config = model.eval(), config
+        _probing.check_causal(model)
+        # They are for a mixture of experts' balancing loss, which fails with a cache.
+        routes = getattr(model.config.get_text_config(), "output_router_logits", False)
+        self._options = {"output_router_logits": False} if routes else {}
         with without_cudnn_attention():
             self.head_options, self.width = _probing.head_of(model)
             shortcuts = _probing.shortcuts_of(self.run, model.device)
@@ -49,11 +53,11 @@ class LanguageModel:
         if config.gradient_checkpointing:
             layers_of(model)
 
-    def frozen_copy(self) -> "LanguageModel":
-        """A copy with weights of its own, which get no gradient."""
-        frozen = copy.copy(self)
-        frozen.model = copy.deepcopy(self.model).requires_grad_(False)
-        return frozen
+    def running(self, model: Any) -> "LanguageModel":
+        """Wraps `model`, a copy of this one's, without probing again."""
+        other = copy.copy(self)
+        other.model = model
+        return other
 
     def forward(self, episodes: Episodes, with_entropy: bool = False) -> PolicyOutput:
         """Runs one micro-batch, with gradients if they are on."""
@@ -107,6 +111,7 @@ class LanguageModel:
                 input_ids=tokens,
                 attention_mask=seen.long(),
                 position_ids=positions[:, -tokens.shape[1] :],
+                **self._options,
                 **caching,
             )
         return inputs[0], output.logits, cache_of(output)

@@ -9,11 +9,34 @@ from torch import Tensor, nn
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm._cache import Cache, keep_rows
+from rlhf_ext._lm._running import without_cudnn_attention
 
 # The type of `LanguageModel.run`.
 _Run = Callable[..., tuple[Tensor, Tensor, Cache]]
 # Products that a soft cap leaves as they are, and that it turns into the cap.
 _TINY, _HUGE = 2.0**-30, 2.0**60
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    # A GPU may be set to multiply float32 with the precision of 16 bits.
+    rounding = max(1e-4 if expected.is_cpu else 1e-2, 16 * torch.finfo(expected.dtype).eps)
+    return not (found - expected).float().norm() > rounding * expected.float().norm()
+
+
+@torch.no_grad()
+def check_causal(model: Any) -> None:
+    """Refuses a model that is not a decoder alone, or whose logits depend on later tokens."""
+
+    def first_logits(*ids: int) -> Tensor:
+        tokens = torch.tensor([ids], device=model.device)
+        return model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits[:, 0]
+
+    kind = type(model.eval()).__name__
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise UserValueError(f"model must be causal, but {kind} is an encoder-decoder")
+    with torch.autocast(model.device.type, enabled=False), without_cudnn_attention():
+        if not _agree(first_logits(1, 1, 1, 1), first_logits(1, 2, 2, 2)):
+            raise UserValueError(f"model must be causal, but {kind} sees the tokens that follow")
 
 
 @torch.no_grad()
@@ -80,9 +103,7 @@ def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
             found = last_state(tokens)
         except (RuntimeError, ValueError, IndexError, AttributeError, TypeError):
             return False
-        # A GPU may be set to multiply float32 with the precision of 16 bits.
-        rounding = max(1e-4 if plain.is_cpu else 1e-2, 16 * torch.finfo(plain.dtype).eps)
-        return not (found - plain).float().norm() > rounding * plain.float().norm()
+        return _agree(found, plain)
 
     with torch.autocast(device.type, enabled=False):
         plain = uncached(bare)

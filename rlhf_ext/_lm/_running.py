@@ -27,15 +27,13 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
-def layers_of(model: Any) -> list[nn.Module]:
-    """The layers that gradient checkpointing computes again."""
+def layers_of(model: Any, setting: str = "gradient_checkpointing") -> list[nn.Module]:
+    """The model's repeated layers, which `setting` needs."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if not layers:
-        raise UserValueError(
-            f"gradient_checkpointing must be off, as {type(model).__name__} has none"
-        )
+        raise UserValueError(f"{setting} must be off, as {type(model).__name__} marks no layers")
     return layers
 
 

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_ext import _backend, token_logprobs
 from rlhf_ext._errors import NotFiniteError
-from rlhf_ext._lm._cache import keep_rows, skip_padding_check
+from rlhf_ext._lm._cache import Cache, keep_rows, skip_padding_check
 from rlhf_ext._lm._episodes import Episodes, by_length, padded
 from rlhf_ext._lm._model import LanguageModel
 from rlhf_ext._lm._running import running
@@ -60,23 +60,26 @@ class Sampler:
     """Samples responses, and keeps their log-probs and a critic's values from the same pass."""
 
     def __init__(
-        self, policy: LanguageModel, tokenizer: Any, critic: Callable[[Tensor], Tensor] = _no_critic
+        self,
+        policy: LanguageModel,
+        tokenizer: Any,
+        critic: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._critic = critic
+        self._critic = critic or _no_critic
         self.policy, self._config = policy, policy.config
         self.text = TextCodec(policy.model, tokenizer, self._config)
-        declared = policy.model.generation_config.eos_token_id
-        eos = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
-        self._any_eos = eos - {None}
-        self._eos = sorted(self._any_eos) if self._config.stop_at_eos else []
+        self._eos = sorted(self.text.eos) if self._config.stop_at_eos else []
         self._stops = self.text.tokens_holding(self._config.stop_strings)
 
     @torch.no_grad()
-    def __call__(self, prompts: list[str], key: object, first: int = 0) -> Sample:
+    def __call__(
+        self, prompts: list[str], key: object, first: int = 0, grouped: bool = False
+    ) -> Sample:
         """Samples a response to each prompt.
 
         Row i's random numbers depend on the seed, `key` and `first + i` alone, so a batch gets the
-        same responses however it is split over passes and processes.
+        same responses however it is split over passes and processes. `grouped` says that prompts
+        repeat, and are worth reading only once.
         """
         config, device = self._config, self.policy.model.device
         rows, cuts = zip(*map(self.text.encode, prompts), strict=True)
@@ -92,7 +95,7 @@ class Sampler:
         with running(self.policy.model, config.bf16):
             for group in by_length([len(row) for row in rows], size):
                 start = padded([rows[i] for i in group], device, "left")
-                results = self._continue(*start, uniforms[group])
+                results = self._continue(*start, uniforms[group], grouped)
                 drawn.update(zip(group, zip(*results, strict=True), strict=True))
         columns = zip(*(drawn[i] for i in range(len(rows))), strict=True)
         tokens, mask, logprobs, values, truncated, final_values = (
@@ -106,18 +109,34 @@ class Sampler:
             "length" if cut_off else "eos" if row[-1] in self._eos else "stop_token"
             for row, cut_off in zip(ids, truncated[:, 0].tolist(), strict=True)
         ]
-        if not self._eos and sum(not self._any_eos.isdisjoint(row) for row in ids) > len(ids) / 2:
+        if not self._eos and sum(not self.text.eos.isdisjoint(row) for row in ids) > len(ids) / 2:
             warnings.warn(
                 "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
                 stacklevel=1,
             )
         episodes = Episodes(*padded(rows, device, "left"), tokens, mask)
+        _warn_if_rope_switches(self.policy.model, max(map(len, rows)) + tokens.shape[1])
         texts = self.text.continuations(rows, ids)
         return Sample(
             episodes, texts, stops, sum(cuts), logprobs, values, truncated[:, 0], final_values[:, 0]
         )
 
-    def _continue(self, tokens: Tensor, seen: Tensor, uniforms: Tensor) -> tuple[Tensor, ...]:
+    def _read_prompts(
+        self, tokens: Tensor, seen: Tensor, grouped: bool
+    ) -> tuple[Tensor, Tensor, Cache]:
+        policy = self.policy
+        if not (grouped and policy.drops_rows):
+            return policy.run(tokens, seen, 1, use_cache=policy.has_cache)
+        distinct, rows = tokens.masked_fill(~seen, -1).unique_consecutive(
+            dim=0, return_inverse=True
+        )
+        hidden, logits, cache = self._read_prompts(distinct.clamp(min=0), distinct >= 0, False)
+        keep_rows(cache, rows)
+        return hidden[rows], logits[rows], cache
+
+    def _continue(
+        self, tokens: Tensor, seen: Tensor, uniforms: Tensor, grouped: bool
+    ) -> tuple[Tensor, ...]:
         """Samples one padded batch. Rows that have ended leave it.
 
         Returns each token's id, mask, log-prob and value, then each row's truncated flag and last
@@ -125,7 +144,7 @@ class Sampler:
         """
         policy, config, count = self.policy, self._config, len(tokens)
         look_every = 1 if _backend.on_host(tokens) else _TOKENS_BETWEEN_WAITS
-        hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache)
+        hidden, logits, cache = self._read_prompts(tokens, seen, grouped)
         if look_every > 1:
             skip_padding_check(cache)
         # Lookup tables, since `isin` with many stop tokens sorts them and waits for the device.
@@ -161,6 +180,21 @@ class Sampler:
         longest = int(per_token[1].sum(-1).max())
         per_row = _by_row(count, [(rows, going, self._critic(hidden))])
         return *(x[:, :longest] for x in per_token), *per_row
+
+
+def _warn_if_rope_switches(model: Any, length: int) -> None:
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    name = "original_max_position_embeddings"
+    if rope.get("rope_type") == "longrope" and length > (
+        switch := rope.get(name) or getattr(config, name)
+    ):
+        warnings.warn(
+            f"A batch is longer than {switch} tokens, where this model's LongRoPE changes the "
+            "encoding of every position. Sampling and training then see different models, and the "
+            "KL is wrong. Lower max_prompt_tokens or max_response_tokens.",
+            stacklevel=1,
+        )
 
 
 def _by_row(count: int, steps: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:

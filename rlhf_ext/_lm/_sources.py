@@ -25,9 +25,12 @@ def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any],
     if book is None and preset in BOOK_PRESETS and not _data.is_table(path):
         book = bool(_data.wrapped_at(_data.read_text(path)))
     if not book:
-        prompts = _data.read_prompts(path, settings.prompt_column, may_be_wrapped=book is False)
+        prompts = _data.read_prompts(path, settings.prompt_column, book is False, settings.verbatim)
         return lambda _: prompts
-    text, lengths = _data.read_prose(path), (settings.book_min_tokens, settings.book_max_tokens)
+    text, lengths = (
+        _data.read_prose(path, settings.verbatim),
+        (settings.book_min_tokens, settings.book_max_tokens),
+    )
 
     def cut(tokenizer: Any) -> list[str]:
         if not (passages := _data.passages(text, tokenizer, *lengths)):

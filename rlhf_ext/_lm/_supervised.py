@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from rlhf_ext._errors import NotFiniteError, UserValueError
+from rlhf_ext._lm._adapters import with_adapter
 from rlhf_ext._lm._episodes import padded
 from rlhf_ext._lm._running import recomputing, without_cudnn_attention
+from rlhf_ext._lm._saving import savable
 from rlhf_ext._lm._text import TextCodec, context_of
 from rlhf_ext._runs import Ranks, Stop
-from rlhf_ext._settings import ComputeSettings, PromptFormat, Settings, setting
+from rlhf_ext._settings import ComputeSettings, PromptFormat, Settings, lora_rank_setting, setting
 
 _IGNORED = -100
 Example = tuple[list[int], int]  # The tokens, and how many of the first are given, not learned.
@@ -30,6 +32,7 @@ class SupervisedSettings(Settings):
     learning_rate: float = setting(
         1e-4, "the first step's learning rate. It decays to 0 along a cosine", above_zero=True
     )
+    lora_rank: int | None = lora_rank_setting()
     save_every: int = setting(
         500, "the number of steps between checkpoints", low=1, may_change=True
     )
@@ -40,24 +43,20 @@ def completion_examples(
 ) -> list[Example]:
     """Tokenises each prompt and its completion into a training example.
 
-    The prompt is cut and framed as it will be for the policy. A whole completion ends in EOS.
+    The prompt is cut and framed as it will be for the policy. A whole completion ends as the chat
+    template ends a reply, or in EOS.
     """
     longest = min(settings.max_response_tokens, (context_of(model) or 2**31) // 2)
     text = TextCodec(model, tokenizer, dataclasses.replace(settings, max_response_tokens=longest))
     text.check([prompt for prompt, _ in pairs])
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    examples, long = [], 0
-    for prompt, completion in pairs:
-        if (
-            not text.chat
-            and (prompt + settings.prompt_suffix)[-1].strip()
-            and completion[0].strip()
-        ):
-            completion = " " + completion
-        given = text.encode(prompt)[0]
-        ids = tokenizer(completion, add_special_tokens=False, verbose=False)["input_ids"] + end
-        long += len(ids) > longest
-        examples.append((given + ids[:longest], len(given)))
+    whole = [text.encode_with(*pair) for pair in pairs]
+    examples = [(ids[: given + longest], given) for ids, given in whole]
+    long = sum(len(ids) > given + longest for ids, given in whole)
+    if text.ending:  # So that `generate` stops where the model is taught to.
+        others = sorted(text.eos - {text.ending.token})
+        declared = model.generation_config.eos_token_id
+        if text.ending.token not in (declared if isinstance(declared, list) else [declared]):
+            model.generation_config.eos_token_id = [text.ending.token, *others]
     if long:
         warnings.warn(
             f"{long} of {len(pairs)} completions are cut to {longest} tokens.", stacklevel=1
@@ -95,10 +94,13 @@ class SupervisedTrainer:
         ranks: Ranks,
         stop: Stop,
     ) -> None:
-        self.model, self.settings, self.compute = model, settings, compute
-        self.folder, self.ranks = folder, ranks
         # Transformers guesses this from the class's name, and warns where it cannot: GPT-2.
         model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
+        if settings.lora_rank:
+            model = with_adapter(model, settings.lora_rank, compute.seed)
+        self.model, self.settings, self.compute = model, settings, compute
+        self.folder, self.ranks = folder, ranks
+        self.steps = settings.epochs * math.ceil(len(examples) / settings.batch_size)
         self._inner = self._trainer(examples, stop)
 
     def train(self) -> None:
@@ -106,6 +108,7 @@ class SupervisedTrainer:
         self.model.config.use_cache = False
         with (
             without_cudnn_attention(),
+            savable(self.model),
             recomputing(self.model, self.compute.gradient_checkpointing),
         ):
             self._inner.train(resume_from_checkpoint=self.ranks.on_main(self._last_checkpoint))

@@ -1,35 +1,16 @@
 """Converts between the user's strings and the model's tokens."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext._data import Turn, transcript, turn, turns_of
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import _chat
 from rlhf_ext._settings import PromptFormat
 
 _CHECKED_AT_ONCE = 1024
 _CONTEXT_TOKENS = 4
-
-
-def as_prompts(prompts: Sequence[str]) -> list[str]:
-    """Checks that `prompts` is a non-empty sequence of strings, and returns it as a list."""
-    # Iterating over a table gives its columns' names.
-    if (
-        isinstance(prompts, str | Mapping)
-        or not hasattr(prompts, "__getitem__")
-        or hasattr(prompts, "columns")
-    ):
-        raise UserTypeError(f"prompts must be a sequence of strings, got {type(prompts).__name__}")
-    listed = list(prompts)
-    for index, prompt in enumerate(listed):
-        if not isinstance(prompt, str):
-            raise UserTypeError(
-                f"prompts must be strings, got a {type(prompt).__name__} at index {index}"
-                + ": pass one column of the data set" * isinstance(prompt, Mapping)
-            )
-    if not listed:
-        raise UserValueError("prompts must not be empty")
-    return listed
 
 
 def context_of(model: Any) -> int | None:
@@ -49,68 +30,131 @@ def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
     return (text.rpartition("\n")[0].rstrip() or text) if keep == "lines" else text
 
 
-def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
-    """Whether prompts are put in the tokenizer's chat template."""
-    has_template = bool(getattr(tokenizer, "chat_template", None))
-    if config.chat_template and not has_template:
-        raise UserValueError("chat_template must be off, as the tokenizer has no template")
-    return has_template and config.chat_template is not False
-
-
 class TextCodec:
     """Turns prompts into the model's input, and its tokens back into responses."""
 
     def __init__(self, model: Any, tokenizer: Any, config: PromptFormat) -> None:
         self.tokenizer, self._config = tokenizer, config
-        self.chat = uses_chat(tokenizer, config)
+        self.chat = _chat.uses_chat(tokenizer, config)
+        self.ending = _chat.reply_ending(tokenizer) if self.chat else None
+        declared = model.generation_config.eos_token_id
+        eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+        eos += [self.ending.token] if self.ending else []
+        self.eos: set[int] = {token for token in eos if token is not None}
         self._longest = config.max_prompt_tokens
         self._room = context = context_of(model)
         if context is not None:
             self._room = context - config.max_response_tokens
-            self._longest = min(self._longest, self._room - len(self._framed("")))
+            self._longest = min(self._longest, self._room - len(self._blank()))
             if self._longest < 1:
                 raise UserValueError(
                     f"max_response_tokens must leave room for a prompt in the model's {context} "
                     f"positions, got {config.max_response_tokens}"
                 )
 
-    def _framed(self, prompt: str) -> list[int]:
-        text = self._config.prompt_prefix + prompt + self._config.prompt_suffix
+    def _tokens(self, text: str) -> list[int]:
+        # A template writes its own special tokens, and so may a text that was taken from one.
+        has_bos = text.startswith(self.tokenizer.bos_token or ())
+        options = {"add_special_tokens": not (self.chat or has_bos), "verbose": False}
+        return self.tokenizer(text, **options)["input_ids"]
+
+    def _lengths(self, turns: Sequence[Turn]) -> list[int]:
+        texts = [one["content"] for one in turns]
+        rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(map(len, rows))
+
+    def _split(self, prompt: str) -> tuple[list[Turn], list[Turn]]:
+        """A prompt's turns: the system's, if there is one, and the others."""
+        turns, usual = turns_of(prompt), self._config.system_prompt
+        if turns[0]["role"] == "system":
+            return turns[:1], turns[1:]
+        return [turn("system", usual)] if usual else [], turns
+
+    def _framed(self, earlier: list[Turn], last: Turn, content: str) -> list[Turn]:
+        text = self._config.prompt_prefix + content + self._config.prompt_suffix
+        return [*earlier, turn(last["role"], text)]
+
+    def _text(self, turns: list[Turn]) -> str:
         if self.chat:
-            text = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
-            )
-        # A template writes its own special tokens.
-        return self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"]
+            return _chat.rendered(self.tokenizer, turns)
+        return transcript(turns) + "\n\nassistant:" * (len(turns) > 1)
+
+    def _blank(self) -> list[int]:
+        """The tokens that an empty prompt would have."""
+        system, (last,) = self._split("")
+        return self._tokens(self._text(self._framed(system, last, "")))
+
+    def _fitted(self, prompt: str) -> tuple[list[Turn], list[int], bool]:
+        """Cuts and frames a prompt. Returns its turns, its tokens and whether it was cut."""
+        system, whole = self._split(prompt)
+        starts = [at for at, one in enumerate(whole[:-1]) if at == 0 or one["role"] == "user"]
+        lengths, last, limit = self._lengths(whole) if starts else [], whole[-1], self._longest
+        starts = [at for at in starts if sum(lengths[at:]) <= limit]
+        while limit > 0:
+            earlier = whole[starts.pop(0) : -1] if starts else []
+            kept = cut(self.tokenizer, last["content"], limit, self._config.prompt_keep)
+            turns = self._framed(system + earlier, last, kept)
+            if not (ids := self._tokens(self._text(turns))):
+                raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+            # Cut and framed, a text may come to a few more tokens than its parts did.
+            if self._room is None or len(ids) <= self._room:
+                return turns, ids, kept != last["content"] or len(earlier) < len(whole) - 1
+            if not earlier:
+                limit -= max(len(ids) - self._room - _CONTEXT_TOKENS, 1)
+        raise UserValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
 
     def encode(self, prompt: str) -> tuple[list[int], bool]:
         """Tokenises a prompt. Returns the model's input, and whether the prompt was cut.
 
-        The prefix, the suffix and the chat template are never cut.
+        A long conversation loses its oldest turns first. The system's turn, the prefix, the suffix
+        and the chat template are never cut.
         """
-        for limit in range(self._longest, 0, -1):
-            kept = cut(self.tokenizer, prompt, limit, self._config.prompt_keep)
-            ids = self._framed(kept)
-            if not ids:
-                raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
-            # Cut and framed, a text may come to a few more tokens than its parts did.
-            if self._room is None or len(ids) <= self._room:
-                return ids, kept != prompt
-        raise UserValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
+        return self._fitted(prompt)[1:]
 
-    def check(self, prompts: list[str]) -> None:
-        """Checks all prompts up front: raises for an empty one, and warns of long ones.
+    def encode_with(self, prompt: str, completion: str) -> tuple[list[int], int]:
+        """Tokenises a prompt, its completion and their ending as one text.
 
-        An empty one would otherwise fail only when its batch comes up.
+        Returns the tokens, and how many of the first are the prompt's.
         """
-        long = 0
+        turns, alone, _ = self._fitted(prompt)
+        asked, ending = self._text(turns), self.ending
+        whole = asked + " " * bool(asked[-1:].strip() and completion[0].strip()) + completion
+        if self.chat:
+            whole = _chat.rendered(self.tokenizer, [*turns, turn("assistant", completion)])
+            if not (ending and whole.startswith(asked)):
+                whole = asked + completion + (ending.text if ending else "")
+            whole = whole.removesuffix(ending.trailer if ending else "")
+        ids, end = self._tokens(whole), ending.token if ending else self.tokenizer.eos_token_id
+        if end is not None and ids[-1] != end:
+            ids.append(end)
+        # The prompt's last token may have merged with the completion's first.
+        given = next(
+            (at for at, (a, b) in enumerate(zip(alone, ids, strict=False)) if a != b), len(alone)
+        )
+        return ids, max(given, 1)
+
+    def check(self, prompts: Sequence[str]) -> None:
+        """Checks all prompts up front, so that none fails only when its batch comes up.
+
+        Warns of those that the model will not see as they were written.
+        """
+        long, shapes = 0, dict[tuple[str, ...], tuple[int, int]]()
         for start in range(0, len(prompts), _CHECKED_AT_ONCE):
-            some = prompts[start : start + _CHECKED_AT_ONCE]
-            rows = self.tokenizer(some, add_special_tokens=False, verbose=False)["input_ids"]
-            if [] in rows and not self._framed(""):
-                index = start + rows.index([])
-                raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
-            long += sum(len(row) > self._longest for row in rows)
+            some = [self._split(prompt) for prompt in prompts[start : start + _CHECKED_AT_ONCE]]
+            lengths = iter(self._lengths([one for own, rest in some for one in own + rest]))
+            for index, (system, turns) in enumerate(some, start):
+                fixed = sum(next(lengths) for _ in system)
+                length = sum(next(lengths) for _ in turns)
+                if not fixed + length and not self._blank():
+                    raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
+                long += length > self._longest
+                # Of the prompts with the same roles, the longest system's turn is the worst case.
+                roles = tuple(one["role"] for one in system + turns)
+                shapes[roles] = max(shapes.get(roles, (0, 0)), (fixed, index))
+        for _, index in shapes.values():
+            self.encode(prompts[index])
+        if self.chat:
+            self._check_template(prompts, any(roles[0] == "system" for roles in shapes))
         if long:
             part = {"end": "last", "start": "first", "lines": "whole lines in the first"}
             warnings.warn(
@@ -119,10 +163,25 @@ class TextCodec:
                 stacklevel=3,
             )
 
+    def _check_template(self, prompts: Sequence[str], has_system: bool) -> None:
+        if has_system and not _chat.keeps_system(self.tokenizer):
+            warnings.warn("The model's chat template leaves out the system's turn.", stacklevel=1)
+        opening, bos = _chat.reply_opening(self.tokenizer), self.tokenizer.bos_token or ()
+        if count := sum(p.startswith(bos) or (len(opening) > 3 and opening in p) for p in prompts):
+            warnings.warn(
+                f"{count} of {len(prompts)} prompts seem to be in the chat template already, and "
+                "will be put in it again. To use them as they are, turn chat_template off.",
+                stacklevel=1,
+            )
+
     def decode(self, rows: list[list[int]]) -> list[str]:
-        return self.tokenizer.batch_decode(
-            rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        """Decodes rows without their EOS tokens. Other special tokens are part of the text."""
+        rows = [[token for token in row if token not in self.eos] for row in rows]
+        return [self.shown(row) for row in rows]
+
+    def shown(self, ids: list[int]) -> str:
+        """Decodes every token."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def continuations(self, prompts: Sequence[list[int]], rows: list[list[int]]) -> list[str]:
         """Decodes the text that each row adds to its prompt.

@@ -16,10 +16,12 @@ _CHARTS = (
     ("step", "beta", "Beta", "The price of a nat of KL."),
     ("step", "clip_fraction", "Clip fraction", "Of the tokens, in the last epoch."),
     ("step", "explained_variance", "Explained variance", "Of the returns, by the critic."),
+    ("step", "tied_groups", "Tied groups", "Their responses score the same, and teach nothing."),
     ("step", "cut_off", "Share cut off", "Responses that reached the length limit."),
     ("kl", "score", "Score against KL", "A dot is a step. Up and to the left is better."),
     ("step", "entropy", "Entropy", "In nats a token. Near 0, the text no longer varies."),
 )
+_BY_METHOD = ("explained_variance", "tied_groups")  # A run logs one or the other.
 
 
 class Series(NamedTuple):
@@ -41,7 +43,7 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
         axes.plot(*zip(*points, strict=True), style, color=run.colour, linewidth=1.3, markersize=5)
         if y == "kl" and run.target_kl is not None:
             axes.axhline(run.target_kl, color=run.colour, linestyle="--", linewidth=0.9)
-    if y in ("clip_fraction", "cut_off"):
+    if y in ("clip_fraction", "cut_off", "tied_groups"):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     if y == "explained_variance":  # It has no lower bound, and one bad step would hide the rest.
         axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
@@ -55,6 +57,9 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
 
 def charts(runs: Sequence[Series]) -> list[dict[str, str]]:
     """Draws every chart. Returns each one's title, note and image, as a data URL."""
+    logged = {name for run in runs for row in run.metrics for name in row}
     return [
-        {"title": title, "note": note, "image": _image(runs, x, y)} for x, y, title, note in _CHARTS
+        {"title": title, "note": note, "image": _image(runs, x, y)}
+        for x, y, title, note in _CHARTS
+        if y in logged or y not in _BY_METHOD
     ]

@@ -51,7 +51,8 @@ def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
         "before": before,
         "after": after,
     }
-    if after:
+    run["has_critic"] = bool(after and after.get("advantage", "gae") == "gae")
+    if after and run["has_critic"]:
         for response in after["responses"]:
             response["advantages"] = _advantages(response, after["gamma"])
         # One scale for every lambda, so that the slider shows the spread growing.

@@ -8,6 +8,7 @@ from rlhf_ext._runs._checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
+from rlhf_ext._runs._engine import Engine, Pass
 from rlhf_ext._runs._folder import (
     AFTER,
     BEFORE,
@@ -16,12 +17,14 @@ from rlhf_ext._runs._folder import (
     METRICS,
     MODEL,
     SUMMARY,
+    check_room,
     read_metrics,
 )
 from rlhf_ext._runs._functions import import_function, names_function
 from rlhf_ext._runs._ranks import Ranks
 from rlhf_ext._runs._run import Run, claimed, saved_settings
 from rlhf_ext._runs._samples import KEPT_RESPONSES, Response, read_samples, write_samples
+from rlhf_ext._runs._sharding import collected, gathered, laid_out_as, shard
 from rlhf_ext._runs._signals import Stop, stop_requests
 from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log
 
@@ -35,16 +38,22 @@ __all__ = [
     "MODEL",
     "SUMMARY",
     "Adam",
+    "Engine",
+    "Pass",
     "Ranks",
     "Response",
     "Run",
     "Stop",
     "batches",
+    "check_room",
     "check_trackers_installed",
     "checkpoint_step",
     "claimed",
+    "collected",
     "fingerprint",
+    "gathered",
     "import_function",
+    "laid_out_as",
     "load_checkpoint",
     "metrics_log",
     "names_function",
@@ -52,6 +61,7 @@ __all__ = [
     "read_samples",
     "save_checkpoint",
     "saved_settings",
+    "shard",
     "stop_requests",
     "write_samples",
 ]

@@ -1,4 +1,4 @@
-"""Adam over all ranks, in PyTorch's form or TensorFlow's, that takes no step on a bad gradient."""
+"""Adam, in PyTorch's form or TensorFlow's, that takes no step on a bad gradient."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf_ext._errors import NotFiniteError
 from rlhf_ext._runs._ranks import Ranks
+from rlhf_ext._runs._sharding import laid_out_as, whole
 
 _EPS = 1e-5
 _BETAS = (0.9, 0.999)
@@ -15,7 +16,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class Adam:
-    """Adam on gradients that are summed over all ranks, and optionally clipped by their norm."""
+    """Adam on whole or sharded weights, with gradients that are optionally clipped by norm."""
 
     def __init__(self, module: nn.Module, form: str, max_norm: float | None, ranks: Ranks) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
@@ -26,8 +27,7 @@ class Adam:
     def step(self, learning_rate: float) -> float:
         """Takes one optimiser step. Returns the norm of the gradient, before any clipping."""
         weights = list(self.weights.values())
-        self.ranks.sum_gradients(weights)
-        norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        norm = whole(nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None]))
         if not norm.isfinite():
             raise NotFiniteError(f"the gradient is not finite: its norm is {norm.item()}")
         if self._max_norm is not None:
@@ -53,6 +53,6 @@ class Adam:
     def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
         weight = self.weights[name]
         self._inner.state[weight] = {
-            key: held.to(weight.device, held.dtype if key == "step" else weight.dtype, copy=True)
+            key: held.to(weight.device, copy=True) if key == "step" else laid_out_as(weight, held)
             for key, held in moments.items()
         }

@@ -13,6 +13,8 @@ def batches(
 ) -> Iterator[Sequence[str]]:
     """This rank's share of each step's batch, from `first_step` on and without end."""
     if size < ranks.count:
-        raise UserValueError(f"batch_size must be at least the {ranks.count} processes, got {size}")
+        raise UserValueError(
+            f"batch_size must give each of the {ranks.count} processes a prompt, but has {size}"
+        )
     order = shuffled(prompts, seed, first_step * size)
     return (ranks.share(list(itertools.islice(order, size))) for _ in itertools.count())

@@ -1,44 +1,51 @@
 """Training state as one safetensors file: tensors, and JSON in its header. Nothing is pickled.
 
 `weight/NAME` is a trained weight. `exp_avg/NAME`, `exp_avg_sq/NAME` and `step/NAME` are Adam's.
+`state/NAME` is any other tensor. All are whole, however the run was sharded.
 """
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rlhf_ext._data import check_version, replacing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._adam import MOMENTS, Adam
+from rlhf_ext._runs._sharding import collected, laid_out_as
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _HEADER_KEY = "rlhf_ext"
 _SAMPLED = 1024
 
 
-def fingerprint(model: torch.nn.Module) -> str:
-    """Hashes a sample of each weight's entries. The weights' names and order do not matter."""
+def fingerprint(weights: Iterable[Tensor]) -> str:
+    """Hashes a sample of each weight's entries. The weights' order does not matter."""
     digests = []
-    for weight in model.parameters():
+    for weight in weights:
         entries = weight.detach().flatten()[:: max(weight.numel() // _SAMPLED, 1)]
         digests.append(hashlib.sha256(entries.float().cpu().numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def save_checkpoint(path: Path, adam: Adam, **state: Any) -> None:
-    """Writes the trained weights, Adam's state and `state` to `path`. All ranks call it."""
+def save_checkpoint(
+    path: Path, adam: Adam, others: Mapping[str, Tensor] = {}, **state: Any
+) -> None:
+    """Writes the trained weights, Adam's state, `others` and `state`. All ranks call it."""
     from safetensors.torch import save_file
 
+    own = {f"state/{name}": tensor for name, tensor in others.items()}
+    for name, weight in adam.weights.items():
+        own[f"weight/{name}"] = weight
+        own |= {f"{key}/{name}": held for key, held in adam.moments(name).items()}
+    held = collected(own, adam.ranks)
+
     def write() -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        for name, weight in adam.weights.items():
-            tensors[f"weight/{name}"] = weight
-            tensors |= {f"{key}/{name}": held for key, held in adam.moments(name).items()}
-        tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        tensors = {name: tensor.detach().contiguous() for name, tensor in held.items()}
         header = json.dumps({"format": _FORMAT_VERSION, "adam_steps": adam.steps, **state})
         with replacing(path) as new:
             save_file(tensors, new, {_HEADER_KEY: header})
@@ -68,31 +75,41 @@ def checkpoint_step(path: Path) -> int:
 def load_checkpoint(
     path: Path,
     adam: Adam,
-    starting_model: str,
+    starting_model: Collection[str],
     check: Callable[[dict[str, Any]], None] | None = None,
+    others: Mapping[str, Tensor] = {},
 ) -> dict[str, Any]:
-    """Restores the weights and Adam's state from `path`, and returns the rest of the state.
+    """Restores the weights, Adam's state and `others` from `path`. Returns the rest of the state.
 
-    Nothing changes unless the checkpoint fits this model, and `check` accepts its state.
+    Nothing changes unless the run began with one of the fingerprints `starting_model`, trains the
+    same weights, and has a state that `check` accepts.
     """
     with adam.ranks.together():
         file, state = _open(path)
-        if state["starting_model"] != starting_model:
+        if state["starting_model"] not in starting_model:
             raise UserValueError(
                 f"{path} is of a run that started from other weights: the trainer must be built on "
                 "the starting model"
             )
+        if check:
+            check(state)
         stored = set(file.keys())
         names = {key.removeprefix("weight/") for key in stored if key.startswith("weight/")}
         if differing := names ^ set(adam.weights):
             raise UserValueError(
                 f"{path} trains other weights than this model does: {min(differing)}"
             )
-        if check:
-            check(state)
+        for name, weight in adam.weights.items():
+            if (shape := file.get_slice(f"weight/{name}").get_shape()) != list(weight.shape):
+                raise UserValueError(
+                    f"{path} has {name} in the shape {shape}, not {[*weight.shape]}"
+                )
 
+    for name, tensor in others.items():
+        if f"state/{name}" in stored:
+            tensor.copy_(file.get_tensor(f"state/{name}"))
     for name, weight in adam.weights.items():
-        weight.copy_(file.get_tensor(f"weight/{name}"))
+        weight.copy_(laid_out_as(weight, file.get_tensor(f"weight/{name}")))
         held = (key for key in MOMENTS if f"{key}/{name}" in stored)
         adam.set_moments(name, {key: file.get_tensor(f"{key}/{name}") for key in held})
     adam.steps = state["adam_steps"]

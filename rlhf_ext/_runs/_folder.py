@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,15 @@ def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None
             raise UserValueError(
                 f"{out} already holds a run ({name}): choose another --out{advice}"
             )
+
+
+def check_room(out: Path, needed: int) -> None:
+    """Raises unless the disk of `out` has `needed` bytes free."""
+    disk = shutil.disk_usage(out)
+    if disk.total and disk.free < needed:  # Some network file systems report no sizes.
+        raise UserValueError(
+            f"the run needs {needed / 1e9:.2f} GB in {out}, which has {disk.free / 1e9:.2f} GB free"
+        )
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Imports the user's own functions, named as `module:function` or `file.py:function`."""
 
+import functools
 import importlib.util
 import re
 import sys
@@ -57,9 +58,10 @@ def import_function(name: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserValueError(f"{name} must be a function, got {type(function).__name__}")
 
-    def call(*arguments: Any) -> Any:
+    @functools.wraps(function, updated=())  # Its signature says which columns it takes.
+    def call(*arguments: Any, **columns: Any) -> Any:
         try:
-            return function(*arguments)
+            return function(*arguments, **columns)
         except Exception as error:
             raise UserValueError(f"{name} raised {_failure(error)}") from error
 

@@ -146,19 +146,8 @@ class Ranks:
             for weight in module.parameters():
                 distributed.broadcast(weight.detach(), 0)
 
-    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Sums the gradients of `weights` over all ranks.
-
-        DDP is not used: it regroups its sums after one pass, so a resumed run would round
-        differently.
-        """
-        if self.count == 1:
-            return
-        # In a mixture of experts, a weight may have a gradient in only some ranks.
-        used = self.gather([weight.grad is not None for weight in weights])
-        shared = [w for w, *users in zip(weights, *used, strict=True) if any(users)]
-        with self.together():
-            for weight in shared:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        for work in [distributed.all_reduce(weight.grad, async_op=True) for weight in shared]:
-            work.wait()
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over all ranks, in place, and returns it."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor

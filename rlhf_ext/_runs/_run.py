@@ -13,7 +13,7 @@ from rlhf_ext._data import write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused, locked
 from rlhf_ext._runs._ranks import Ranks
-from rlhf_ext._settings import CommandSettings, from_toml, read_toml, to_toml
+from rlhf_ext._settings import CommandSettings, as_stored, from_toml, read_toml, to_toml
 
 
 def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
     facts = read_toml(path).get("run") if path.exists() else None
     if not isinstance(facts, dict) or facts.get("command") != kind.command:
         raise UserValueError(f"{folder} holds no run of `rlhf-ext {kind.command}`")
-    return from_toml(kind, path)
+    return as_stored(kind, from_toml(kind, path))
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Run:
 
     def check_same(self, what: str, data: Iterable[Any]) -> None:
         """Refuses to resume on other data, in which the saved place would mean nothing."""
-        digest = hashlib.sha256(json.dumps(list(data)).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(list(data), default=str).encode()).hexdigest()
         if self.facts.setdefault(f"{what}_sha256", digest) != digest:
             raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
 

@@ -8,7 +8,7 @@ from typing import Any
 from rlhf_ext._data import check_version, read_text, write_text
 from rlhf_ext._errors import UserValueError
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 KEPT_RESPONSES = 24
 Response = dict[str, Any]
 

@@ -3,6 +3,7 @@
 from rlhf_ext._settings._fields import (
     Setting,
     Settings,
+    as_stored,
     check_continues,
     flattened,
     group,
@@ -18,8 +19,16 @@ from rlhf_ext._settings._groups import (
     PromptSource,
     RewardSource,
     SamplingSettings,
+    lora_rank_setting,
+    verbatim_setting,
 )
-from rlhf_ext._settings._presets import BOOK_PRESETS, PRESETS, SUMMARY_PRESETS, task_of
+from rlhf_ext._settings._presets import (
+    BOOK_PRESETS,
+    PRESETS,
+    SUMMARY_PRESETS,
+    adapter_defaults,
+    task_of,
+)
 from rlhf_ext._settings._toml import from_toml, read_toml, to_toml
 
 __all__ = [
@@ -35,15 +44,19 @@ __all__ = [
     "SamplingSettings",
     "Setting",
     "Settings",
+    "adapter_defaults",
     "add_flags",
+    "as_stored",
     "check_continues",
     "flattened",
     "from_toml",
     "given_values",
     "group",
+    "lora_rank_setting",
     "read_toml",
     "setting",
     "settings_in",
     "task_of",
     "to_toml",
+    "verbatim_setting",
 ]

@@ -75,6 +75,8 @@ def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[
         if name in args:
             values[name] = getattr(args, name)
         may_be_path = setting.metavar not in (None, "TEXT", "DIR")
+        if may_be_path and values.get(name) == "":  # As from a shell's variable that is not set.
+            raise UserValueError(f"--{name.replace('_', '-')} must not be empty")
         if may_be_path and values.get(name) and values[name] not in setting.keywords:
             values[name] = _anchored(values[name])
     if not values.get("out"):

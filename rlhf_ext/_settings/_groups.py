@@ -6,12 +6,27 @@ from typing import Any, ClassVar, TypeVar
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._settings._fields import Settings, composed, flattened, group, setting
-from rlhf_ext._settings._presets import PRESETS
+from rlhf_ext._settings._presets import PRESETS, task_of
 
 _C = TypeVar("_C", bound="CommandSettings")
 _STOP_STRINGS = "a token that contains one of these ends the response. Each must fit in one token"
 # The commands' default: a base model seldom writes EOS, so without these no response would end.
 STOP_AT_SENTENCE_ENDS = setting((".", "!", "?"), _STOP_STRINGS, metavar="TEXT")
+
+
+def lora_rank_setting() -> int | None:
+    return setting(
+        None, "train a LoRA adapter of this rank on every linear layer, and not the model", low=1
+    )
+
+
+def verbatim_setting() -> bool:
+    return setting(
+        False,
+        "read the file as it stands: join no other column to a prompt, parse no CSV cell as a "
+        "conversation, and keep a book's licence",
+        was=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +46,9 @@ class RunSettings(Settings):
         metavar="M",
     )
     preset: str | None = setting(
-        None, "take the defaults from this task of Ziegler et al. 2019", choices=tuple(PRESETS)
+        None,
+        "take the defaults from a task of Ziegler et al. 2019, or those for checkable rewards",
+        choices=tuple(PRESETS),
     )
     resume: bool = setting(
         False, "go on with the run in the folder, or start one if it has none", may_change=True
@@ -53,6 +70,11 @@ class PromptFormat(Settings):
     )
     prompt_suffix: str = setting(
         "", "text to put after each prompt. The reward does not see it", metavar="TEXT"
+    )
+    system_prompt: str | None = setting(
+        None,
+        "the system's turn, for prompts that have none. The reward does not see it",
+        metavar="TEXT",
     )
     chat_template: bool | None = setting(
         None, "make each prompt a user's turn in a chat (default: if the tokenizer has a template)"
@@ -124,14 +146,15 @@ class PromptSource(Settings):
 
     prompts: str | None = setting(
         None,
-        "the file of prompts: text, JSONL, JSON, CSV or TSV. On resuming it may have moved, but "
-        "not changed (default: 300 short, model-written openings)",
+        "the file of prompts: text, JSONL, JSON, CSV, TSV or Parquet. On resuming it may have "
+        "moved, but not changed (default: 300 short, model-written openings)",
         may_change=True,
         metavar="FILE",
     )
     prompt_column: str | None = setting(
         None, "the column that holds the prompts, if it has an unusual name"
     )
+    verbatim: bool = verbatim_setting()
     book: bool | None = setting(None, "take the text file for a book, and cut it into prompts")
     book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", low=1)
     book_max_tokens: int = setting(64, "the most tokens of a prompt cut from a book", low=1)
@@ -162,7 +185,7 @@ class CommandSettings(Settings):
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
         """The defaults that the preset `name` gives this command."""
-        return PRESETS[name]
+        return task_of(name)
 
     @classmethod
     def of(cls: type[_C], values: Mapping[str, Any]) -> _C:

@@ -1,8 +1,9 @@
-"""Presets for the four tasks of Ziegler et al. 2019.
+"""Presets: the four tasks of Ziegler et al. 2019, and one for checkable rewards.
 
-The micro-batch and sampling batch sizes are ours, and change no result.
+In the paper's, the micro-batch and sampling batch sizes are ours, and change no result.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 _EPISODES = 2_000_000
@@ -10,6 +11,7 @@ _EPISODES = 2_000_000
 _COMMON: dict[str, Any] = {
     "epochs": 4,
     "adam": "tensorflow",
+    "critic": "paper",
     "gamma": 1.0,
     "lam": 0.95,
     "clip": 0.2,
@@ -48,6 +50,21 @@ _SUMMARY = _COMMON | {
     "micro_batch_size": 4,
     "sampling_batch_size": 32,
 }
+_REASONING: dict[str, Any] = {
+    "advantage": "grpo",
+    "samples_per_prompt": 8,
+    "batch_size": 64,
+    "steps": 100,
+    "epochs": 1,
+    "learning_rate": 1e-5,
+    "max_grad_norm": 1.0,
+    "beta": 0.01,
+    "target_kl": None,
+    "max_prompt_tokens": 512,
+    "max_response_tokens": 256,
+    "stop_strings": (),
+    "micro_batch_size": 16,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "sentiment": _STYLE | {"target_kl": 10.0},
@@ -55,9 +72,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tldr": _SUMMARY | {"prompt_keep": "start", "temperature": 0.7, "beta": 0.03},
     "cnndm": _SUMMARY
     | {"prompt_keep": "lines", "prompt_prefix": "Article:\n\n", "temperature": 0.5, "beta": 0.1},
+    "reasoning": _REASONING,
 }
 BOOK_PRESETS = ("sentiment", "descriptiveness")
 SUMMARY_PRESETS = ("tldr", "cnndm")
+
+
+def adapter_defaults(preset: object, values: Mapping[str, Any]) -> dict[str, Any]:
+    """What changes in a preset if `values` ask for LoRA, which needs a higher learning rate."""
+    return {"learning_rate": 2e-4} if preset == "reasoning" and values.get("lora_rank") else {}
 
 
 def task_of(preset: str) -> dict[str, Any]:

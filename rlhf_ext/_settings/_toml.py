@@ -10,7 +10,7 @@ from rlhf_ext._settings._fields import settings_in
 from rlhf_ext._settings._groups import CommandSettings
 
 NONE = "none"  # TOML has no null.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _NOT_SAVED = ("out", "resume")
 
 

@@ -4,14 +4,14 @@ import itertools
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from rlhf_ext._data import read_text, replacing, shuffled
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import Reward, TextSampler, export
+from rlhf_ext._lm import Reward, TextSampler, check_can_save, write_model
 from rlhf_ext._runs import MODEL, SUMMARY, Run, Stop
 from rlhf_ext._settings import SUMMARY_PRESETS, RewardSource, Settings, group, setting
 from rlhf_ext.feedback import _labels, _reward
@@ -25,6 +25,7 @@ FILES = (_labels.STORE_FILE, REWARD)
 _QUERIES_AT_ONCE = 32
 _BAR_DELAY = 5  # Seconds. Most steps add too few queries to need a bar.
 _REPEATS = 5
+_TRIED = 32  # Responses that a reward model is tried on.
 _RUNNING = 100  # Validation queries in the running win rate.
 
 
@@ -76,6 +77,8 @@ def preset_values(preset: str) -> dict[str, Any]:
 class OnlineReward:
     """A reward that scores with the latest reward model, for a run with a labeler."""
 
+    reads_conversations = True
+
     def __init__(self, run: Run, settings: OnlineSettings, config: PPOConfig, chat: bool) -> None:
         self.run, self.settings = run, settings
         self.judge = Judge(settings.labeling, config, chat, run.ranks.device)
@@ -99,7 +102,7 @@ class OnlineReward:
 
         def save() -> None:
             with replacing(self.run.out / REWARD) as new:
-                export(model.model, model.tokenizer, new / MODEL)
+                write_model(model.model, model.tokenizer, new / MODEL)
                 (new / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
 
         self.run.ranks.on_main(save)
@@ -126,11 +129,15 @@ class LabelCollector:
             settings.label_lookahead,
             settings.retrainings,
         )
+        self._by_text = {str(prompt): prompt for prompt in prompts}  # The store keeps only text.
+        with trainer._models.whole():
+            self._policy = TextSampler(model, tokenizer, config, run.ranks)
+            self._reference = TextSampler(trainer.reference_model, tokenizer, config, run.ranks)
+        self._samples: _reward.Samples | None = None
+        if reward.summary["round"] < 0:
+            self._try_reward_model()
         run.write_config()  # Labels are about to be kept, and --resume must find them.
         self._labeler = Labeler(reward.judge, run.out, run.ranks)
-        self._policy = TextSampler(model, tokenizer, config, run.ranks)
-        self._reference = TextSampler(trainer.reference_model, tokenizer, config, run.ranks)
-        self._samples: _reward.Samples | None = None
         run.ranks.say(f"Collecting labels from {reward.judge.name}.")
 
     def catch_up(self, stop: Stop) -> dict[str, float]:
@@ -203,24 +210,41 @@ class LabelCollector:
             texts = iter(sampler.texts(repeated, f"{name} {first}", resample))
             return [list(itertools.islice(texts, n)) for n in counts]
 
-        new = sampled(self._policy, "policy", [4 - n for n in others])
-        old = sampled(self._reference, "reference", others)
+        with self._trainer._models.whole():
+            new = sampled(self._policy, "policy", [4 - n for n in others])
+            old = sampled(self._reference, "reference", others)
         wanted = [_REPEATS if drawn("repeat", id, settings.repeat_share) else 1 for id in ids]
         return list(
             map(shuffled_query, ids, prompts, new, old, wanted, itertools.repeat(config.seed))
         )
 
+    def _untrained(self, round: int) -> _reward.RewardModel:
+        """A new reward model. The first call also samples the responses that normalise one."""
+        count, ranks = self._settings.training.normalization_samples, self._ranks
+        if not self._samples:
+            with self._trainer._models.whole(policy=False):
+                self._samples = _reward.starting_samples(self._reference, self._prompts, count)
+        with ranks.together():
+            name = str(self._reward.run.settings.run.model)
+            return _reward.RewardModel.untrained(name, self._trainer.config, ranks.device, round)
+
+    def _try_reward_model(self) -> None:
+        """Does with a reward model all that may fail, before anyone has spent time on labels."""
+        model, out = self._untrained(0), self._reward.run.out
+        assert self._samples
+        self._ranks.on_main(lambda: check_can_save(model.model, model.tokenizer, out, copies=2))
+        with model.adapted(self._settings.training.lora_rank):
+            prompts, responses = self._samples
+            model.normalize(prompts[:_TRIED], responses[:_TRIED], self._ranks)
+
     def _retrain(self, round: int, stop: Stop) -> None:
         """Trains a new reward model, from the starting model, on all labels so far."""
         training, config, ranks = self._settings.training, self._trainer.config, self._ranks
         labels = [answer.label() for answer in self._labeler.answers()]
+        labels = [replace(one, prompt=self._by_text.get(one.prompt, one.prompt)) for one in labels]
         data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
-        self._samples = self._samples or _reward.starting_samples(
-            self._reference, self._prompts, training.normalization_samples
-        )
-        with ranks.together():
-            name = str(self._reward.run.settings.run.model)
-            model = _reward.RewardModel.untrained(name, config, ranks.device, round)
+        model = self._untrained(round)
+        assert self._samples
         if summary := _reward.fit(model, data, self._samples, training, ranks, stop):
             self._reward.replace(model, summary | {"round": round, "step": self._trainer.step})
             ranks.say(_reward.described(summary))

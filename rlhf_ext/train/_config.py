@@ -1,11 +1,19 @@
 """The settings of a PPO run. Each is also a flag, and a line of a TOML file."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from rlhf_ext._arguments import option
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._settings import PRESETS, SamplingSettings, setting
+from rlhf_ext._settings import (
+    PRESETS,
+    SamplingSettings,
+    adapter_defaults,
+    lora_rank_setting,
+    setting,
+)
+from rlhf_ext.train._objectives import OBJECTIVES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +44,35 @@ class PPOConfig(SamplingSettings):
         above_zero=True,
         may_change=True,
     )
+    lora_rank: int | None = lora_rank_setting()
+    fsdp: bool = setting(
+        False,
+        "shard the policy, the reference and Adam's state over the processes",
+        may_change=True,
+    )
 
-    cut_off: str = setting(
-        "bootstrap",
-        "what a response that is cut off is paid: the critic's value, its score or the penalty",
+    advantage: str = setting(
+        "gae",
+        "where advantages come from: a critic, or with grpo and rloo the scores of the other "
+        "responses to the prompt",
+        choices=("gae", "grpo", "rloo"),
+    )
+    samples_per_prompt: int = setting(
+        1, "the number of responses to each prompt. batch_size counts them all", low=1
+    )
+    objective: str = setting("ppo", "the policy loss", choices=tuple(OBJECTIVES))
+    critic: str = setting(
+        "ridge",
+        "how the critic learns: by ridge regression on recent batches, or as in the paper by "
+        "gradient steps with the policy, which takes thousands of them",
+        choices=("ridge", "paper"),
+        was="paper",
+    )
+
+    cut_off: str | None = setting(
+        None,
+        "what a response that is cut off is paid: the critic's value, its score or the penalty "
+        "(default: bootstrap, or score if there is no critic)",
         choices=("bootstrap", "score", "penalty"),
     )
     penalty: float = setting(-1.0, "the score of a response that is cut off, if cut_off is penalty")
@@ -61,22 +94,48 @@ class PPOConfig(SamplingSettings):
         0.95, "GAE's lambda: at 0 it trusts the critic, and at 1 the rewards", low=0, high=1
     )
     whiten_rewards: bool = setting(False, "whiten the rewards before GAE, keeping their mean")
-    clip: float = setting(
-        0.2, "PPO's clip range: the probability ratio is limited to 1 +/- this", low=0
+    clip: float | None = setting(
+        None,
+        "the objective's clip range. In PPO the probability ratio is limited to 1 +/- this "
+        "(default: 0.2; for gspo 0.0004, for cispo 4; sapo has none)",
+        low=0,
     )
     value_clip: float | None = setting(
         0.2,
-        "the critic's clip range: a value is limited to its old one +/- this, "
+        "the paper's critic's clip range: a value is limited to its old one +/- this, "
         "or with none not at all",
         low=0,
     )
-    value_weight: float = setting(0.1, "the weight of the value loss", low=0)
+    value_weight: float = setting(0.1, "the weight of the paper's critic's loss", low=0)
     entropy_weight: float = setting(
         0.0, "the weight of a bonus for the mean entropy a token", low=0
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        has_critic, size = self.advantage == "gae", self.samples_per_prompt
+        if self.cut_off is None:
+            object.__setattr__(self, "cut_off", "bootstrap" if has_critic else "score")
+        if self.clip is None:
+            object.__setattr__(self, "clip", OBJECTIVES[self.objective].usual_clip)
+        if not has_critic and self.cut_off == "bootstrap":
+            raise UserValueError(
+                f"cut_off must be score or penalty, as {self.advantage} has no critic"
+            )
+        if not has_critic and size < 2:
+            raise UserValueError(
+                f"samples_per_prompt must be at least 2 for {self.advantage}, got {size}"
+            )
+        if self.batch_size % size:
+            raise UserValueError(
+                f"batch_size must divide by samples_per_prompt, {size}, got {self.batch_size}"
+            )
+        if (
+            has_critic
+            and self.critic == "ridge"
+            and (self.value_clip, self.value_weight) != (0.2, 0.1)
+        ):
+            warnings.warn('value_clip and value_weight need critic="paper".', stacklevel=3)
         if self.target_kl is not None and self.kl_horizon < self.batch_size:
             raise UserValueError(
                 f"kl_horizon must be at least batch_size, {self.batch_size}, "
@@ -85,6 +144,9 @@ class PPOConfig(SamplingSettings):
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "PPOConfig":
-        """The paper's settings for "sentiment", "descriptiveness", "tldr" or "cnndm"."""
+        """The settings for "reasoning", or for a task of the paper's.
+
+        Those are "sentiment", "descriptiveness", "tldr" and "cnndm".
+        """
         option("name", name, tuple(PRESETS))
-        return cls(**(PRESETS[name] | changes))
+        return cls(**(PRESETS[name] | adapter_defaults(name, changes) | changes))

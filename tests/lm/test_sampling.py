@@ -59,13 +59,13 @@ def test_a_row_gets_the_response_that_it_would_get_alone(waits, family, options)
 
 def test_a_cut_off_row_keeps_its_own_last_value(waits):
     trainer = trainer_of(toys.model(0.3), temperature=4.0, max_response_tokens=10)
-    torch.nn.init.normal_(trainer._critic.weight)
+    torch.nn.init.normal_(trainer._models.critic.weight)
     sample = trainer._sampler(PROMPTS * 5, 0)
     episodes, cut_off = sample.episodes, sample.truncated
     assert 0 < cut_off.sum() < len(cut_off)
     tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
     seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)
-    values = trainer._critic(trainer._policy.run(tokens, seen, 11)[0]).detach()
+    values = trainer._models.critic(trainer._models.policy.run(tokens, seen, 11)[0]).detach()
     close = {"rtol": 1e-4, "atol": 1e-4}
     torch.testing.assert_close(sample.final_values[cut_off], values[cut_off, -1], **close)
     torch.testing.assert_close(sample.values[episodes.mask], values[:, :-1][episodes.mask], **close)

@@ -26,11 +26,11 @@ def run(**settings):
     )
     torch.manual_seed(1)
     with torch.no_grad():  # So that neither the KL nor the values are 0.
-        for weight in trainer._adam.weights.values():
+        for weight in trainer._models.adam.weights.values():
             weight += 0.05 * torch.randn_like(weight)
     gradients = []
-    trainer._adam._inner.register_step_pre_hook(
-        lambda *_: gradients.append([w.grad.clone() for w in trainer._adam.weights.values()])
+    trainer._models.adam._inner.register_step_pre_hook(
+        lambda *_: gradients.append([w.grad.clone() for w in trainer._models.adam.weights.values()])
     )
     uneven = [PROMPTS] if ranks.count == 1 else [PROMPTS[:2], PROMPTS[2:]]
     rollout = trainer.rollout(uneven[ranks.index])

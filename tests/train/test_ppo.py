@@ -19,8 +19,8 @@ def critic_by_position(trainer, values):
     def answer(_, __, output):
         return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]]
 
-    trainer._policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
-    trainer._critic.register_forward_hook(answer)
+    trainer._models.policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer._models.critic.register_forward_hook(answer)
 
 
 def test_padding_that_is_eos_and_the_reasons_for_stopping(monkeypatch):
@@ -95,7 +95,8 @@ def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     rollout = trainer.rollout(["the the"])
     assert_is(rollout.advantages, [[0.8, 0.7]])
     assert_is(
-        trainer._critic(trainer._policy.forward(rollout._sample.episodes).hidden), [[0.2, 0.3]]
+        trainer._models.critic(trainer._models.policy.forward(rollout._sample.episodes).hidden),
+        [[0.2, 0.3]],
     )
 
 
@@ -120,7 +121,7 @@ def test_the_user_is_told_when_nothing_ends(monkeypatch):
 
 def test_left_padding_changes_nothing(monkeypatch):
     trainer = trainer_of(toys.model(spread=0.5), max_response_tokens=3)
-    torch.nn.init.normal_(trainer._critic.weight)
+    torch.nn.init.normal_(trainer._models.critic.weight)
     script_samples(monkeypatch, [[GOOD, BAD, GOOD]])
     alone = trainer.rollout(["cat"])
     script_samples(monkeypatch, [[GOOD, BAD, GOOD], [A, EOS, A]])
@@ -153,9 +154,9 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
     model = toys.of_family(family, **options).eval()
     script_samples(monkeypatch, [[GOOD, BAD, EOS], [A, EOS, A]])
     trainer = trainer_of(model, temperature=0.7)
-    assert trainer._policy.head_options == (head and {"scale": head[0], "softcap": head[1]})
+    assert trainer._models.policy.head_options == (head and {"scale": head[0], "softcap": head[1]})
     rollout = trainer.rollout(["cat", "the bad dog"])
-    recomputed = trainer._policy.forward(rollout._sample.episodes)[0][0]
+    recomputed = trainer._models.policy.forward(rollout._sample.episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
     expected = logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]]
     assert_within(rollout.logprobs[0], expected.detach(), 1e-5)

@@ -69,8 +69,8 @@ def goodness(prompts, responses):
 def script_samples(monkeypatch, rows):
     """Makes the sampler draw `rows`: they take the place of its random numbers."""
 
-    def scripted(self, tokens, seen, uniforms):
-        return _CONTINUE(self, tokens, seen, tokens.new_tensor(rows))
+    def scripted(self, tokens, seen, uniforms, grouped):
+        return _CONTINUE(self, tokens, seen, tokens.new_tensor(rows), grouped)
 
     monkeypatch.setattr(_sampling.Sampler, "_continue", scripted)
     monkeypatch.setattr(_sampling, "draw", lambda logits, temperature, tokens: tokens)
@@ -81,7 +81,7 @@ def trainer_of(start=None, reward=goodness, **settings):
 
 
 def weights_of(trainer):
-    return {name: weight.detach().clone() for name, weight in trainer._adam.weights.items()}
+    return {name: weight.detach().clone() for name, weight in trainer._models.adam.weights.items()}
 
 
 def noisy(prompts, responses):

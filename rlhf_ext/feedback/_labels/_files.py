@@ -1,7 +1,6 @@
 """Reads labels in the paper's format, in TRL's and hh-rlhf's, and in our own export's."""
 
-import ast
-import json
+import dataclasses
 import os
 import re
 import warnings
@@ -9,7 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import PROMPT_COLUMNS, Row, check_version, read_rows
+from rlhf_ext._data import (
+    Prompt,
+    Row,
+    RowReader,
+    Turn,
+    check_version,
+    parsed,
+    read_rows,
+    text_or_turns,
+    transcript,
+    turns_of,
+)
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels._comparisons import KINDS, Label
 
@@ -21,17 +31,23 @@ _REPLY = "\n\nAssistant:"
 Decode = Callable[[list[int]], str]
 
 
-def read_labels(path: Path, decode: Decode) -> list[Label]:
+def read_labels(path: Path, decode: Decode, verbatim: bool = False) -> list[Label]:
     """Reads a file of labels in any of the known formats. `decode` turns GPT-2's ids into text."""
     if not (rows := read_rows(path, _KNOWN)):
         raise UserValueError(f"{path} holds no labels")
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
     samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
+    reader = RowReader(verbatim=verbatim)
     labels = [
-        _pair(row) if {"chosen", "rejected"} & set(row.cells) else _best_of(row, samples, decode)
+        _pair(row, reader)
+        if {"chosen", "rejected"} & set(row.cells)
+        else _best_of(row, reader, samples, decode)
         for row in rows
     ]
+    reader.warn_of_left_out()
+    if verbatim:
+        labels = [dataclasses.replace(label, prompt=str(label.prompt)) for label in labels]
     if bare := [row for row, label in zip(rows, labels, strict=True) if not label.prompt]:
         warnings.warn(
             f"Labels with no prompt: {len(bare)}, the first at {bare[0].place}.", stacklevel=1
@@ -50,60 +66,57 @@ def _cell(row: Row, name: str, listed: str | None = None) -> Any:
     if listed and row.is_text and re.fullmatch(listed, cell.strip(), re.DOTALL):
         if ids := re.fullmatch(r"\[([\d,\s]+)\]", cell.strip()):
             return [int(number) for number in re.findall(r"\d+", ids[1])]
-        # pandas writes a list as Python does, or as NumPy does: with line breaks for commas.
-        as_python = cell.strip().replace("\n", ",")
-        for parse, text in ((json.loads, cell), (ast.literal_eval, as_python)):
-            try:
-                return parse(text)
-            except (ValueError, SyntaxError):
-                continue
-        raise row.error(f"{name} looks like a list, but is not one: {cell!r:.60}")
+        if (found := parsed(cell)) is None:
+            raise row.error(f"{name} looks like a list, but is not one: {cell!r:.60}")
+        return found
     return cell
 
 
-def _turns(row: Row, name: str) -> str | list[tuple[str, str]]:
-    """Reads a cell as text, or as a conversation of (role, content) pairs."""
-    cell = _cell(row, name, r"""\[\s*\{\s*['"](role|content)['"].*\]""")
-    if (
-        isinstance(cell, list)
-        and cell
-        and all(isinstance(t, dict) and "content" in t for t in cell)
-    ):
-        return [
-            (str(turn.get("role", "")), row.checked_text(name, turn["content"])) for turn in cell
-        ]
-    return row.checked_text(name, cell)
+def _turns(row: Row, name: str) -> str | list[Turn]:
+    """Reads a cell that must not be blank, as text or as a conversation."""
+    _cell(row, name)
+    return text_or_turns(row, name)
 
 
-def _flat(turns: str | list[tuple[str, str]]) -> str:
-    if isinstance(turns, str):
-        return turns
-    return (
-        turns[0][1] if len(turns) == 1 else "\n\n".join(f"{role}: {text}" for role, text in turns)
-    )
-
-
-def _pair(row: Row) -> Label:
-    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
-    names = [name for name in PROMPT_COLUMNS if name in row.cells]
-    if names[1:] and names[0] != PROMPT_COLUMNS[0]:
+def _prompt(row: Row, reader: RowReader) -> str | None:
+    """The row's prompt, or None if it has no column for one."""
+    if not (names := reader.candidates(row)):
+        return None
+    if names[1:]:
         raise row.error(f"cannot tell which of {', '.join(names)} is the prompt: rename it prompt")
-    prompt = _flat(_turns(row, names[0])) if names else None
+    return reader.prompt(row, names[0], _turns(row, names[0]))
+
+
+def _pair(row: Row, reader: RowReader) -> Label:
+    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if prompt is None:
+        if (prompt := _prompt(row, reader)) is None:
             prompt = _shared_start(chosen, rejected)
-        if _repeats(chosen, prompt) and _repeats(rejected, prompt):
-            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        asked = turns_of(prompt)[-1]["content"]
+        if _repeats(chosen, asked) and _repeats(rejected, asked):
+            chosen, rejected = chosen[len(asked) :], rejected[len(asked) :]
     elif isinstance(chosen, list) and isinstance(rejected, list):
         shared = min(len(chosen), len(rejected)) - 1
         shared = next((i for i in range(shared) if chosen[i] != rejected[i]), shared)
-        prompt = _flat(chosen[:shared]) if shared else prompt or ""
-        chosen, rejected = _flat(chosen[shared:]), _flat(rejected[shared:])
+        if shared:
+            prompt = Prompt.of(reader.conversation(row, "chosen", chosen[:shared]))
+        else:
+            prompt = _prompt(row, reader) or ""
+        chosen, rejected = transcript(chosen[shared:]), transcript(rejected[shared:])
     else:
         raise row.error("chosen and rejected must both be text, or both be lists of messages")
     scores = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
+    scores = scores if reader.verbatim else list(map(_number, scores))
     tie = scores[0] not in (None, "") and scores[0] == scores[1]
     return Label(prompt, (chosen, rejected), None if tie else 0, _kind(row))
+
+
+def _number(cell: Any) -> Any:
+    """Parses a number, with a point or a comma. Anything else is returned as it is."""
+    try:
+        return float(str(cell).replace(",", "."))
+    except ValueError:
+        return cell
 
 
 def _repeats(response: str, prompt: str) -> bool:
@@ -121,7 +134,7 @@ def _shared_start(first: str, second: str) -> str:
     return words[1] if words else ""
 
 
-def _best_of(row: Row, samples: int, decode: Decode) -> Label:
+def _best_of(row: Row, reader: RowReader, samples: int, decode: Decode) -> Label:
     def text(name: str) -> str:
         cell = _cell(row, name, r"\[[\d,\s]+\]")
         if not isinstance(cell, list):
@@ -138,10 +151,11 @@ def _best_of(row: Row, samples: int, decode: Decode) -> Label:
         if not isinstance(listed, list):
             raise row.error(f"responses must be a list, got {listed!r:.60}")
         responses = [row.checked_text("each response", response) for response in listed]
-        prompt = row.checked_text("prompt", _cell(row, "prompt"))
+        prompt = _prompt(row, reader) or _cell(row, "prompt")
     elif samples:
         responses = [text(f"sample{number}") for number in range(samples)]
-        prompt = text("query" if "query" in row.cells else "prompt")
+        name = "query" if "query" in row.cells else "prompt"
+        prompt = reader.prompt(row, name, text(name))
     else:
         raise row.error(
             "expected chosen and rejected, or responses and best, or sample0, sample1, ... and "

@@ -1,5 +1,6 @@
 """Training a reward model on comparisons, with the best-of-K loss."""
 
+import functools
 import itertools
 import random
 import statistics
@@ -14,8 +15,17 @@ from torch import Tensor
 from rlhf_ext._data import OPENINGS, held_out_rows, read_prompts, shuffled
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import TextSampler, by_length
-from rlhf_ext._runs import Adam, Ranks, Stop, fingerprint, load_checkpoint, save_checkpoint
-from rlhf_ext._settings import SUMMARY_PRESETS, Settings, setting
+from rlhf_ext._runs import (
+    Adam,
+    Engine,
+    Pass,
+    Ranks,
+    Stop,
+    fingerprint,
+    load_checkpoint,
+    save_checkpoint,
+)
+from rlhf_ext._settings import SUMMARY_PRESETS, Settings, lora_rank_setting, setting
 from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of
 from rlhf_ext.feedback._reward._model import RewardModel
 
@@ -34,6 +44,7 @@ class RewardSettings(Settings):
         above_zero=True,
         may_change=True,
     )
+    lora_rank: int | None = lora_rank_setting()
     held_out: float = setting(
         0.1,
         "the share of labels that is kept to measure the reward model's accuracy",
@@ -90,20 +101,24 @@ def best_of_k_loss(scores: Tensor, votes: Sequence[float]) -> Tensor:
     return torch.nn.functional.cross_entropy(scores, scores.new_tensor(votes))
 
 
-def _backward(reward: RewardModel, batch: Sequence[Comparison], whole: int) -> float:
-    rows = [[reward.encode(c.prompt, text) for text in c.responses] for c in batch]
+def _passes(reward: RewardModel, batch: Sequence[Comparison], ranks: Ranks) -> list[Pass]:
+    """This rank's passes over `batch`. With no label of its own, it makes one that adds nothing."""
+    own = ranks.share(batch)
+    own, weight = (own, 1) if own else (batch[:1], 0)
+    rows = [[reward.encode(c.prompt, text) for text in c.responses] for c in own]
+
+    def loss_of(group: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = reward.scores([row for i in group for row in rows[i]])
+        parts = scores.split([len(rows[i]) for i in group])
+        losses = map(best_of_k_loss, parts, (own[i].votes for i in group))
+        loss = torch.stack(list(losses)).sum() / len(batch) * weight
+        return loss, {"loss": loss}
+
     # A label's responses must be in the same pass.
     most = reward.config.micro_batch_size
     size = most and max(most // max(map(len, rows)), 1)
-    total = 0.0
-    for group in by_length([max(map(len, some)) for some in rows], size):
-        scores = reward.scores([row for i in group for row in rows[i]])
-        parts = scores.split([len(rows[i]) for i in group])
-        losses = map(best_of_k_loss, parts, (batch[i].votes for i in group))
-        loss = torch.stack(list(losses)).sum() / whole
-        loss.backward()
-        total += loss.item()
-    return total
+    groups = by_length([max(map(len, some)) for some in rows], size)
+    return [functools.partial(loss_of, group) for group in groups]
 
 
 def fit(
@@ -120,15 +135,31 @@ def fit(
 
     It resumes from `checkpoint` if that exists.
     """
+    reward.normalize(*samples, ranks)
+    with reward.adapted(settings.lora_rank):
+        if not _take_steps(reward, data, settings, ranks, stop, checkpoint, save_every):
+            return None
+    reward.normalize(*samples, ranks)
+    sizes = {"trained_on": len(data.training), "held_out": len(data.held_out)}
+    return {**data.counts, **sizes, **_accuracy(reward, data.held_out, ranks)}
+
+
+def _take_steps(
+    reward: RewardModel,
+    data: SplitLabels,
+    settings: RewardSettings,
+    ranks: Ranks,
+    stop: Stop,
+    checkpoint: Path | None,
+    save_every: int,
+) -> bool:
+    """Returns whether it took all steps, and was not stopped."""
     from tqdm import tqdm
 
-    reward.normalize(*samples, ranks)
-    adam, start = (
-        Adam(reward.model, "tensorflow", None, ranks),
-        fingerprint(reward.model),
-    )
+    engine, start = Engine({"model": reward.model}, ranks), fingerprint(reward.model.parameters())
+    adam = Adam(reward.model, "tensorflow", None, ranks)
     if checkpoint and ranks.on_main(checkpoint.exists):
-        load_checkpoint(checkpoint, adam, start)
+        load_checkpoint(checkpoint, adam, [start])
 
     batches = []
     for epoch in range(settings.epochs):
@@ -144,20 +175,17 @@ def fit(
     ) as bar:
         for batch in batches[adam.steps :]:
             with ranks.together():
-                own = ranks.share(batch)
-                loss = _backward(reward, own, len(batch)) if own else 0.0
+                passes = _passes(reward, batch, ranks)
+            loss = engine.backward(passes)["loss"]
             adam.step(settings.learning_rate * (1 - adam.steps / len(batches)))
-            bar.set_postfix_str(f"loss {ranks.sums(loss=loss)['loss']:.2f}", refresh=False)
+            bar.set_postfix_str(f"loss {loss:.2f}", refresh=False)
             bar.update()
             stopping = stop()
             if checkpoint and (stopping or adam.steps % save_every == 0):
                 save_checkpoint(checkpoint, adam, starting_model=start)
             if stopping:
-                return None
-
-    reward.normalize(*samples, ranks)
-    sizes = {"trained_on": len(data.training), "held_out": len(data.held_out)}
-    return {**data.counts, **sizes, **_accuracy(reward, data.held_out, ranks)}
+                return False
+    return True
 
 
 def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks) -> dict[str, Any]:

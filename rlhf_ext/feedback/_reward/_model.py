@@ -1,31 +1,35 @@
 """Reward models: making, normalising and loading them."""
 
+import contextlib
 import math
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf_ext import _lm
-from rlhf_ext._data import check_version
+from rlhf_ext._data import Prompt, check_version, turn, turns_of
 from rlhf_ext._errors import NotFiniteError, UserValueError
-from rlhf_ext._lm import Classifier, Reward, cut, uses_chat
+from rlhf_ext._lm import STORED, Classifier, Reward, cut, uses_chat
 from rlhf_ext._runs import Ranks
 from rlhf_ext._settings import ComputeSettings, RewardSource, SamplingSettings
 
-_FORMAT_VERSION = 1
-_KEY = "rlhf_ext"  # In the model's config.json.
-_AUTO = "AutoModelForSequenceClassification"
+_FORMAT_VERSION = 2
+
+
+def _head_of(model: Any) -> nn.Linear:
+    *_, head = (m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
+    return head
 
 
 class RewardModel(Classifier):
     """A classifier with one output, which a gain and an offset turn into the score."""
 
     def __init__(self, model: Any, tokenizer: Any, config: ComputeSettings) -> None:
-        self.stored: dict[str, Any] = getattr(model.config, _KEY)
+        self.stored: dict[str, Any] = getattr(model.config, STORED)
         check_version(model.name_or_path, self.stored.get("format"), _FORMAT_VERSION)
         super().__init__(model, tokenizer, config, chat=self.stored["chat"])
 
@@ -34,9 +38,8 @@ class RewardModel(Classifier):
         cls, name: str, config: SamplingSettings, device: torch.device, key: object = ""
     ) -> "RewardModel":
         """Loads the language model `name`, and gives it a new, random head with one output."""
-        with _lm.quietly():  # Hides the warning that the head is new.
-            model, tokenizer = _lm.load(_AUTO, name, device, num_labels=1)
-        *_, head = (m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
+        model, tokenizer = _lm.load_with_one_output(name, device)
+        head = _head_of(model)
         generator = torch.Generator().manual_seed(
             random.Random(f"{config.seed} {key}").getrandbits(32)
         )
@@ -52,13 +55,26 @@ class RewardModel(Classifier):
             "max_prompt_tokens": config.max_prompt_tokens,
             "prompt_keep": config.prompt_keep,
             "chat": uses_chat(tokenizer, config),
+            "added_head": model.can_generate(),  # Its type has no classifier class.
         }
-        setattr(model.config, _KEY, stored)
-        return cls(model, tokenizer, config)
+        setattr(model.config, STORED, stored)
+        reward = cls(model, tokenizer, config)
+        model.config.get_text_config().pad_token_id = reward.padding  # For batches in transformers.
+        return reward
+
+    @contextlib.contextmanager
+    def adapted(self, rank: int | None) -> Iterator[None]:
+        """With a `rank`, freezes all but the head and a new adapter, which is merged at the end."""
+        seed, head = self.config.seed, _head_of(self.model)
+        wrapped = _lm.with_adapter(self.model, rank, seed, head) if rank else None
+        yield
+        if wrapped:
+            wrapped.merge_and_unload()
 
     def encode(self, prompt: str, response: str) -> list[int]:
-        prompt = cut(
-            self.tokenizer, prompt, self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
+        limits = self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
+        prompt = Prompt.of(
+            [turn(t["role"], cut(self.tokenizer, t["content"], *limits)) for t in turns_of(prompt)]
         )
         # A policy's response starts with a space, and one in a file often does not.
         if not self.chat and prompt[-1:].strip() and response[:1].isalnum():
@@ -94,7 +110,7 @@ def as_trained(reward: Reward) -> Reward:
 
     That restores its scale, and its way to cut prompts. Any other reward is returned as it is.
     """
-    if isinstance(reward, Classifier) and hasattr(reward.model.config, _KEY):
+    if isinstance(reward, Classifier) and hasattr(reward.model.config, STORED):
         return RewardModel(reward.model, reward.tokenizer, reward.config)
     return reward
 
