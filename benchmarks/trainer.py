@@ -20,7 +20,7 @@ from rlhf_ext._bench import results
 from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext._data import OPENINGS, read_prompts
 from rlhf_ext._lm import _model, _sampling
-from rlhf_ext.train import PPOConfig, PPOTrainer, _ppo
+from rlhf_ext.train import PPOConfig, PPOTrainer, _loss, _objectives, _ppo
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature: float) -> Tensor:
@@ -52,7 +52,7 @@ SIDES = {
 def timed_ops(side: str) -> Iterator[Stopwatch]:
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
-        for module in (_model, _ppo, _sampling):
+        for module in (_model, _ppo, _sampling, _loss, _objectives):
             for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
                 function = SIDES[side].get(name, getattr(module, name))
                 stack.enter_context(

@@ -101,7 +101,7 @@ def load(
     if missing and not new_head:
         wanted = "a classifier" if auto_class == CLASSIFIER else "a causal language model"
         raise UserValueError(
-            f"{name} must be {wanted}, but it is a {kinds[0]} with no weights for {min(missing)}"
+            f"{name} must be {wanted}, but is a {kinds[0]} with no weights for {min(missing)}"
         )
     return model.to(device), load_tokenizer(name)
 

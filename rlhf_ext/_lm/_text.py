@@ -175,8 +175,10 @@ class TextCodec:
             )
 
     def decode(self, rows: list[list[int]]) -> list[str]:
-        """Decodes rows without their EOS tokens. Other special tokens are part of the text."""
-        rows = [[token for token in row if token not in self.eos] for row in rows]
+        """Decodes rows. Of the special tokens, only those that end a response are left out."""
+        added = self.tokenizer.added_tokens_decoder
+        hidden = {token for token in self.eos if token in added and added[token].special}
+        rows = [[token for token in row if token not in hidden] for row in rows]
         return [self.shown(row) for row in rows]
 
     def shown(self, ids: list[int]) -> str:

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_ext import gae
-from rlhf_ext._cli import _train_outputs, main
+from rlhf_ext._cli import _common, _train_outputs, main
 from rlhf_ext.train import PPOTrainer
 from tests.train import toys
 from tests.train.toys import metrics_of
@@ -31,7 +31,7 @@ def test_a_run(train, tmp_path, capsys):
 def test_the_saved_config_repeats_the_run(train, tmp_path):
     assert train("--target-kl=none", "--prompt-suffix", r" the\n", "--seed=5") == 0
     saved = tomlkit.parse(Path("run/config.toml").read_text())
-    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 1)
+    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 2)
     assert main(["train", "--config=run/config.toml", "--out=again"]) == 0
     assert metrics_of(tmp_path / "again") == metrics_of(tmp_path / "run")
 
@@ -46,7 +46,8 @@ def test_the_saved_config_repeats_the_run(train, tmp_path):
         (["--reward", "missing:score"], "No module named 'missing'"),
         (["--reward", "math:missing"], "has no attribute 'missing'"),
         (["--reward", "math:pi"], "math:pi must be a function"),
-        (["--reward", "math:sqrt"], "math:sqrt raised TypeError"),
+        (["--reward", "math:sqrt"], "must take prompts and responses"),
+        (["--reward", "math:pow"], "math:pow raised TypeError"),
         (["--reward", "toy"], "must be a classifier, but is a GPT2LMHeadModel"),
         (["--book"], "no run of whole sentences of 32 to 64 tokens"),
     ],
@@ -110,7 +111,7 @@ def test_weights_and_biases_offline(train, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "é"), ("ascii", r"\xe9")])
 def test_model_text_cannot_upset_the_terminal(monkeypatch, encoding, shown):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding))
-    assert _train_outputs.printable(" é\x1b[2J\nx ") == shown + r"\x1b[2J\nx"
+    assert _common.printable("é\x1b[2J\nx") == shown + r"\x1b[2J\nx"
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ def test_bad_labels_leave_the_folder_free(fit, capsys):
     for name, message in [
         ("bad.jsonl", "line 3: best must be"),
         ("ties.jsonl", "all 1 labels are ties"),
-        ("", "required"),
+        ("", "must not be empty"),
     ]:
         assert fit(f"--labels={name}") == 1
         assert message in capsys.readouterr().err

@@ -11,6 +11,7 @@ from torch import distributed
 
 from rlhf_ext._cli import _train_outputs, main
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import _saving
 from rlhf_ext.train import _ppo
 
 RANK = int(os.environ["RANK"])
@@ -19,11 +20,11 @@ TIMEOUT = datetime.timedelta(seconds=3)
 
 def slow_save():
     """The first rank takes longer than the default group would wait."""
-    export = _train_outputs.export
+    write = _saving.write_model
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         time.sleep(2 * TIMEOUT.seconds)
-        export(*arguments)
+        write(*arguments, **options)
 
     def hasty(self, latest, **options):
         if options:  # The last save, when no slow start can be taken for a fault.
@@ -31,18 +32,18 @@ def slow_save():
         save(self, latest, **options)
 
     save = _train_outputs.Outputs.save
-    _train_outputs.export, _train_outputs.Outputs.save = slowly, hasty
+    _saving.write_model, _train_outputs.Outputs.save = slowly, hasty
 
 
 def out_of_memory_in_backward():
-    backward = _ppo.PPOTrainer._backward
+    loss_of = _ppo.BatchLoss._of
 
     def failing(self, *arguments):
-        if RANK == 1 and self.step == 1:
+        if RANK == 1 and self.models.adam.steps == self.models.config.epochs:
             raise torch.OutOfMemoryError("no room")
-        return backward(self, *arguments)
+        return loss_of(self, *arguments)
 
-    _ppo.PPOTrainer._backward = failing
+    _ppo.BatchLoss._of = failing
 
 
 def an_error_in_one_rank_alone():

@@ -139,7 +139,7 @@ def test_a_reward_that_fails_loses_no_step(train, tmp_path, monkeypatch, capsys,
 
 def spoil_second_gradient(trainer):
     factors = iter([1, math.inf])
-    trainer._models.critic.bias.register_hook(lambda gradient: gradient * next(factors))
+    trainer._models.policy.model.transformer.ln_f.bias.register_hook(lambda gradient: gradient * next(factors))
 
 
 def fill_the_disk(_):
@@ -226,17 +226,17 @@ def test_what_cannot_be_loaded_changes_nothing(tmp_path):
     list(trained.train(PROMPTS))
     trained.save(path)
     (tmp_path / "half").write_bytes(path.read_bytes()[:-100])
-    state = json.loads(safe_open(path, "pt").metadata()["rlhf_ext"]) | {"format": 2}
+    state = json.loads(safe_open(path, "pt").metadata()["rlhf_ext"]) | {"format": 3}
     save_file(load_file(path), tmp_path / "later", {"rlhf_ext": json.dumps(state)})
     save_file(load_file(path), tmp_path / "bare")
     frozen = copy.deepcopy(model)
     frozen.transformer.wpe.requires_grad_(False)
     for trainer, name, message in [
-        (trainer_of(trained._policy.model), "state", "built on the starting model"),
+        (trainer_of(trained._models.policy.model), "state", "built on the starting model"),
         (trainer_of(model, batch_size=8), "state", "batch_size must stay 32"),
         (trainer_of(frozen), "state", "other weights than this model does: model.transformer.wpe"),
         (trainer_of(model), "half", "not a whole checkpoint"),
-        (trainer_of(model), "later", "format version 2"),
+        (trainer_of(model), "later", "format version 3"),
         (trainer_of(model), "bare", "not a checkpoint of rlhf_ext"),
     ]:
         before = weights_of(trainer)

@@ -1,13 +1,19 @@
-"""One update on a fixed batch of ragged responses, in this process or under a launcher."""
+"""Updates on a fixed batch of ragged responses, in this process or under a launcher."""
 
 import sys
 
 import torch
 
-from rlhf_ext._runs import Ranks
+from rlhf_ext._runs import Ranks, laid_out_as
+from rlhf_ext._runs._sharding import whole
 from tests.train import toys
 
 PROMPTS = (toys.PROMPTS * 3)[:11]
+METHODS = {
+    "ridge": {},
+    "paper": {"critic": "paper"},
+    "lora": {"lora_rank": 2, "advantage": "grpo", "samples_per_prompt": 2, "objective": "sapo"},
+}
 
 
 def run(**settings):
@@ -22,16 +28,20 @@ def run(**settings):
         whiten_rewards=True,
         temperature=2.0,
         entropy_weight=0.1,
+        max_grad_norm=0.5,
         **settings,
     )
+    adam, gradients = trainer._models.adam, []
     torch.manual_seed(1)
     with torch.no_grad():  # So that neither the KL nor the values are 0.
-        for weight in trainer._models.adam.weights.values():
-            weight += 0.05 * torch.randn_like(weight)
-    gradients = []
-    trainer._models.adam._inner.register_step_pre_hook(
-        lambda *_: gradients.append([w.grad.clone() for w in trainer._models.adam.weights.values()])
-    )
+        for _, weight in sorted(adam.weights.items()):
+            weight += laid_out_as(weight, 0.05 * torch.randn(weight.shape))
+
+    def note(*_):
+        weights = adam.weights.items()
+        gradients.append({name: whole(w.grad).clone() for name, w in weights if w.grad is not None})
+
+    adam._inner.register_step_pre_hook(note)
     uneven = [PROMPTS] if ranks.count == 1 else [PROMPTS[:2], PROMPTS[2:]]
     rollout = trainer.rollout(uneven[ranks.index])
     metrics = trainer.update(rollout) | {"next_beta": trainer._controller.beta}
@@ -41,6 +51,17 @@ def run(**settings):
         "gradient": gradients[0],
         "weights": toys.weights_of(trainer),
     }
+
+
+def share_held(**settings):
+    """Of the weights of the policy and the reference, and Adam's state: this rank's share."""
+    trainer = toys.trainer_of(toys.model(), critic="paper", **settings)
+    trainer.update(trainer.rollout(PROMPTS))
+    adam, models = trainer._models.adam, (trainer._models.policy.model, trainer.reference_model)
+    tensors = [weight for model in models for weight in model.parameters()]
+    tensors += [held for name in adam.weights for held in adam.moments(name).values()]
+    own = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
+    return sum(x.untyped_storage().nbytes() for x in own) / sum(x.nbytes for x in tensors)
 
 
 def failure():
@@ -56,5 +77,9 @@ def failure():
 
 
 if __name__ == "__main__":
-    result = run(micro_batch_size=4) | {"failure": failure()}
-    torch.save(result, f"{sys.argv[1]}/{Ranks().index}.pt")
+    results = {"failure": failure()}
+    for fsdp in (False, True):
+        results["held", fsdp] = share_held(fsdp=fsdp), share_held(fsdp=fsdp, lora_rank=2)
+        for name, settings in METHODS.items():
+            results[name, fsdp] = run(micro_batch_size=4, fsdp=fsdp, **settings)
+    torch.save(results, f"{sys.argv[1]}/{Ranks().index}.pt")

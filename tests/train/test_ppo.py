@@ -10,8 +10,8 @@ from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_
 
 
 def critic_by_position(trainer, values):
-    """Makes the critic give values[p] at position p, whatever the tokens."""
-    seen = {}
+    """Makes the critic give values[p] at position p, whatever the tokens, and never be fitted."""
+    seen, trainer._models.ridge = {}, None
 
     def note(_, __, kwargs):
         seen["positions"] = kwargs["position_ids"]
@@ -309,8 +309,8 @@ def test_a_bad_reward(scores, error, message):
     [
         ("the cat", "sequence of strings"),
         ({"a"}, "got set"),
-        ([{"prompt": "a"}], "pass one column"),
-        (["a", 1], "strings, got a"),
+        ([{"title": "a"}], "cannot tell which of the columns"),
+        (["a", 1], "or rows, got a int at index 1"),
         ([], "must not be empty"),
         (["a", ""], "prompt 1 has no"),
     ],

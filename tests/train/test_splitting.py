@@ -27,22 +27,29 @@ def assert_same_update(found, wanted):
     ],
     ids=str,
 )
-def test_in_one_process(settings):
-    whole = one_update.run()
+@pytest.mark.parametrize("method", one_update.METHODS)
+def test_in_one_process(settings, method):
+    settings = settings | one_update.METHODS[method]
+    whole = one_update.run(**one_update.METHODS[method])
     assert len({len(text.split()) for text in whole["responses"]}) > 3
     assert 0 < whole["metrics"]["cut_off"] < 1
-    assert 0 < whole["metrics"]["clip_fraction"] < 1
+    assert 0 < whole["metrics"]["clip_fraction"] < 1 or method == "lora"  # SAPO has no clip.
     assert_same_update(one_update.run(**settings), whole)
 
 
 @pytest.mark.slow
-def test_in_two_processes(tmp_path):
+def test_in_two_processes_with_ddp_and_with_fsdp(tmp_path):
     done = launch("torchrun", "tests.train.one_update", tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_same_update(first, one_update.run())
-    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
-    assert first["metrics"] == second["metrics"]
+    for method, settings in one_update.METHODS.items():
+        alone = one_update.run(**settings)
+        for key in ((method, False), (method, True)):
+            assert_same_update(first[key], alone)
+            torch.testing.assert_close(first[key]["weights"], second[key]["weights"], rtol=0, atol=0)
+            assert first[key]["metrics"] == second[key]["metrics"]
+    assert first["held", False] == (1, 1)
+    assert max(*first["held", True], *second["held", True]) < 0.6
     assert first["failure"] == "process 1 stopped: no score today"
     assert second["failure"] == "no score today"
 

@@ -10,25 +10,6 @@ from tests.train import toys
 from tests.train.toys import PROMPTS, trainer_of
 
 
-class Reinforce(PPOTrainer):
-    """Swaps both steps: each token's advantage is its response's score, and there is no critic."""
-
-    def _advantages(self, sample, scores, ref_logprobs):
-        each = scores[:, None] * sample.episodes.mask
-        return each, torch.zeros_like(scores), each, each
-
-    def _loss(self, new, old, at, advantages, tokens):
-        loss = masked_reduce(-advantages * new.logprobs, old.mask[at], normalizer=tokens)
-        return loss, {"policy_loss": loss}
-
-
-def test_the_advantage_and_loss_steps_can_be_swapped():
-    config = PPOConfig(steps=20, learning_rate=0.01, max_response_tokens=6, cut_off="score")
-    trainer = Reinforce(toys.model(), toys.tokenizer(), toys.goodness, config)
-    assert list(trainer.train(PROMPTS))[-1]["score"] > 4
-    assert not trainer.rollout(PROMPTS).values.any()
-
-
 def test_the_reference_model_stays_the_starting_one():
     model = toys.model()
     start = copy.deepcopy(model.state_dict())

@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from rlhf_ext._lm import _sampling
+from rlhf_ext._runs._sharding import whole
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
@@ -81,7 +82,7 @@ def trainer_of(start=None, reward=goodness, **settings):
 
 
 def weights_of(trainer):
-    return {name: weight.detach().clone() for name, weight in trainer._models.adam.weights.items()}
+    return {name: whole(weight).detach().clone() for name, weight in trainer._models.adam.weights.items()}
 
 
 def noisy(prompts, responses):
