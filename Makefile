@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-layer bench-memory bench-trainer bench-trl bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN)
@@ -72,6 +72,9 @@ bench-trainer: $(VENV)/.test-tools
 bench-trl: $(PEERS)/verl/.installed
 	$(PEERS)/verl/bin/python -m benchmarks.versus_trl $(ARGS)
 
+bench-grpo: $(PEERS)/trl/.installed
+	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --steps 5 $(ARGS)
+
 bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
 	$(PEERS)/torchrl/bin/python -m benchmarks.hosts torchrl sb3 rsl_rl $(if $(INTO),--results $(INTO)/hosts-torchrl-cpu.json)
@@ -84,6 +87,7 @@ bench-record:
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
+	$(MAKE) bench-grpo ARGS='--results benchmarks/results/grpo-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 

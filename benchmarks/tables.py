@@ -181,16 +181,16 @@ def _episodes_a_second(side: Result) -> float:
     return side["batch_size"] / statistics.median(side["seconds"])
 
 
-def trl() -> str:
+def _against_trl(name: str) -> str:
     def row(side: Result) -> list[str]:
         times = (f(side["seconds"]) for f in (statistics.median, min, max))
         step = "{} ({} to {})".format(*map(figure, times))
         name = f"{side['by']} {side.get('version', '')}".strip()
         return [name, step, figure(_episodes_a_second(side), 2), f"{side['peak_mb']:,}"]
 
-    sides = load("trl-cpu")["results"]
+    sides = load(name)["results"]
     table = _markdown(["", "seconds a step", "episodes a second", "peak MB"], map(row, sides), 1)
-    return f"{_described('trl-cpu')}\n\n{table}"
+    return f"{_described(name)}\n\n{table}"
 
 
 def profile() -> str:
@@ -230,6 +230,8 @@ def headline() -> str:
     fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
     trainer, peer = load("trl-cpu")["results"]
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
+    grouped, newest = load("grpo-cpu")["results"]
+    grpo_gain = _episodes_a_second(grouped) / _episodes_a_second(newest)
     return "\n".join(
         [
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
@@ -247,7 +249,8 @@ def headline() -> str:
             f"{figure(unfused / fused, 2)} times as fast.",
             f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
             f"{trainer['peak_mb'] / peer['peak_mb']:.0%} of the memory, partly as its critic\n"
-            "  shares the policy's trunk.",
+            f"  shares the policy's trunk. With GRPO it is {figure(grpo_gain, 2)} times as fast as "
+            f"TRL {newest['version'].removesuffix('.0')}.",
         ]
     )
 
@@ -258,5 +261,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "losses": lambda: _against_all(results_in("losses")),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
     **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
-    **{f.__name__: f for f in (layer, trl, profile)},
+    **{f.__name__: f for f in (layer, profile)},
+    "trl": lambda: _against_trl("trl-cpu"),
+    "grpo": lambda: _against_trl("grpo-cpu"),
 }

@@ -1,8 +1,9 @@
-"""Our PPO trainer and TRL 1.12's on the same work. Each side runs in a process of its own."""
+"""Our trainer and TRL's on the same work, by PPO or GRPO. Each side has a process of its own."""
 
 import argparse
 import collections
 import copy
+import dataclasses
 import itertools
 import json
 import os
@@ -31,6 +32,7 @@ from rlhf_ext._lm import Classifier
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 LEARNING_RATE, TEMPERATURE = 1e-6, 0.7
+GROUP_SIZE, GRPO_BETA = 8, 0.04
 
 
 def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
@@ -59,6 +61,9 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
         stop_at_eos=False,  # TRL always samples to the limit.
         cut_off="score",
     )
+    if args.grpo:
+        groups: dict[str, Any] = {"advantage": "grpo", "samples_per_prompt": GROUP_SIZE}
+        config = dataclasses.replace(config, **groups, beta=GRPO_BETA, target_kl=None)
     trainer = PPOTrainer(policy, tokenizer, Classifier(scorer, tokenizer, config), config)
     spent: dict[str, float] = collections.defaultdict(float)
 
@@ -78,6 +83,8 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
     clock(trainer._models.policy, "forward", "forward")
     clock(torch.Tensor, "backward", "backward")
     clock(trainer._models.adam, "step", "Adam and the gradient's norm")
+    for name in ("observe", "fit") if trainer._models.ridge else ():
+        clock(trainer._models.ridge, name, "the critic's fit")
 
     ends, parts = [], []
     for metrics in trainer.train(tokenizer.batch_decode(prompts)):
@@ -91,10 +98,7 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
 
 def trl(args: argparse.Namespace) -> dict[str, Any]:
     import trl
-    from datasets import Dataset
-    from trl.experimental import ppo
 
-    policy, tokenizer, scorer, prompts = setting(args)
     ends = []
 
     class Clock(TrainerCallback):
@@ -104,35 +108,63 @@ def trl(args: argparse.Namespace) -> dict[str, Any]:
             ends.append(now())
 
     with tempfile.TemporaryDirectory() as folder:
-        config = ppo.PPOConfig(
-            output_dir=folder,
-            use_cpu=DEVICE.type == "cpu",
-            bf16=False,
-            gradient_checkpointing=False,
-            report_to="none",
-            save_strategy="no",
-            num_sample_generations=0,
-            total_episodes=args.batch_size * (args.steps + 1),
-            per_device_train_batch_size=args.batch_size,
-            local_rollout_forward_batch_size=args.batch_size,
-            num_ppo_epochs=args.epochs,
-            learning_rate=LEARNING_RATE,
-            temperature=TEMPERATURE,
-            response_length=args.response_tokens,
-        )
-        data = Dataset.from_dict({"input_ids": prompts})
-        reference, critic = copy.deepcopy(policy), copy.deepcopy(scorer)
-        models = {"model": policy, "ref_model": reference, "reward_model": scorer}
-        ppo.PPOTrainer(
-            config,
-            tokenizer,
-            **models,
-            value_model=critic,
-            train_dataset=data,
-            eval_dataset=data,
-            callbacks=[Clock()],
-        ).train()
-    return {"ends": ends, "version": trl.__version__}
+        common = {
+            "output_dir": folder,
+            "use_cpu": DEVICE.type == "cpu",
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "report_to": "none",
+            "save_strategy": "no",
+            "per_device_train_batch_size": args.batch_size,
+            "learning_rate": LEARNING_RATE,
+            "temperature": TEMPERATURE,
+        }
+        trainer = (trl_grpo if args.grpo else trl_ppo)(args, common)
+        trainer.add_callback(Clock())
+        trainer.train()
+    # GRPOTrainer counts each epoch as a step.
+    return {
+        "ends": ends[args.epochs - 1 :: args.epochs] if args.grpo else ends,
+        "version": trl.__version__,
+    }
+
+
+def trl_ppo(args: argparse.Namespace, common: dict[str, Any]) -> Any:
+    from datasets import Dataset
+    from trl.experimental import ppo
+
+    policy, tokenizer, scorer, prompts = setting(args)
+    config = ppo.PPOConfig(
+        **common,
+        num_sample_generations=0,
+        total_episodes=args.batch_size * (args.steps + 1),
+        local_rollout_forward_batch_size=args.batch_size,
+        num_ppo_epochs=args.epochs,
+        response_length=args.response_tokens,
+    )
+    data = Dataset.from_dict({"input_ids": prompts})
+    models = {"model": policy, "ref_model": copy.deepcopy(policy), "reward_model": scorer}
+    models["value_model"] = copy.deepcopy(scorer)
+    return ppo.PPOTrainer(config, tokenizer, **models, train_dataset=data, eval_dataset=data)
+
+
+def trl_grpo(args: argparse.Namespace, common: dict[str, Any]) -> Any:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    policy, tokenizer, scorer, prompts = setting(args)
+    config = GRPOConfig(
+        **common,
+        max_steps=args.epochs * (args.steps + 1),
+        num_iterations=args.epochs,
+        num_generations=GROUP_SIZE,
+        beta=GRPO_BETA,
+        max_completion_length=args.response_tokens,
+        generation_kwargs={"min_new_tokens": args.response_tokens},
+    )
+    data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts)})
+    tokenizers = {"processing_class": tokenizer, "reward_processing_classes": tokenizer}
+    return GRPOTrainer(policy, scorer, config, train_dataset=data, **tokenizers)
 
 
 SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {"rlhf_ext": ours, "TRL": trl}
@@ -155,6 +187,9 @@ def main() -> None:
     sizes = {"batch-size": 16, "prompt-tokens": 32, "response-tokens": 24, "epochs": 4, "steps": 3}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument(
+        "--grpo", action="store_true", help="needs TRL's newest, and PPO needs 1.12"
+    )
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()

@@ -56,7 +56,7 @@ def walker(**settings: Any) -> PPOTrainer:
 
 def learned_values(cut_off: str) -> Tensor:
     """`"score"` ends a walk at the limit, and pays it the 0 that it has earned by then."""
-    settings = {"steps": 120, "batch_size": 250, "learning_rate": 0.03, "value_clip": None}
+    settings = {"steps": 120, "batch_size": 250}
     trainer = walker(cut_off=cut_off, max_response_tokens=LIMIT, **settings)
     for _ in trainer.train(STARTS):
         pass

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_ext import gae
-from rlhf_ext._cli import _common, _train_outputs, main
+from rlhf_ext._cli import _common, main
 from rlhf_ext.train import PPOTrainer
 from tests.train import toys
 from tests.train.toys import metrics_of

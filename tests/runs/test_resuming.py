@@ -139,7 +139,9 @@ def test_a_reward_that_fails_loses_no_step(train, tmp_path, monkeypatch, capsys,
 
 def spoil_second_gradient(trainer):
     factors = iter([1, math.inf])
-    trainer._models.policy.model.transformer.ln_f.bias.register_hook(lambda gradient: gradient * next(factors))
+    trainer._models.policy.model.transformer.ln_f.bias.register_hook(
+        lambda gradient: gradient * next(factors)
+    )
 
 
 def fill_the_disk(_):

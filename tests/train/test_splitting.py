@@ -46,7 +46,9 @@ def test_in_two_processes_with_ddp_and_with_fsdp(tmp_path):
         alone = one_update.run(**settings)
         for key in ((method, False), (method, True)):
             assert_same_update(first[key], alone)
-            torch.testing.assert_close(first[key]["weights"], second[key]["weights"], rtol=0, atol=0)
+            torch.testing.assert_close(
+                first[key]["weights"], second[key]["weights"], rtol=0, atol=0
+            )
             assert first[key]["metrics"] == second[key]["metrics"]
     assert first["held", False] == (1, 1)
     assert max(*first["held", True], *second["held", True]) < 0.6

@@ -4,8 +4,6 @@ import copy
 
 import torch
 
-from rlhf_ext import masked_reduce
-from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.train import toys
 from tests.train.toys import PROMPTS, trainer_of
 

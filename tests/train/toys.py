@@ -82,7 +82,10 @@ def trainer_of(start=None, reward=goodness, **settings):
 
 
 def weights_of(trainer):
-    return {name: whole(weight).detach().clone() for name, weight in trainer._models.adam.weights.items()}
+    return {
+        name: whole(weight).detach().clone()
+        for name, weight in trainer._models.adam.weights.items()
+    }
 
 
 def noisy(prompts, responses):

@@ -1,0 +1,85 @@
+"""Conversations and completions as the model sees them."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from rlhf_ext._data import as_prompts, turn
+from rlhf_ext._lm import TextCodec
+from rlhf_ext.train import PPOConfig
+from tests.train import toys
+
+TEMPLATE = (
+    "<s>{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
+SPECIAL = ["<eos>", "<s>", "<end>", "<system>", "<user>", "<assistant>", "<think>"]
+
+
+def text_of(template=TEMPLATE, **settings):
+    """With a tokenizer that, as SentencePiece does, puts a space before a text."""
+    vocabulary = {piece: i for i, piece in enumerate([*SPECIAL, "▁", "a", "b", "c", "\n", "▁b"])}
+    pieces = Tokenizer(models.BPE(vocabulary, [("▁", "b")]))
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    pieces.decoder = decoders.Metaspace(prepend_scheme="first")
+    pieces.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    pieces.add_special_tokens(SPECIAL)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces, bos_token="<s>", eos_token="<eos>")
+    tokenizer.chat_template = template
+    return TextCodec(toys.model(), tokenizer, PPOConfig(**settings))
+
+
+def spelled(text, ids):
+    return "".join(text.tokenizer.convert_ids_to_tokens(ids))
+
+
+def seen(text, prompt):
+    return spelled(text, text.encode(*as_prompts([prompt]))[0])
+
+
+def test_the_system_prompt_is_for_rows_that_have_none():
+    text, rest = text_of(system_prompt="c"), "<end>\n<user>a<end>\n<assistant>"
+    assert seen(text, "a") == f"<s><system>c{rest}"
+    assert seen(text, [turn("system", "b"), turn("user", "a")]) == f"<s><system>b{rest}"
+
+
+def test_a_long_conversation_loses_its_oldest_turns_and_not_the_systems():
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    turns = list(map(turn, roles, ["cccccccc", "aaaa", "aaaa", "a", "c", "a"]))
+    assert seen(text_of(max_prompt_tokens=7), turns) == (
+        "<s><system>cccccccc<end>\n<user>a<end>\n<assistant>c<end>\n<user>a<end>\n<assistant>"
+    )
+
+
+def test_a_prompt_that_is_in_the_template_already():
+    prompt = "<s><user>a<end>\n<assistant>"
+    with pytest.warns(UserWarning, match="1 of 2 prompts seem to be in the chat template"):
+        text_of().check([prompt, "a"])
+    assert seen(text_of(chat_template=False), prompt) == prompt
+
+
+def test_a_template_that_skips_or_refuses_the_systems_turn():
+    skips = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.warns(UserWarning, match="leaves out the system's turn"):
+        text_of(skips, system_prompt="c").check(["a"])
+    refuses = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + TEMPLATE
+    with pytest.raises(ValueError, match="refuses the turns system, user: no system"):
+        text_of(refuses).check(as_prompts(["a", {"system": "c", "prompt": "a"}]))
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "learned"),
+    [(None, "a\n", "b<eos>"), (None, "a", "▁b<eos>"), (TEMPLATE, "a", "b<end>")],
+)
+def test_a_completion_has_the_tokens_of_the_whole_text(template, prompt, learned):
+    text = text_of(template)
+    ids, given = text.encode_with(prompt, "b")
+    assert ids[:given] == text.encode(prompt)[0]
+    assert spelled(text, ids[given:]) == learned
+
+
+def test_a_response_ends_as_the_template_does_and_keeps_other_special_tokens():
+    text = text_of()
+    think, a, end, eos = text.tokenizer.convert_tokens_to_ids(["<think>", "a", "<end>", "<eos>"])
+    assert text.eos == {end, eos}
+    assert text.decode([[think, a, end]]) == ["<think>a"]
