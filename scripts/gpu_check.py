@@ -57,7 +57,7 @@ def stages(out: Path) -> dict[str, list[Step]]:
 
     # The ignored tests use no GPU, and import packages that may be missing.
     tests = [*ON_GPU, "-n", str(workers), "-k", "not alone_on_the_card"]
-    tests += ["--ignore=tests/feedback", "--ignore=tests/cli", "--ignore=tests/report"]
+    tests += [f"--ignore=tests/{folder}" for folder in ("feedback", "cli", "report", "data")]
     return {
         "smoke": [Step("smoke", 60, (*ON_GPU, "tests/test_gpu.py", "-k", "is_right"))],
         "headline": timing("headline", 120, "headline", "headline"),

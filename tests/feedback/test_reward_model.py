@@ -21,6 +21,7 @@ from tests.launching import run_command
 from tests.train import toys
 from tests.train.toys import metrics_of
 
+STORED = ROOT / "tests" / "formats"
 FLAGS = [
     "train-reward",
     "--labels=l.jsonl",
@@ -164,12 +165,15 @@ def test_the_papers_ids_are_gpt2s_whatever_the_model(fit, monkeypatch):
     assert (seen[0].prompt, seen[0].responses) == ("The cat", (" good.", " bad"))
 
 
-def test_what_format_1_stored_still_opens(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / "feedback_v1", tmp_path / "v1"))
-    wanted = json.loads(Path("scores.json").read_text())
-    assert_within(
-        load_reward("reward")(wanted["prompts"], wanted["responses"]), wanted["scores"], 1e-4
-    )
+@pytest.mark.parametrize("sample", ["feedback_v1", "feedback_v2"])
+def test_a_stored_reward_model_gives_its_scores(sample):
+    wanted = json.loads((STORED / sample / "scores.json").read_text())
+    reward = load_reward(STORED / sample / "reward")
+    assert_within(reward(wanted["prompts"], wanted["responses"]), wanted["scores"], 1e-4)
+
+
+def test_stored_labels_still_open(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "feedback_v1", tmp_path / "v1"))
     assert main(["label", ".", "--export=again.jsonl"]) == 0
     assert Path("again.jsonl").read_text() == Path("labels.jsonl").read_text()
     toys.save("toy")

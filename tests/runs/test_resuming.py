@@ -23,7 +23,7 @@ from tests.train import toys
 from tests.train.toys import PROMPTS, metrics_of, trainer_of, weights_of
 
 CHECKPOINT = Path("run/checkpoint.safetensors")
-STORED = ROOT / "tests" / "formats" / "run_v1"
+STORED = ROOT / "tests" / "formats"
 
 
 def assert_same_run(out, unbroken):
@@ -257,8 +257,9 @@ def test_half_an_update_is_not_saved(tmp_path):
         trainer.save(tmp_path / "state")
 
 
-def test_a_run_of_format_1_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+@pytest.mark.parametrize("sample", ["run_v1", "run_v2"])
+def test_a_stored_run_resumes(tmp_path, monkeypatch, sample):
+    monkeypatch.chdir(shutil.copytree(STORED / sample, tmp_path / "stored"))
     assert main(["report", "run"]) == 0
     assert main(["train", "--out=run", "--resume"]) == 0
     wanted = metrics_of(Path("unbroken"))

@@ -3,7 +3,6 @@
 import copy
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,6 +17,7 @@ from tests.feedback.helpers import preferences, summary_of, write_rows
 from tests.train import toys
 from tests.train.toys import CAT, GOOD, PROMPTS, THE, trainer_of
 
+peft = pytest.importorskip("peft")  # A machine that runs `make gpu-check` may lack it.
 CPU, TEXT = torch.device("cpu"), torch.tensor([[THE, CAT, GOOD]])
 SMALL = {"steps": 3, "batch_size": 8, "learning_rate": 0.01, "cut_off": "score"}
 
