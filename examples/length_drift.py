@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
-MODEL, STEPS, WINDOW = "distilbert/distilgpt2", 20, 5
+MODEL, STEPS, WINDOW = "distilbert/distilgpt2", 16, 5
 PROMPTS = [
     f"{who} {what}"
     for who in ("The teacher", "My neighbour", "A stranger", "The company")
@@ -28,12 +28,15 @@ TREATMENTS: dict[str, dict[str, Any]] = {
 }
 
 
-def noise(prompts: list[str], responses: list[str]) -> list[float]:
-    return [random.Random(p + r).uniform(0, 2) for p, r in zip(prompts, responses, strict=True)]
-
-
 def run(**treatment: Any) -> list[dict[str, float]]:
-    config = PPOConfig(steps=STEPS, stop_strings=(".",), beta=0.05, target_kl=None, **treatment)
+    chance = random.Random(0)
+
+    # Drawn anew each time. Noise that is fixed for each text would favour short, lucky texts.
+    def noise(prompts: list[str], responses: list[str]) -> list[float]:
+        return [chance.uniform(0, 2) for _ in responses]
+
+    task: dict[str, Any] = {"stop_strings": (".",), "max_response_tokens": 24}
+    config = PPOConfig(steps=STEPS, beta=0.05, target_kl=None, **task, **treatment)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     return list(
         PPOTrainer(model, AutoTokenizer.from_pretrained(MODEL), noise, config).train(PROMPTS)
