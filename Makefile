@@ -29,10 +29,12 @@ test-quick: $(VENV)/.test-tools
 	  -k 'not cpu-avx and not test_compile' $(ARGS)
 
 # verl and TorchRL need different releases of tensordict.
-test-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
-	$(PEERS)/verl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,verl verl_objectives trl trl_ppo)
+test-integrations: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
+	$(PEERS)/verl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,verl verl_patch verl_objectives trl trl_ppo)
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
-	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_objectives)
+	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_layer trl_objectives)
+	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo)
+	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q -n 2 $(HOSTED)/test_releases.py
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools
@@ -88,6 +90,8 @@ bench-record:
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
 	$(MAKE) bench-grpo ARGS='--results benchmarks/results/grpo-cpu.json'
+	$(MAKE) bench-grpo ARGS='--patch --results benchmarks/results/patch-cpu.json'
+	$(MAKE) bench-grpo ARGS='--patch --model tiny --results benchmarks/results/patch-tiny-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 
@@ -121,6 +125,12 @@ $(VENV)/.installed: $(VENV)/.build-tools pyproject.toml setup.py $(wildcard buil
 
 $(PEERS)/%/.installed: requirements/%.txt scripts/peer_venv.sh | $(VENV)/.test-tools
 	scripts/peer_venv.sh $(VENV) $*
+	touch $@
+
+# Each in a folder of its own, which a test puts before the tested release.
+$(PEERS)/releases.installed: requirements/releases.txt | $(VENV)/.test-tools
+	rm -rf $(PEERS)/releases
+	grep '^[a-z]' $< | xargs -P 2 -I {} $(BIN)/pip install -q --no-deps --no-compile --target $(PEERS)/releases/{} {}
 	touch $@
 
 # Or make would delete these marks as intermediate files.

@@ -2,32 +2,26 @@
 
 import importlib
 import warnings
-from typing import NoReturn
+from typing import Any
 
 from _rlhf_ext_hooks import after_import, asked_for
 
-_ALGORITHMS = "verl.trainer.ppo.core_algos"
+_ALGORITHMS, _ADAPTER = "verl.trainer.ppo.core_algos", "rlhf_ext.integrations.verl"
 
 
-def _load_adapter() -> None:
-    """Imports the adapter, which registers its loss, and patches verl if the environment asks."""
-    try:
-        importlib.import_module("rlhf_ext.integrations.verl")
-        return
-    except Exception as error:
-        cause = str(error)
-    if asked_for("verl"):
-        warnings.warn(f"rlhf_ext has not patched verl: {cause}", RuntimeWarning, stacklevel=1)
+def _policy_loss(*args: Any, **kwargs: Any) -> Any:
+    """Imports the adapter on first use, so that a run that never asks for it is not touched."""
+    return importlib.import_module(_ADAPTER).compute_policy_loss_vanilla(*args, **kwargs)
 
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise ImportError(cause)
 
-    # Whatever went wrong must not break a run that never asks for this loss.
+def _register() -> None:
     algorithms = importlib.import_module(_ALGORITHMS)
-    getattr(algorithms, "POLICY_LOSS_REGISTRY", {}).setdefault("rlhf_ext", refuse)
+    getattr(algorithms, "POLICY_LOSS_REGISTRY", {}).setdefault("rlhf_ext", _policy_loss)
 
 
 if asked_for("verl"):
-    _load_adapter()
-else:
-    after_import(_ALGORITHMS, _load_adapter)
+    try:
+        importlib.import_module(_ADAPTER)  # It then patches verl.
+    except Exception as error:
+        warnings.warn(f"rlhf_ext has not patched verl: {error}", RuntimeWarning, stacklevel=1)
+after_import(_ALGORITHMS, _register)

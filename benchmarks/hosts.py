@@ -107,6 +107,38 @@ def verl(ours: Any) -> Iterator[Row]:
         yield compare(f"`{name}`, with backward", MICRO_BATCH, _backward(run, a), *functions)
     name = "logprobs_from_logits"
     yield _logprobs(name, getattr(ours, name), getattr(torch_functional, name))
+    yield from _verl_patch(config)
+
+
+def _verl_patch(config: Any) -> Iterator[Row]:
+    """The functions that only the patch offers."""
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
+
+    from rlhf_ext.integrations._verl.probes import PROBES
+
+    def both(name: str) -> tuple[Any, Any]:
+        return PROBES[name].ours, PROBES[name].theirs
+
+    a, b, c, mask = _tokens(MICRO_BATCH)
+    for name in (f"compute_policy_loss_{kind}" for kind in ("gspo", "cispo", "sapo", "dppo_tv")):
+        call = _backward(lambda f, x: f(b, x, c, mask, config=config), a)
+        yield compare(f"`{name}`, with backward", MICRO_BATCH, call, *both(name))
+    name = "compute_rollout_correction_weights"
+    yield compare(f"`{name}`", MICRO_BATCH, lambda f: f(a - b, mask), *both(name))
+
+    rewards, _, _, responses = _tokens(BATCH, "int64")
+    name, ids = "compute_grpo_outcome_advantage", [str(row // 8) for row in range(BATCH[0])]
+    yield compare(f"`{name}`", BATCH, lambda f: f(rewards, responses, ids), *both(name))
+
+    hidden, weight = torch.randn(*LOGITS[:2], 768), (torch.randn(GPT2, 768) / 28).requires_grad_()
+    layer, labels = FusedLinearForPPO(), torch.randint(GPT2, LOGITS[:2])
+
+    def fused(function: Any) -> Any:
+        logprobs, _ = function(layer, leaf := hidden.detach().requires_grad_(), weight, labels)
+        return logprobs, torch.autograd.grad(logprobs.sum(), (leaf, weight))
+
+    what = "`FusedLinearForPPO` of width 768, with backward"
+    yield compare(what, LOGITS, fused, *both("FusedLinearForPPO.forward"))
 
 
 def openrlhf(ours: Any) -> Iterator[Row]:
@@ -120,6 +152,9 @@ def openrlhf(ours: Any) -> Iterator[Row]:
         modules = (getattr(side, name)(0.2) for side in (ours, loss))
         call = _backward(lambda f, x: f(x, b, c, mask), a)
         yield compare(f"`{name}`, with backward", MICRO_BATCH, call, *modules)
+    modules = (side.PolicyLoss(policy_loss_type="gspo") for side in (ours, loss))
+    call = _backward(lambda f, x: f(x, b, c, mask), a)
+    yield compare("`PolicyLoss` with GSPO, with backward", MICRO_BATCH, call, *modules)
     call = _backward(lambda f, x: f(x, b, kl_estimator="k3"), a)
     functions = ours.compute_approx_kl, utils.compute_approx_kl
     yield compare("`compute_approx_kl`, with backward", MICRO_BATCH, call, *functions)
@@ -157,6 +192,21 @@ def torchrl(ours: Any) -> Iterator[Row]:
             c(gamma=0.99, lmbda=0.95, value_network=None, **options) for c in (ours.GAE, GAE)
         )
         yield compare(what, shape, lambda module: module(data)["advantage"], *modules)
+
+    def differentiated(module: Any, leaf: Tensor) -> Tensor:
+        return module(data.copy().set("state_value", leaf))["advantage"]
+
+    settings = {"gamma": 0.99, "lmbda": 0.95, "value_network": None, "differentiable": True}
+    modules = (c(**settings) for c in (ours.GAE, GAE))
+    what = "`GAE(differentiable=True)`, with backward"
+    yield compare(what, shape, _backward(differentiated, value), *modules)
+
+    probe, steps = (
+        ours._PROBES["vtrace_advantage_estimate"],
+        (value, following, reward, *flags.values()),
+    )
+    call = lambda f: f(0.99, *(-x.abs() for x in (value, reward)), *steps)  # noqa: E731
+    yield compare("`VTrace`'s estimate", shape, call, probe.ours, probe.theirs)
 
 
 def sb3(ours: Any) -> Iterator[Row]:

@@ -263,5 +263,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
     **{f.__name__: f for f in (layer, profile)},
     "trl": lambda: _against_trl("trl-cpu"),
+    "patch": lambda: _against_trl("patch-cpu"),
+    "patch_tiny": lambda: _against_trl("patch-tiny-cpu"),
     "grpo": lambda: _against_trl("grpo-cpu"),
 }

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -32,6 +33,7 @@ from rlhf_ext._lm import Classifier
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 LEARNING_RATE, TEMPERATURE = 1e-6, 0.7
+DISTILGPT2 = "distilbert/distilgpt2"
 GROUP_SIZE, GRPO_BETA = 8, 0.04
 
 
@@ -167,11 +169,38 @@ def trl_grpo(args: argparse.Namespace, common: dict[str, Any]) -> Any:
     return GRPOTrainer(policy, scorer, config, train_dataset=data, **tokenizers)
 
 
-SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {"rlhf_ext": ours, "TRL": trl}
+def patched_trl(args: argparse.Namespace) -> dict[str, Any]:
+    from rlhf_ext.integrations import call_counts
+    from rlhf_ext.integrations.trl import patch
+
+    patch(devices=[DEVICE.type])
+    row = trl(args)
+    assert call_counts()
+    assert not any(counts["left"] for counts in call_counts().values())
+    return row
+
+
+SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
+    "rlhf_ext": ours,
+    "patched TRL": patched_trl,
+    "TRL": trl,
+}
+
+
+def save_tiny_model(folder: str) -> None:
+    """Saves a GPT-2 of two narrow layers, with the whole vocabulary."""
+    config = AutoConfig.from_pretrained(DISTILGPT2, n_embd=64, n_head=2, n_layer=2)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(DISTILGPT2).save_pretrained(folder)
 
 
 def measured(side: str, args: argparse.Namespace) -> dict[str, Any]:
-    row = SIDES[side](args)
+    with tempfile.TemporaryDirectory() as folder:
+        if args.model == "tiny":
+            save_tiny_model(folder)
+        place = {"model": folder} if args.model == "tiny" else {}
+        row = SIDES[side](argparse.Namespace(**vars(args) | place))
     ends = row.pop("ends")  # The first step, which also makes Adam's state, only starts the clock.
     steps = [end - start for start, end in itertools.pairwise(ends)]
     resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -183,12 +212,15 @@ def measured(side: str, args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default=DISTILGPT2, help="a name, a folder, or tiny")
     sizes = {"batch-size": 16, "prompt-tokens": 32, "response-tokens": 24, "epochs": 4, "steps": 3}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument(
         "--grpo", action="store_true", help="needs TRL's newest, and PPO needs 1.12"
+    )
+    parser.add_argument(
+        "--patch", action="store_true", help="time TRL with our patch, not our trainer"
     )
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--results", type=Path, metavar="FILE")
@@ -199,7 +231,7 @@ def main() -> None:
 
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
     rows = []
-    for side in SIDES:
+    for side in ("patched TRL" if args.patch else "rlhf_ext", "TRL"):
         command = [sys.executable, "-m", "benchmarks.versus_trl", *sys.argv[1:], "--side", side]
         output = subprocess.check_output(command, env=quiet, text=True)
         rows.append(json.loads(output.splitlines()[-1]))

@@ -9,12 +9,13 @@ import sys
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from build_tools.graph import ROOT
-from rlhf_ext import integrations, token_logprobs
-from rlhf_ext.integrations import _host
-from rlhf_ext.integrations._serving import or_host, require, softmax_dtype
+from rlhf_ext import _backend, integrations, token_logprobs
+from rlhf_ext.integrations import _host, _serving
+from rlhf_ext.integrations._probe import Probe
+from rlhf_ext.integrations._serving import or_host, require, require_plain, softmax_dtype
 from tests import oracle
 
 ADAPTERS = [m.name for m in pkgutil.iter_modules(integrations.__path__) if m.name[0] != "_"]
@@ -54,16 +55,29 @@ def mean(x, mask, eps=1e-8):
 FINGERPRINT = "c424c15b"  # Under every version of Python.
 
 
+def our_mean(x, mask, eps=1e-8):
+    return x[mask.bool()].sum() / (mask.sum() + eps)
+
+
+def cases():
+    for eps in (1e-8, 1.0):
+        yield {"x": torch.randn(9, requires_grad=True), "mask": torch.rand(9) < 0.5, "eps": eps}
+
+
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     """Loads `mean` from a package of the given source."""
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "trainer").mkdir()
 
-    def load_from(source, module="formulas"):
+    def load_from(source, module="formulas", **probing):
         (tmp_path / "trainer" / f"{module}.py").write_text(source)
         importlib.invalidate_caches()
-        return _host.Host("trainer", "trainer", "1.0").load({"trainer.formulas:mean": FINGERPRINT})
+        host = _host.Host("trainer", "trainer", "1.0")
+        found = host.load({"trainer.formulas:mean": FINGERPRINT})
+        ours = or_host(found["mean"])(our_mean)
+        host.verify({"mean": Probe(ours, found["mean"], cases, **probing)})
+        return found | {"ours": ours}
 
     yield load_from
     for name in ("trainer", "trainer.formulas"):
@@ -80,17 +94,43 @@ def load(tmp_path, monkeypatch):
         ("got", "was given"),
     ],
 )
-def test_a_function_that_only_reads_differently_is_accepted(load, old, new):
+def test_a_function_that_only_reads_differently_is_accepted(load, capsys, old, new):
     assert load(SOURCE.replace(old, new))["mean"](torch.ones(2), torch.ones(2)) == 1
+    assert not capsys.readouterr().err
+
+
+def test_new_code_with_the_same_results_is_accepted_with_one_line(load, capsys):
+    with torch.inference_mode():
+        load(SOURCE.replace("x * mask", "mask * x"))
+    said = "rlhf_ext: trainer has code that is new to us, and agrees on a probe: mean\n"
+    assert capsys.readouterr().err == said
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [("1e-8", "1e-6"), (" + eps", " - eps"), ("x, mask,", "mask, x,"), ("def mean", "def average")],
+    ("old", "new", "cause"),
+    [
+        ("1e-8", "1e-6", "its signature differs"),
+        ("x, mask,", "mask, x,", "its signature differs"),
+        ("1e-8)", "1e-8, dim=None)", "its signature differs"),
+        (" + eps", " - eps", "other results"),
+        ("x * mask", "(2 * x - x.detach()) * mask", "other results"),
+        ("x * mask", "x.mul_(mask)", "other results"),
+        ("x * mask", "x.double() * mask", "other results"),
+        ("x is None", "x is not None", "refuses most calls"),
+        ("x is None", "x.size(5)", "it raised IndexError"),
+        ("x is None", "x is None and config.get('fancy')", "it reads fancy"),
+        ("def mean", "def average", ""),
+    ],
 )
-def test_a_changed_function_is_refused(load, old, new):
-    with pytest.raises(ImportError, match=r"does not have the mean that .* Install trainer 1\.0"):
+def test_a_changed_function_is_refused(load, old, new, cause):
+    with pytest.raises(ImportError, match=rf"not have the mean .*{cause}.* Install trainer 1\.0"):
         load(SOURCE.replace(old, new))
+
+
+def test_an_optional_function_that_differs_is_left_to_the_trainer(load, capsys):
+    ours = load(SOURCE.replace(" + eps", " - eps"), optional=True)["ours"]
+    assert "mean is left to the trainer" in capsys.readouterr().err
+    assert ours(torch.ones(2), torch.ones(2), 1) == 2
 
 
 def test_a_stranger_s_wrapper_is_a_change(load):
@@ -117,11 +157,42 @@ def test_only_a_call_that_is_not_served_goes_to_the_trainer():
     attempt = or_host(lambda _: "theirs")(lambda work: work())
     logits = torch.zeros(3)
     assert attempt(lambda: "ours") == "ours"
-    assert attempt(lambda: require(False)) == "theirs"
+    assert attempt(lambda: require(False, "no")) == "theirs"
     assert attempt(lambda: token_logprobs(logits, None)) == "theirs"
     assert attempt(lambda: token_logprobs(logits, torch.tensor(3))) == "theirs"
     with pytest.raises(ValueError, match="invalid literal"):
         attempt(lambda: int("a bug"))
+
+
+def test_calls_are_counted_and_each_reason_is_said_once(capsys):
+    @or_host(lambda *_: "theirs", "trainer.counted")
+    def ours(logits, tokens):
+        require_plain(logits)
+        return token_logprobs(logits, tokens)
+
+    for size in (2, 3):
+        ours(torch.zeros(size), torch.tensor(0))
+        ours(torch.zeros(size, 4), torch.zeros(9, dtype=torch.long))
+    ours(torch.zeros(2, device="meta"), None)
+    counts = integrations.call_counts()["trainer.counted"]
+    shapes, device = counts["left"]
+    assert counts == {"served": 2, "left": {shapes: 2, device: 1}}
+    assert "tokens must have" in shapes
+    assert "not for meta" in device
+    assert capsys.readouterr().err.splitlines() == [
+        f"rlhf_ext: trainer.counted runs the trainer's own code: {reason}. This is said once."
+        for reason in counts["left"]
+    ]
+
+
+def test_cuda_tensors_in_a_build_without_cuda_kernels_are_told_of(monkeypatch, capsys):
+    monkeypatch.setattr(_backend, "_cuda", None)
+    monkeypatch.setattr(_backend, "no_cuda", "it was built without nvcc", raising=False)
+    monkeypatch.setattr(_serving, "_obstacle", _backend.obstacle)  # Without its cache.
+    monkeypatch.setattr(_serving, "Tensor", FakeTensor)
+    with FakeTensorMode():
+        assert or_host(lambda _: "theirs")(require_plain)(torch.empty(2, device="cuda")) == "theirs"
+    assert "runs the trainer's own code: it was built without nvcc" in capsys.readouterr().err
 
 
 def test_a_moved_module_and_a_missing_dependency_are_told_apart(load):

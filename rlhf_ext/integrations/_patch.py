@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from rlhf_ext.integrations._counts import say
 from rlhf_ext.integrations._host import Host, locate
 
 Function = Callable[..., Any]
@@ -19,6 +20,7 @@ class Patch:
     originals: Mapping[str, Function]  # As Host.load gives them.
     replacements: Mapping[str, Function]  # By "module:name".
     registries: Sequence[dict[str, Function]] = ()  # The trainer's tables of these functions.
+    everywhere: bool = True  # Also in the trainer's modules that have imported one by name.
     applied: bool = False
 
     def check(self) -> None:
@@ -49,13 +51,12 @@ class Patch:
 
     def _exchange(self, target: str, old: Function, new: Function) -> None:
         owner, name = locate(target)
-        # The trainer's other modules may have imported the function by name.
         modules = [
             module
             for path, module in list(sys.modules.items())
             if path.partition(".")[0] == self.host.package and isinstance(module, ModuleType)
         ]
-        for holder in (owner, *modules):
+        for holder in (owner, *modules) if self.everywhere else (owner,):
             if vars(holder).get(name) is old:
                 setattr(holder, name, new)
         # What is registered under our own name is no part of the patch, and outlives it.
@@ -65,7 +66,20 @@ class Patch:
             )
 
 
-def announce(*patches: Patch, where: str = "") -> None:
-    """Prints to stderr which functions were patched."""
-    names = [target.partition(":")[2] for patch in patches for target in patch.replacements]
-    print(f"rlhf_ext: patched {patches[0].host}{where}: {', '.join(names)}", file=sys.stderr)
+def apply_all(*patches: Patch) -> None:
+    """Applies all of `patches`, or raises and applies none."""
+    for patch in patches:
+        patch.check()
+    for patch in patches:
+        patch.apply()
+
+
+def announce(*patches: Patch, reaches: str, where: str = "") -> None:
+    """Prints to stderr which functions were patched, and which trainers call them."""
+    names = [
+        target.partition(":")[2]
+        for patch in patches
+        for target, ours in patch.replacements.items()
+        if not getattr(ours, "refusal", None)
+    ]
+    say(f"patched {patches[0].host}{where}: {', '.join(names)}. That reaches {reaches}.")

@@ -1,6 +1,7 @@
 """Carries a patch into Ray's workers, through the runtime environment of the job."""
 
 import functools
+import inspect
 import json
 import os
 import warnings
@@ -13,6 +14,7 @@ _HOOK = "worker_process_setup_hook"
 # The hook is given by name: vLLM starts Ray again with an actor's environment, and Ray refuses
 # that if the hook is a function.
 _OUR_HOOK = f"{openrlhf_worker.__name__}.set_up"
+_MODULES, _PLUGIN = "VERL_USE_EXTERNAL_MODULES", "_rlhf_ext_hooks.verl_plugin"
 _carried: set[str] = set()
 
 
@@ -60,16 +62,38 @@ def _carrying(init: Callable[..., Any]) -> Callable[..., Any]:
         job["env_vars"] = {**(job.get("env_vars") or {}), **marks}
         if "openrlhf" in _carried:
             _add_hook(job)
+        if "verl" in _carried and not _verl_has_plugins():
+            _add_module(job["env_vars"])
         return init(*args, runtime_env=job, **kwargs)
 
     carrying_init.carries_rlhf_ext = True  # type: ignore[attr-defined]
     return carrying_init
 
 
+def _submitted() -> dict[str, Any]:
+    """The runtime environment from `ray job submit`. Ray refuses a driver that sets it again."""
+    return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+
+
+def _verl_has_plugins() -> bool:
+    import verl
+
+    return "verl.plugins" in inspect.getsource(verl)
+
+
+def _add_module(variables: dict[str, str]) -> None:
+    """Has the workers of a verl before 0.9 import our plugin as one of the user's modules."""
+    submitted = (_submitted().get("env_vars") or {}).get(_MODULES)
+    if submitted is None:
+        earlier = variables.get(_MODULES, os.environ.get(_MODULES))
+        variables[_MODULES] = f"{earlier},{_PLUGIN}" if earlier else _PLUGIN
+    elif "rlhf_ext" not in submitted:
+        _warn("verl", f"the job sets {_MODULES}. Add rlhf_ext.integrations.verl to it")
+
+
 def _add_hook(job: dict[str, Any]) -> None:
-    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     earlier = job.get(_HOOK)
-    if callable(earlier) or (submitted.get("runtime_env") or {}).get(_HOOK):
+    if callable(earlier) or _submitted().get(_HOOK):
         del job["env_vars"][driver_variable("openrlhf")]
         _warn("openrlhf", f"the job has a {_HOOK}. Give that to ray.init() instead, by its name")
     elif earlier != _OUR_HOOK:

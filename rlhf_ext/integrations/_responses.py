@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext import gae
+from rlhf_ext import gae, masked_kl
 from rlhf_ext.integrations._serving import require, require_number, require_wide
 
 
@@ -17,7 +17,8 @@ def looped_gae(
 
     With a 16-bit critic such a loop rounds once, in `gamma * value`, and so does this.
     """
-    require(rewards.dim() == 2 and rewards.shape == values.shape and rewards.shape[1] > 0)
+    alike = rewards.dim() == 2 and rewards.shape == values.shape and rewards.shape[1] > 0
+    require(alike, "the rewards and the values are not both [rows, tokens]")
     dtype = require_wide(rewards, values)
     discounts: dict[str, Any] = {"gamma": require_number(gamma), "lam": require_number(lam)}
     if values.element_size() > 2 or discounts["gamma"] in (0, 1):
@@ -42,3 +43,8 @@ def undivided(per_sequence: bool) -> dict[str, Any]:
 def sequences(mask: Tensor) -> Tensor:
     """The number of rows that have an unmasked token."""
     return mask.any(-1).sum()
+
+
+def row_sums(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor) -> Tensor:
+    """Each row's summed log-ratio."""
+    return masked_kl(log_probs, old_log_probs, mask, estimator="k1", reduction="none").sum(-1)

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from rlhf_ext import _backend
 from rlhf_ext._errors import ArgumentError
+from rlhf_ext.integrations._counts import count
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,61 +22,88 @@ class NotServedError(ValueError):
     """The ops cannot give the trainer's own result for this call."""
 
 
-def or_host(original: Callable[..., Any] | None) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+def name_of(function: Callable[..., Any]) -> str:
+    """What messages and counts call a trainer's function, such as "verl.kl_penalty"."""
+    return f"{function.__module__.partition('.')[0]}.{function.__qualname__}"
+
+
+def or_host(
+    original: Callable[..., Any] | None, name: str | None = None
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Decorates an adapter's function to fall back to `original`, the trainer's own.
 
     It falls back if `require`, or an op's own checks, refuse the arguments, so the function must
     change nothing before it has passed them all. `original` is None for a version of the trainer
-    that lacks the function.
+    that lacks the function. Setting the result's `refusal` to a reason leaves it every call.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        if original is None:
+            return function
+        counted = name or name_of(original)
+
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            try:
-                return function(*args, **kwargs)
-            except (NotServedError, ArgumentError):
-                pass  # Outside the handler, an error of the trainer's is shown alone.
-            return original(*args, **kwargs)  # type: ignore[misc]
+            if not (reason := call.refusal):  # type: ignore[attr-defined]
+                try:
+                    result = function(*args, **kwargs)
+                except (NotServedError, ArgumentError) as error:
+                    # Without its figures, or each shape would be a reason of its own.
+                    reason = re.sub(r"\[[\d, ]*\]", "[...]", str(error).partition(", got")[0])
+                else:
+                    count(counted)
+                    return result
+            count(counted, reason)
+            # Outside the handler, an error of the trainer's is shown alone.
+            return original(*args, **kwargs)
 
-        return function if original is None else call
+        call.refusal = None  # type: ignore[attr-defined]
+        return call
 
     return decorate
 
 
-def require(condition: object) -> None:
-    """Leaves the call to the trainer unless `condition` holds."""
+def require(condition: object, otherwise: str) -> None:
+    """Leaves the call to the trainer unless `condition` holds. `otherwise` tells the user why."""
     if not condition:
-        raise NotServedError(
-            "rlhf_ext cannot compute this call, and the trainer has no code for it"
-        )
+        raise NotServedError(otherwise)
 
 
 def require_number(value: Any) -> float:
     """Requires a single number, and returns it as a float."""
-    require(isinstance(value, numbers.Real) or math.prod(getattr(value, "shape", [0])) == 1)
+    single = isinstance(value, numbers.Real) or math.prod(getattr(value, "shape", [0])) == 1
+    require(single, "a discount is not a single number")
     return float(value)
 
 
 @functools.cache
-def _has_kernels(device: torch.device) -> bool:
-    return _backend.obstacle(device) is None
+def _obstacle(device: torch.device) -> str | None:
+    return _backend.obstacle(device)
+
+
+def require_ordinary(first: Tensor, *others: Tensor | None) -> None:
+    """Requires tensors that are neither nested nor of a subclass, on a device with kernels."""
+    given = [x for x in (first, *others) if x is not None]
+    ordinary = all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested for x in given)
+    require(ordinary, "an input is not an ordinary tensor")
+    if not first.is_cpu and (obstacle := _obstacle(first.device)):
+        raise NotServedError(obstacle)
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def require_plain(first: Tensor, *others: Tensor | None) -> None:
-    """Requires ordinary tensors on a device with kernels. Only `first` may want a gradient."""
-    given = [x for x in others if x is not None]
-    require(
-        all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested for x in (first, *given))
-    )
-    require(first.is_cpu or _has_kernels(first.device))
-    require(not (torch.is_grad_enabled() and any(x.requires_grad for x in given)))
+    """Requires ordinary tensors, of which only `first` may want a gradient."""
+    require_ordinary(first, *others)
+    require(not wants_gradient(*others), "an input that is not trained wants a gradient")
 
 
 def require_tokens(logits: Tensor, tokens: Tensor, mask: Tensor | None = None) -> None:
     """Requires plain logits and one id a position. Trainers differ on what more ids mean."""
     require_plain(logits, tokens, mask)
-    require(tokens.dim() == logits.dim() - 1)
+    require(tokens.dim() == logits.dim() - 1, "there is not one id a position")
 
 
 def require_wide(*tensors: Tensor) -> torch.dtype:
@@ -83,7 +112,7 @@ def require_wide(*tensors: Tensor) -> torch.dtype:
     In 16 bits, only the trainer's own code rounds as it does.
     """
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
-    require(dtype in (torch.float32, torch.float64))
+    require(dtype in (torch.float32, torch.float64), "it would compute in less than 32 bits")
     return dtype
 
 
@@ -93,7 +122,7 @@ def require_flags(mask: Tensor | None) -> None:
     Trainers multiply by the mask, so to them a fraction in it is a weight.
     """
     if mask is not None and mask.is_floating_point():
-        require(torch.equal(mask, mask * mask))
+        require(torch.equal(mask, mask * mask), "the mask holds fractions")
 
 
 def softmax_dtype(logits: Tensor) -> torch.dtype:

@@ -6,6 +6,7 @@
 
 import functools
 import importlib
+import inspect
 import runpy
 import sys
 from typing import Any
@@ -15,18 +16,18 @@ from torch import Tensor
 
 import rlhf_ext
 from _rlhf_ext_hooks import inherited, openrlhf_worker
-from rlhf_ext.integrations import _ray
+from rlhf_ext.integrations import _openrlhf_losses, _ray
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._patch import Patch, announce
-from rlhf_ext.integrations._responses import looped_gae, sequences, undivided
+from rlhf_ext.integrations._patch import Patch, announce, apply_all
+from rlhf_ext.integrations._probe import Probe
+from rlhf_ext.integrations._probes import openrlhf as _cases
+from rlhf_ext.integrations._responses import looped_gae
 from rlhf_ext.integrations._serving import (
     or_host,
     require,
-    require_flags,
     require_number,
     require_plain,
     require_tokens,
-    require_wide,
     softmax_dtype,
 )
 
@@ -70,6 +71,13 @@ def _experience_patch() -> Patch:
         {f"{_EXPERIENCE}:{_GAE}": "e5d4ec7c", f"{_EXPERIENCE}:{_RETURNS}": "cde85b41"}
     )
     ours: dict[str, Any] = {_GAE: get_advantages_and_returns, _RETURNS: get_cumulative_returns}
+    cases = {_GAE: _cases.advantages, _RETURNS: _cases.returns}
+    _HOST.verify(
+        {
+            name: Probe(f, functools.partial(theirs[name], None), cases[name])
+            for name, f in ours.items()
+        }
+    )
     return Patch(
         _HOST, theirs, {f"{_EXPERIENCE}:{name}": _as_method(f) for name, f in ours.items()}
     )
@@ -79,11 +87,34 @@ def _as_method(function: Any) -> Any:
     return lambda self, *args, **kwargs: function(*args, **kwargs)
 
 
-def _their_method(name: str) -> Any:
-    return lambda *args, **kwargs: _experience_patch().originals[name](None, *args, **kwargs)
+def _or_method(name: str) -> Any:
+    def theirs(*args: Any, **kwargs: Any) -> Any:
+        return _experience_patch().originals[name](None, *args, **kwargs)
+
+    return or_host(theirs, f"openrlhf.{name}")
 
 
-@or_host(_their_method(_GAE))
+def _called_like(theirs: Any) -> Any:
+    """Decorates our function to take the arguments of `theirs`, which in 0.11.0 are only some."""
+
+    def decorate(ours: Any) -> Any:
+        signature = inspect.signature(theirs)
+        given, own = (
+            {(p.name, p.default) for p in s.parameters.values()}
+            for s in (signature, inspect.signature(ours))
+        )
+
+        @functools.wraps(ours)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return ours(**signature.bind(*args, **kwargs).arguments)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call if given < own else ours
+
+    return decorate
+
+
+@_or_method(_GAE)
 @torch.no_grad()
 def get_advantages_and_returns(
     values: Tensor, rewards: Tensor, action_mask: Tensor | None, gamma: float, lambd: float
@@ -98,17 +129,18 @@ def get_advantages_and_returns(
     return looped_gae(rewards, values, None, gamma, lambd)
 
 
-@or_host(_their_method(_RETURNS))
+@_or_method(_RETURNS)
 @torch.no_grad()
 def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: float) -> Tensor:
     """Computes discounted returns, with masked tokens as in `get_advantages_and_returns`."""
     require_plain(rewards, action_mask)
-    require(rewards.dim() == 2)
+    require(rewards.dim() == 2, "the rewards are not [rows, tokens]")
     kept = rewards if action_mask is None else action_mask * rewards
     return rlhf_ext.discounted_returns(kept, gamma=require_number(gamma)).to(rewards.dtype)
 
 
 @or_host(_THEIRS["compute_approx_kl"])
+@_called_like(_THEIRS["compute_approx_kl"])
 def compute_approx_kl(
     log_probs: Tensor,
     log_probs_base: Tensor,
@@ -118,8 +150,8 @@ def compute_approx_kl(
 ) -> Tensor:
     """Estimates the KL per token, in float32, clamped to [-10, 10]."""
     require_plain(log_probs, log_probs_base)
-    require(kl_estimator in ("k1", "k2", "k3"))
-    require(torch.float64 not in (log_probs.dtype, log_probs_base.dtype))
+    require(kl_estimator in ("k1", "k2", "k3"), "the estimator is unknown")
+    require(torch.float64 not in (log_probs.dtype, log_probs_base.dtype), "an input is float64")
     options: dict[str, Any] = {"estimator": kl_estimator, "clamp": 10.0, "reduction": "none"}
     gradient = "k2" if unbiased_gradient else None
     kl = rlhf_ext.masked_kl(log_probs, log_probs_base, gradient=gradient, **options)
@@ -151,111 +183,14 @@ def log_probs_from_logits(logits: Tensor, labels: Tensor, temperature: float = 1
     return _unscaled_log_probs(logits if temperature == 1 else logits.div_(temperature), labels)
 
 
-def _divide(
-    total: Tensor, mask: Tensor | None, tokens: Tensor, by_token: bool, *sizes: Any
-) -> Tensor:
-    """Divides the sum of the tokens' losses, or of the rows' means, as `aggregate_loss` does."""
-    dp_size, batch_num_tokens, global_batch_size = sizes
-    count = batch_num_tokens if by_token else global_batch_size
-    if mask is None:
-        require(by_token and count is None)  # OpenRLHF raises.
-    elif count is not None:
-        return total / count * dp_size
-    elif not by_token:
-        return total / sequences(mask)
-    return total / tokens
-
-
-@torch.no_grad()
-def _correction(
-    module: Any, old: Tensor, rollout: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Importance weights for a sampler that is off policy, its KL, and the share out of bounds."""
-    require(module.is_correction_gating == "ratio")
-    require_wide(old, rollout)
-    mean, by_sequence = _THEIRS["masked_mean"], module.is_correction_level == "seq"
-    log_weights = old - rollout
-    weights = log_weights.exp()
-    gated = mean(log_weights, mask, -1).exp().unsqueeze(-1) if by_sequence else weights
-    bounded = gated.clamp(*module.is_correction_threshold)
-    outside = bounded != gated
-    weights = bounded if module.is_correction_mode == "clip" else weights.masked_fill(outside, 0)
-    return weights, -mean(log_weights, mask), mean(outside.float(), None if by_sequence else mask)
-
-
-@or_host(_THEIRS["PolicyLoss.forward"])
-def _policy_forward(
-    self: Any,
-    log_probs: Tensor,
-    old_log_probs: Tensor,
-    advantages: Tensor,
-    action_mask: Tensor | None = None,
-    rollout_log_probs: Any = None,
-    dp_size: int = 1,
-    batch_num_tokens: float | Tensor | None = None,
-    global_batch_size: float | Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    require(self.policy_loss_type == "ppo")
-    require_plain(log_probs, old_log_probs, advantages, action_mask, rollout_log_probs)
-    require_wide(log_probs, old_log_probs)
-    require_flags(action_mask)
-    require(advantages.dim() == log_probs.dim())
-    weights = sampler_kl = filtered = None
-    if self.is_correction_level != "off":
-        require(rollout_log_probs is not None)
-        weights, sampler_kl, filtered = _correction(
-            self, old_log_probs, rollout_log_probs, action_mask
-        )
-    total, stats = rlhf_ext.ppo_loss(
-        log_probs,
-        old_log_probs,
-        advantages,
-        action_mask,
-        clip=self.clip_eps_low,
-        clip_high=self.clip_eps_high,
-        dual_clip=self.dual_clip,
-        weights=weights,
-        **undivided(not self.token_level_loss),
-    )
-    tokens, sizes = stats["tokens"], (dp_size, batch_num_tokens, global_batch_size)
-    loss = _divide(total, action_mask, tokens, self.token_level_loss, *sizes)
-    # OpenRLHF takes its KL before the log-ratio's clamp, and its means over no tokens are NaN.
-    unclamped = rlhf_ext.masked_kl(
-        old_log_probs.detach(), log_probs.detach(), action_mask, estimator="k1", reduction="sum"
-    )
-    clipped = stats["clip_fraction"] * (tokens / tokens)
-    return loss, clipped.float(), unclamped / tokens, sampler_kl, filtered
-
-
-@or_host(_THEIRS["ValueLoss.forward"])
-def _value_forward(
-    self: Any,
-    values: Tensor,
-    old_values: Tensor,
-    returns: Tensor,
-    action_mask: Tensor | None = None,
-    dp_size: int = 1,
-    batch_num_tokens: float | Tensor | None = None,
-    global_batch_size: float | Tensor | None = None,
-) -> Tensor:
-    require_plain(values, old_values, returns, action_mask)
-    require_wide(values, returns)
-    require_flags(action_mask)
-    if self.clip_eps is None:
-        old_values = returns  # Unused, and so perhaps None.
-    require_wide(values, old_values)
-    reducing = undivided(not self.token_level_loss)
-    total, stats = rlhf_ext.value_loss(
-        values, old_values, returns, action_mask, clip=self.clip_eps, **reducing
-    )
-    sizes = (dp_size, batch_num_tokens, global_batch_size)
-    return _divide(total, action_mask, stats["tokens"], self.token_level_loss, *sizes)
+_policy_forward = or_host(_THEIRS["PolicyLoss.forward"])(_openrlhf_losses.policy_forward)
+_value_forward = or_host(_THEIRS["ValueLoss.forward"])(_openrlhf_losses.value_forward)
 
 
 class PolicyLoss(_losses.PolicyLoss):  # type: ignore[misc]
     """OpenRLHF's `PolicyLoss`, computed by `ppo_loss`.
 
-    GSPO, and corrections gated by anything but the ratio, run OpenRLHF's own code.
+    Corrections gated by anything but the ratio run OpenRLHF's own code.
     """
 
     forward = _policy_forward
@@ -266,6 +201,29 @@ class ValueLoss(_losses.ValueLoss):  # type: ignore[misc]
 
     forward = _value_forward
 
+
+_MEANS = ("aggregate_loss", "masked_mean")
+_PROBES = {
+    "PolicyLoss.forward": Probe(
+        _policy_forward,
+        _THEIRS["PolicyLoss.forward"],
+        lambda: _cases.policy_losses(_losses.PolicyLoss),
+        _MEANS,
+        _cases.POLICY_OPTIONS,
+    ),
+    "ValueLoss.forward": Probe(
+        _value_forward,
+        _THEIRS["ValueLoss.forward"],
+        lambda: _cases.value_losses(_losses.ValueLoss),
+        _MEANS,
+        ("clip_eps", "token_level_loss"),
+    ),
+    "compute_approx_kl": Probe(compute_approx_kl, _THEIRS["compute_approx_kl"], _cases.kls),
+    "log_probs_from_logits": Probe(
+        log_probs_from_logits, _THEIRS["log_probs_from_logits"], _cases.logprobs
+    ),
+}
+_HOST.verify(_PROBES)
 
 _MODELS_PATCH = Patch(
     _HOST,
@@ -284,13 +242,12 @@ def patch() -> None:
     patches = (_experience_patch(), _MODELS_PATCH)
     if all(part.applied for part in patches):
         return
-    for part in patches:
-        part.check()
-    for part in patches:
-        part.apply()
+    apply_all(*patches)
     _ray.carry("openrlhf")
     if not inherited("openrlhf"):
-        announce(*patches)
+        announce(
+            *patches, reaches="the trainers of train_ppo_ray, and any other that runs an Actor"
+        )
 
 
 def unpatch() -> None:

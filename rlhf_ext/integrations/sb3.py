@@ -8,14 +8,15 @@ from torch import Tensor
 
 from rlhf_ext import rollout_gae
 from rlhf_ext.integrations._host import Host
+from rlhf_ext.integrations._probe import Probe
+from rlhf_ext.integrations._probes import rollouts as _cases
 from rlhf_ext.integrations._serving import or_host
 
 __all__ = ["DictRolloutBuffer", "RolloutBuffer"]
 
 _BUFFERS, _METHOD = "stable_baselines3.common.buffers", "compute_returns_and_advantage"
-_THEIRS = Host("stable_baselines3", "stable-baselines3", "2.9.2").load(
-    {f"{_BUFFERS}:{name}.{_METHOD}": "7f4d4ef9" for name in __all__}
-)
+_HOST = Host("stable_baselines3", "stable-baselines3", "2.9.2")
+_THEIRS = _HOST.load({f"{_BUFFERS}:{name}.{_METHOD}": "7f4d4ef9" for name in __all__})
 _buffers: Any = importlib.import_module(_BUFFERS)
 
 
@@ -31,6 +32,15 @@ def _compute_returns_and_advantage(self: Any, last_values: Tensor, dones: Any) -
         rewards, values, last, ended, dim=0, gamma=self.gamma, lam=self.gae_lambda
     )
     self.advantages, self.returns = advantages.numpy(), returns.numpy()
+
+
+_OPTIONS = "buffer_size gamma gae_lambda rewards values episode_starts advantages returns"
+_HOST.verify(
+    {
+        name: Probe(_compute_returns_and_advantage, theirs, _cases.sb3, options=_OPTIONS.split())
+        for name, theirs in _THEIRS.items()
+    }
+)
 
 
 class RolloutBuffer(_buffers.RolloutBuffer):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""TorchRL's `GAE` module, with the advantages from one kernel."""
+"""TorchRL's `GAE` and `VTrace` modules, with a kernel in place of their loops."""
 
 import functools
 import importlib
@@ -6,13 +6,15 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from rlhf_ext import rollout_gae
+from rlhf_ext.integrations import _torchrl_estimates
+from rlhf_ext.integrations._counts import say
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._serving import or_host, require, require_plain, require_wide
+from rlhf_ext.integrations._probe import Probe
+from rlhf_ext.integrations._probes import rollouts as _cases
+from rlhf_ext.integrations._serving import or_host
 
-__all__ = ["GAE"]
+__all__ = ["GAE", "VTrace"]
 
 _HOST = Host("torchrl", "torchrl", "0.14.1")
 _FUNCTIONAL = "torchrl.objectives.value.functional"
@@ -22,39 +24,21 @@ _THEIRS = _HOST.load(
         f"{_FUNCTIONAL}:vec_generalized_advantage_estimate": "0da9298f",
     }
 )
-_Base: Any = importlib.import_module("torchrl.objectives.value").GAE
+_modules: Any = importlib.import_module("torchrl.objectives.value")
 
 
-def _estimate(
-    gamma: Tensor,
-    lmbda: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    reward: Tensor,
-    *,
-    done: Tensor,
-    terminated: Tensor,
-    time_dim: int,
-) -> tuple[Tensor, Tensor]:
-    # Reading gamma from a GPU waits for it, which a CUDA graph cannot do.
-    require(not (reward.is_cuda and torch.cuda.is_current_stream_capturing()))
-    require(not torch._C._are_functorch_transforms_active())
-    require_plain(done, terminated, gamma, lmbda, value, next_value, reward)
-    require(gamma.dim() == lmbda.dim() == 0 and reward.dim() >= 2)
-    require(require_wide(reward, value) == value.dtype == next_value.dtype)
-    require(done.dtype == terminated.dtype == torch.bool)
-    require(next_value.shape == done.shape == terminated.shape)
-    # TorchRL cuts the trace at `done` alone, even should `terminated` be set without it.
-    return rollout_gae(
-        reward,
-        value,
-        next_value.masked_fill(terminated, 0),
-        terminated & done,
-        done,
-        dim=time_dim,
-        gamma=gamma.item(),
-        lam=lmbda.item(),
+_PROBES = {
+    name: Probe(or_host(theirs)(_torchrl_estimates.gae), theirs, _cases.torchrl_gae)
+    for name, theirs in _THEIRS.items()
+} | {
+    name: Probe(
+        or_host(theirs)(_torchrl_estimates.v_trace), theirs, _cases.torchrl_vtrace, optional=True
     )
+    for name, theirs in _HOST.load(
+        {f"{_FUNCTIONAL}:vtrace_advantage_estimate": "646b172e"}, optional=True
+    ).items()
+}
+_HOST.verify(_PROBES)
 
 
 def _calling_ours(function: Any) -> Any:
@@ -65,8 +49,8 @@ def _calling_ours(function: Any) -> Any:
     """
     names, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        found = not _THEIRS.keys().isdisjoint(function.__code__.co_names)
-        names = names | {name: or_host(theirs)(_estimate) for name, theirs in _THEIRS.items()}
+        found = not _PROBES.keys().isdisjoint(function.__code__.co_names)
+        names = names | {name: probe.ours for name, probe in _PROBES.items()}
     else:
         found = any(cell.cell_contents is inner for cell in cells or ())
         ours = CellType(_calling_ours(inner))
@@ -89,12 +73,21 @@ def _unless_compiling(theirs: Any) -> Any:
     return method
 
 
-class GAE(_Base):  # type: ignore[misc]
-    """TorchRL's `GAE`, with the same arguments, computed by `rollout_gae`.
+class GAE(_modules.GAE):  # type: ignore[misc]
+    """TorchRL's `GAE`, with the same arguments, by `rollout_gae` or for a gradient `reverse_scan`.
 
-    Per-step discounts, 16-bit values, gradients (`differentiable=True`), `torch.compile` and CUDA
-    graphs run TorchRL's own estimate.
+    16-bit values, `torch.compile` and CUDA graphs run TorchRL's own estimate.
     """
 
-    forward = _unless_compiling(_Base.forward)
-    value_estimate = _unless_compiling(_Base.value_estimate)
+    forward = _unless_compiling(_modules.GAE.forward)
+    value_estimate = _unless_compiling(_modules.GAE.value_estimate)
+
+
+class VTrace(_modules.VTrace):  # type: ignore[misc]
+    """TorchRL's `VTrace`, with the same arguments, by `vtrace`. See `GAE` for the rest."""
+
+    # A release in which this one cannot be reached must not lose `GAE`.
+    try:
+        forward = _unless_compiling(_modules.VTrace.forward)
+    except ImportError:
+        say(f"VTrace is left to the trainer: in {_HOST} it is not as it was tested")

@@ -1,9 +1,12 @@
 """Holding an adapter against its host, and seeing whose code ran."""
 
+import dataclasses
+import functools
 from types import SimpleNamespace
 
 import torch
 
+from rlhf_ext.integrations import call_counts
 from tests.recording import recorded_calls
 
 
@@ -12,6 +15,25 @@ def with_ops_seen(run):
     returned = []
     calls = recorded_calls(lambda: returned.append(run()))
     return returned[0], {op.name().partition("::")[2] for op, _ in calls}
+
+
+def assert_probes_hold(probes):
+    """Each agrees with the tested release, and would notice a change of 0.1% in its results."""
+    for name, probe in probes.items():
+        if probe.theirs is None:
+            continue
+        before = call_counts(), torch.get_rng_state().tolist()
+        difference, seen = with_ops_seen(probe.difference)
+        assert difference is None, f"{name}: {difference}"
+        assert seen, name
+        assert before == (call_counts(), torch.get_rng_state().tolist())
+
+        @functools.wraps(probe.theirs)
+        def changed(*args, theirs=probe.theirs, **kwargs):
+            result = theirs(*args, **kwargs)
+            return (1.001 * result[0], *result[1:]) if isinstance(result, tuple) else 1.001 * result
+
+        assert "other results" in dataclasses.replace(probe, theirs=changed).difference(), name
 
 
 def responses(seed, mask_dtype=torch.bool, shape=(12, 37)):
@@ -76,6 +98,9 @@ def assert_agrees(ours, theirs, call, trained=None, *, served=True, where=None):
             continue
         x, y = torch.as_tensor(x), torch.as_tensor(y)
         assert x.requires_grad == y.requires_grad
+        if y.dtype == torch.bool:
+            assert torch.equal(x, y)
+            continue
         error = 0 if not served else 1e-5 if y.element_size() > 2 else 4 * torch.finfo(y.dtype).eps
         sizes = y.detach().double().nan_to_num(0, 0, 0).abs()
         # A host that works in 16 bits rounds at the size of its largest term. Elsewhere that

@@ -32,9 +32,9 @@ def local_ray(**options):
 RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_DEDUP_LOGS": "0"}
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, python=sys.executable, **environment):
     done = subprocess.run(
-        [sys.executable, *arguments],
+        [python, *arguments],
         env={**os.environ, **RAY_ON_LOOPBACK, **environment},
         cwd=ROOT,
         capture_output=True,

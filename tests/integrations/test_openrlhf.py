@@ -10,7 +10,13 @@ from openrlhf.models import actor, loss, utils
 from openrlhf.trainer.ppo_utils import experience_maker
 
 from rlhf_ext.integrations import openrlhf as ours
-from tests.integrations.comparing import assert_agrees, responses, with_ops_seen
+from tests.integrations.comparing import (
+    assert_agrees,
+    assert_probes_hold,
+    exact_responses,
+    responses,
+    with_ops_seen,
+)
 from tests.integrations.processes import run_python
 
 Maker = experience_maker.RemoteExperienceMaker
@@ -84,6 +90,21 @@ def test_policy_loss(by_token, sizes, correction, dual_clip):
     assert_agrees(ours.PolicyLoss, loss.PolicyLoss, call, batch.new)
 
 
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("correction", CORRECTIONS[:2])
+@pytest.mark.parametrize("dual_clip", [None, 1.05])
+def test_gspo_with_an_advantage_for_each_token(sizes, correction, dual_clip):
+    batch = exact_responses()
+    rest = (batch.old, batch.a, batch.mask, batch.old + 0.6 * batch.b)
+    options = {"policy_loss_type": "gspo", "dual_clip": dual_clip, **correction}
+    call = lambda cls, leaf: cls(0.03, 0.04, **options)(leaf, *rest, **sizes)  # noqa: E731
+    assert_agrees(ours.PolicyLoss, loss.PolicyLoss, call, batch.new)
+
+
+def test_the_probes():
+    assert_probes_hold(ours._PROBES)
+
+
 def test_the_log_ratio_s_limit():
     rest = (torch.zeros(1, 2), -torch.ones(1, 2), torch.ones(1, 2))
     call = lambda cls, leaf: cls()(leaf, *rest)  # noqa: E731
@@ -93,7 +114,6 @@ def test_the_log_ratio_s_limit():
 @pytest.mark.parametrize(
     "options",
     [
-        {"policy_loss_type": "gspo"},
         {
             "is_correction_level": "token",
             "is_correction_gating": "tv",

@@ -9,9 +9,10 @@ from torchrl.envs import GymEnv
 from torchrl.modules import OneHotCategorical, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE as TheirGAE
+from torchrl.objectives.value import VTrace as TheirVTrace
 
-from rlhf_ext.integrations.torchrl import GAE
-from tests.integrations.comparing import assert_agrees, with_ops_seen
+from rlhf_ext.integrations.torchrl import _PROBES, GAE, VTrace
+from tests.integrations.comparing import assert_agrees, assert_probes_hold, with_ops_seen
 
 KEYS = ("advantage", "value_target")
 
@@ -74,17 +75,52 @@ def test_terminated_without_done_and_the_other_entry_points():
     assert_agrees(GAE, TheirGAE, lambda c: c(**options)(observation=data["observation"], **flat))
 
 
-def test_calls_left_to_torchrl():
-    data = rollout((4, 30))
-
-    def differentiated(cls, leaf):
-        module = cls(gamma=0.99, lmbda=0.95, value_network=None, differentiable=True)
-        return module(data.clone().set("state_value", leaf))["advantage"]
-
-    assert_agrees(GAE, TheirGAE, differentiated, data["state_value"], served=False)
+def test_16_bits_are_left_to_torchrl():
     assert_agrees(GAE, TheirGAE, estimating(rollout((4, 30), torch.bfloat16)), served=False)
+
+
+@pytest.mark.parametrize("key", ["state_value", ("next", "state_value"), ("next", "reward")])
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_gradients(key, vectorized):
+    data, options = rollout((4, 30)), {"differentiable": True, "vectorized": vectorized}
+    call = lambda cls, leaf: estimating(data.clone().set(key, leaf), **options)(cls)  # noqa: E731
+    assert_agrees(GAE, TheirGAE, call, data[key])
+
+
+@pytest.mark.parametrize("options", [{}, {"vectorized": False}, {"time_dim": 0}])
+def test_a_discount_for_each_step(options):
+    data = rollout((4, 30))
     data["steps_to_next_obs"] = torch.randint(1, 4, (4, 30, 1))
-    assert_agrees(GAE, TheirGAE, estimating(data), served=False)
+    assert_agrees(GAE, TheirGAE, estimating(data, **options))
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.parametrize("options", [{}, {"rho_thresh": 2.0, "c_thresh": 0.7, "time_dim": 0}])
+def test_vtrace(differentiable, options):
+    data, critic = rollout((4, 30)), ValueOperator(nn.Linear(3, 1), in_keys=["observation"])
+    actor = ProbabilisticActor(
+        TensorDictModule(nn.Linear(3, 2), ["observation"], ["logits"]),
+        in_keys=["logits"],
+        distribution_class=OneHotCategorical,
+        default_interaction_type=InteractionType.RANDOM,
+        return_log_prob=True,
+    )
+    with torch.no_grad():
+        actor(data)["action_log_prob"] += torch.randn(4, 30)
+    networks = {"actor_network": actor, "value_network": critic}
+
+    def call(cls, *reward):
+        module = cls(gamma=0.99, differentiable=differentiable, **networks, **options)
+        module.set_keys(sample_log_prob="action_log_prob")
+        given = data.clone().set(("next", "reward"), *reward or [data["next", "reward"]])
+        torch.manual_seed(0)
+        return module(given).select(*KEYS).to_dict()
+
+    assert_agrees(VTrace, TheirVTrace, call, data["next", "reward"] if differentiable else None)
+
+
+def test_the_probes():
+    assert_probes_hold(_PROBES)
 
 
 def test_it_compiles():

@@ -1,12 +1,13 @@
-"""Runs under TRL 1.12 and 1.16, whose functions differ."""
+"""Runs under TRL 1.12, 1.16 and 1.20, whose functions differ."""
 
 import pytest
 import torch
 from trl.experimental.cpo import cpo_trainer
 from trl.trainer import utils as theirs
 
+from rlhf_ext.integrations import call_counts
 from rlhf_ext.integrations import trl as ours
-from tests.integrations.comparing import assert_agrees, with_ops_seen
+from tests.integrations.comparing import assert_agrees, assert_probes_hold, with_ops_seen
 
 BOTH = "selective_log_softmax_and_entropy"
 MASK = torch.tensor([[1, 1, 0, 1, 0]] * 3)
@@ -53,6 +54,10 @@ def test_both(options, trains_entropy):
     assert_agrees(*functions, call, torch.randn(3, 5, 301))
 
 
+def test_the_probes():
+    assert_probes_hold(ours._PROBES)
+
+
 def test_several_indices_a_position_are_left_to_trl():
     index = torch.randint(301, (3, 5, 4))
     call = lambda f, leaf: f(leaf, index)  # noqa: E731
@@ -72,6 +77,10 @@ def test_a_patch_takes_the_chosen_devices_and_can_be_undone(capsys):
     assert seen() == {"token_logprobs"}
     ours.patch(devices=["cuda"])
     assert seen() == set()
+    assert (
+        "cpu is not among the devices of patch()"
+        in call_counts()["trl.selective_log_softmax"]["left"]
+    )
     ours.unpatch()
     assert cpo_trainer.selective_log_softmax is theirs.selective_log_softmax is original
 

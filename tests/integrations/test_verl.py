@@ -191,7 +191,9 @@ def test_a_patch_says_so_once_and_can_be_undone(capsys):
     init, expected = ray.init, verl_steps.step()
     ours.patch()
     ours.patch()
-    assert capsys.readouterr().err == f"rlhf_ext: patched verl 0.9.1: {', '.join(NAMES)}\n"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"rlhf_ext: patched verl 0.9.1: {', '.join(NAMES)}, ")
+    assert "FusedLinearForPPO.forward. That reaches the PPO and GRPO trainers" in line
     assert verl_steps.patched_names() == NAMES
     found, seen = with_ops_seen(verl_steps.step)
     assert seen >= SERVED
@@ -220,9 +222,12 @@ def test_a_plain_import_of_verl_registers_the_loss_and_patches_nothing():
         "-c",
         "import sys, verl; assert 'rlhf_ext' not in sys.modules\n"
         "from verl.trainer.ppo.core_algos import get_policy_loss_fn as find\n"
-        "print(find('rlhf_ext').__module__, find('vanilla').__module__)",
+        "assert 'rlhf_ext' not in sys.modules\n"
+        "from tests.integrations import comparing, verl_steps\n"
+        "seen = comparing.with_ops_seen(lambda: verl_steps.step('rlhf_ext'))[1]\n"
+        "print(max(seen), find('vanilla').__module__)",
     )
-    assert done.stdout.split()[-2:] == [ours.__name__, theirs.__name__]
+    assert done.stdout.split()[-2:] == ["ppo_loss_training", theirs.__name__]
     assert "rlhf_ext" not in done.stderr
 
 
@@ -244,7 +249,7 @@ def test_a_changed_verl_is_not_patched_and_says_why():
     done = run_python("-c", CHANGED, RLHF_EXT_PATCH="1")
     assert theirs.__name__ in done.stdout
     for stream in (done.stdout, done.stderr):
-        assert "verl 0.9.1 does not have the agg_loss that rlhf_ext was tested against" in stream
+        assert "verl 0.9.1 does not have the compute_policy_loss_vanilla (it raised" in stream
 
 
 def test_an_rlhf_ext_that_does_not_import_is_reported_and_breaks_nothing():

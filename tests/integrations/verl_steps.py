@@ -42,7 +42,7 @@ def step(loss_mode="vanilla"):
         return torch.nn.functional.pad(x, (1, 1)).flatten().requires_grad_()
 
     outputs = {
-        "log_probs": packed(batch.new),
+        "log_probs": packed(batch.new.clamp(max=-1e-3)),
         "entropy": packed(batch.c),
         "values": packed(batch.c),
     }

@@ -1,0 +1,156 @@
+"""Runs a trainer's function and ours on small seeded inputs, and compares all that they do."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext.integrations._counts import uncounted
+
+Case = dict[str, Any]  # A call's arguments, by name.
+_TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A comparison of two functions on the CPU: their results, gradients and changes to arguments.
+
+    Attributes:
+        theirs: None in a release that lacks it.
+        cases: gives calls that reach each option. A tensor that wants a gradient is given one.
+        helpers: the names of the trainer's other functions that decide the result.
+        options: all that the trainer's function may read from its `self` or `config`.
+        optional: a release in which it differs keeps its own, and is not refused.
+        masked_by: the argument outside whose mask the results may differ.
+    """
+
+    ours: Any
+    theirs: Any
+    cases: Callable[[], Iterable[Case]]
+    helpers: Sequence[str] = ()
+    options: Sequence[str] = ()
+    optional: bool = False
+    masked_by: str | None = None
+
+    def difference(self) -> str | None:
+        """Says how the two differ, or returns None if they agree."""
+        theirs, ours = (
+            [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
+            for f in (self.theirs, self.ours)
+        )
+        if theirs != ours[: len(theirs)]:  # An older release may lack the last few.
+            return "its signature differs"
+        agreed, lacking = 0, []
+        with _undisturbed():
+            for case in (c for c in self.cases() if c.keys() <= dict(theirs).keys()):
+                try:
+                    expected = self._outcome(self.theirs, case)
+                except (ValueError, NotImplementedError) as error:  # It has no such option.
+                    lacking.append(error)
+                    continue
+                except Exception as error:
+                    return f"it raised {error!r:.100}"
+                try:
+                    found = self._outcome(self.ours, case)
+                except Exception as error:
+                    return f"ours raised {error!r:.100}"
+                if len(found) != len(expected) or not all(map(_agree, found, expected)):
+                    return "it gives other results on a probe"
+                agreed += 1
+        return None if agreed > len(lacking) else "it refuses most calls of a probe"
+
+    def _outcome(self, function: Any, case: Case) -> list[Any]:
+        given = {
+            name: x.clone() if torch.is_tensor(x) else copy.deepcopy(x) for name, x in case.items()
+        }
+        results = list(_leaves(function(**given)))
+        if self.masked_by:
+            results = [x * case[self.masked_by] for x in results]
+        trained, outputs = (
+            [x for x in some if torch.is_tensor(x) and x.requires_grad]
+            for some in (case.values(), results)
+        )
+        if outputs:
+            factors = [torch.arange(x.numel()).cos().view_as(x).to(x.dtype) for x in outputs]
+            results += torch.autograd.grad(outputs, trained, factors, allow_unused=True)
+        return [*results, *_leaves(given)]
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Seeds the block, and keeps the caller's modes out of it and its effects from the caller."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+        uncounted(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """The tensors, numbers, keys and Nones in a nested value."""
+    if isinstance(value, SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = sorted(value.items())
+    if isinstance(value, tuple | list):
+        for part in value:
+            yield from _leaves(part)
+    elif isinstance(value, float) or (hasattr(value, "dtype") and value.dtype != object):
+        yield torch.as_tensor(value)
+    elif isinstance(value, str | int | None):
+        yield value
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
+        return type(found) is type(expected) and found == expected
+    if any(
+        getattr(found, key) != getattr(expected, key) for key in ("shape", "dtype", "requires_grad")
+    ):
+        return False
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    sizes = expected.detach().double().nan_to_num(0, 0, 0).abs()
+    # In 16 bits a trainer rounds at the size of its largest term.
+    wide = expected.element_size() > 2
+    error = _TOLERANCE if wide else 4 * torch.finfo(expected.dtype).eps
+    scale = (sizes.mean() if wide else sizes.max()).item()
+    return torch.allclose(found, expected, rtol=error, atol=error * scale, equal_nan=True)
+
+
+def tokens(extreme: bool = False) -> SimpleNamespace:
+    """A batch of log-probs, `new` and `old`, and of noise, `a`, `b` and `c`, for cases.
+
+    Its `mask` has padding, holes and an empty row. If `extreme`, log-ratios pass every limit.
+    """
+    shape = (6, 11)
+    mask = (torch.rand(shape) < 0.8) & (
+        torch.arange(11) < torch.tensor([[11], [9], [0], [4], [7], [11]])
+    )
+    old = -0.2 - 3 * torch.rand(shape)
+    new = (old + 0.7 * torch.randn(shape) + 0.2 * torch.randn(6, 1)).clamp(max=-0.01)
+    a, b, c = torch.randn(3, *shape)
+    if extreme:
+        old[0, :4], new[0, :4] = torch.tensor([[-26.0, -1, -13, -1], [-1, -26, -1, -13]])
+        mask[0, :4], a[0, :4] = True, -1
+    return SimpleNamespace(mask=mask, new=new.requires_grad_(), old=old, a=a, b=b, c=c)
+
+
+def logits_and_ids() -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits that want a gradient, in 32 bits and in 16, each with an id a position."""
+    for dtype in (torch.float32, torch.bfloat16):
+        yield (2 * torch.randn(2, 5, 37)).to(dtype).requires_grad_(), torch.randint(37, (2, 5))

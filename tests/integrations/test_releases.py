@@ -1,0 +1,107 @@
+"""Releases whose code is new to the adapters: real ones, and copies with a planted change."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from build_tools.graph import ROOT
+from tests.integrations.processes import run_python
+
+PEERS = Path(sys.prefix).parent
+# Each host's adapter, and the venv that has its dependencies.
+HOSTS = {
+    "openrlhf": ("openrlhf", "verl"),
+    "rsl-rl-lib": ("rsl_rl", "torchrl"),
+    "trl": ("trl", "trl"),
+    "verl": ("verl", "verl"),
+}
+RELEASES = (ROOT / "requirements" / "releases.txt").read_text().splitlines()[1:]
+PATCH = """
+import sys
+try:
+    import rlhf_ext.integrations.{0} as adapter
+    getattr(adapter, "patch", str)()
+except ImportError as error:
+    print("refused:", error, file=sys.stderr)
+"""
+
+
+def run_with(release, *arguments, folder=None):
+    paths = [folder or PEERS / "releases" / release, Path(__file__).with_name("stand_ins")]
+    python = PEERS / HOSTS[release.partition("==")[0]][1] / "bin" / "python"
+    return run_python(*arguments, python=python, PYTHONPATH=":".join(map(str, paths)))
+
+
+def said_by(release, folder=None):
+    code = PATCH.format(HOSTS[release.partition("==")[0]][0])
+    return run_with(release, "-c", code, folder=folder).stderr
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_release_is_accepted_by_its_probe(release):
+    said = said_by(release)
+    assert "refused:" not in said
+    assert said.count(f"{release.replace('==', ' ')} has code that is new to us, and agrees") == 1
+    assert ("left to the trainer" in said) == (release == "verl==0.7.1")
+
+
+@pytest.mark.parametrize(
+    ("release", "file", "old", "new", "message"),
+    [
+        (
+            "rsl-rl-lib==5.4.1",
+            "rsl_rl/algorithms/ppo.py",
+            "std() + 1e-8",
+            "std() + 1e-7",
+            "refused:",
+        ),
+        (
+            "openrlhf==0.11.1",
+            "openrlhf/models/loss.py",
+            "1 + self.clip_eps_high",
+            "1 + self.clip_eps_low",
+            "refused:",
+        ),
+        (
+            "trl==1.14.2",
+            "trl/trainer/utils.py",
+            "logits / temperature",
+            "logits * temperature",
+            "refused:",
+        ),
+        (
+            "verl==0.8.0",
+            "verl/trainer/ppo/core_algos.py",
+            "min=-10, max=10",
+            "min=-10, max=12",
+            "refused:",
+        ),
+        (
+            "verl==0.9.0",
+            "verl/trainer/ppo/core_algos.py",
+            "(4.0 / tau)",
+            "(2.0 / tau)",
+            "sapo is left to the trainer",
+        ),
+    ],
+)
+def test_a_planted_change_is_noticed(tmp_path, release, file, old, new, message):
+    folder = shutil.copytree(PEERS / "releases" / release, tmp_path / "changed")
+    source = (folder / file).read_text()
+    assert old in source
+    (folder / file).write_text(source.replace(old, new))
+    (line,) = (line for line in said_by(release, folder).splitlines() if message in line)
+    assert "it gives other results on a probe" in line
+
+
+def test_a_verl_without_plugins_is_patched_in_rays_workers(tmp_path):
+    run_with("verl==0.8.0", "-m", "tests.integrations.verl_job", tmp_path / "out", "patch")
+    assert len(torch.load(tmp_path / "out")[0]) == 5
+
+
+def test_the_rsl_rl_of_isaac_lab_learns():
+    test = "tests/integrations/test_rsl_rl.py"
+    assert " passed" in run_with("rsl-rl-lib==5.0.1", "-m", "pytest", "-q", test).stdout

@@ -1,0 +1,82 @@
+"""The newest TRL's trainers, with the patch and without."""
+
+import peft
+import pytest
+import torch
+import trl
+from datasets import Dataset
+
+from rlhf_ext.integrations import call_counts
+from rlhf_ext.integrations import trl as adapter
+from tests.integrations.comparing import with_ops_seen
+from tests.train import toys
+
+GEMMA = {"final_logit_softcapping": 2.0, "head_dim": 8}
+
+
+def goodness(prompts, completions, **_):
+    return list(map(float, toys.goodness(prompts, completions)))
+
+
+def trained(method, start, out, lora):
+    """The change in each weight, and the last metrics."""
+    config = getattr(trl, f"{method}Config")(
+        out,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+        logging_steps=1,
+        optim="sgd",  # Adam would blow the rounding of a gradient near 0 up to a whole step.
+        learning_rate=0.1,
+        max_steps=4,
+        num_iterations=2,
+        per_device_train_batch_size=8,
+        num_generations=4,
+        max_completion_length=6,
+        temperature=0.8,
+        beta=0.04,
+    )
+    torch.manual_seed(0)
+    trainer = getattr(trl, f"{method}Trainer")(
+        start,
+        goodness,
+        config,
+        train_dataset=Dataset.from_dict({"prompt": toys.PROMPTS}),
+        processing_class=toys.tokenizer(),
+        peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if lora else None,
+    )
+    before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
+    trainer.train()
+    logged = {key: value for row in trainer.state.log_history for key, value in row.items()}
+    metrics = {key: logged[key] for key in ("loss", "kl", "entropy")}
+    return {name: x - before[name] for name, x in trainer.model.state_dict().items()}, metrics
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "lora"),
+    [
+        ("GRPO", "llama", False),
+        ("GRPO", "llama", True),
+        ("GRPO", "gemma2", False),
+        ("RLOO", "llama", False),
+    ],
+)
+def test_the_update_is_the_same(tmp_path, method, family, lora):
+    model = toys.of_family(family, **GEMMA if family == "gemma2" else {})
+    given = method, toys.save(tmp_path / "start", model), str(tmp_path / "out"), lora
+    (expected, their_metrics), seen = with_ops_seen(lambda: trained(*given))
+    assert not seen
+    before = call_counts().get("trl.ChunkedLogProbFunction", {"served": 0, "left": {}})
+    adapter.patch()
+    try:
+        (found, metrics), seen = with_ops_seen(lambda: trained(*given))
+    finally:
+        adapter.unpatch()
+    after = call_counts()["trl.ChunkedLogProbFunction"]
+    assert seen
+    assert after["served"] >= before["served"] + 4
+    assert after["left"] == before["left"]
+    assert max(change.abs().max() for change in expected.values()) > 1e-2
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+    assert metrics == pytest.approx(their_metrics, rel=1e-4, abs=1e-6)
