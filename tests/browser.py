@@ -18,3 +18,18 @@ def chromium():
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+
+
+SCREENS = {
+    "desktop": {"viewport": {"width": 1280, "height": 720}},
+    "phone": {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True},
+}
+
+
+def is_on_screen(page, selector):
+    box, screen = page.locator(selector).bounding_box(), page.viewport_size
+    return box["y"] >= 0 and box["y"] + min(box["height"], 40) <= screen["height"] + 1
+
+
+def is_too_wide(page):
+    return page.evaluate("document.documentElement.scrollWidth") > page.viewport_size["width"]

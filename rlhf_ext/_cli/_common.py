@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import default_model
+from rlhf_ext._lm import Classifier, default_model
 from rlhf_ext._runs import CONFIG, Ranks, saved_settings
 from rlhf_ext._settings import CommandSettings, add_flags, check_continues, flattened, given_values
 
@@ -53,6 +53,11 @@ def say_example(ranks: Ranks, tokenizer: Any, title: str, **parts: list[int]) ->
         text = printable(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         text = text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"
         ranks.say(f'  {name}: "{text}"')
+
+
+def model_in(reward: object) -> Any:
+    """The model of a reward that is a classifier, or else None."""
+    return reward.model if isinstance(reward, Classifier) else None
 
 
 def add_model_command(

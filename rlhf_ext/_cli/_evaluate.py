@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command
+from rlhf_ext._cli._common import Commands, add_model_command, model_in
 from rlhf_ext._cli._train import TrainSettings
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
+    MOST_ROWS,
     STOP_AT_SENTENCE_ENDS,
     SUMMARY_PRESETS,
     CommandSettings,
@@ -25,7 +26,7 @@ from rlhf_ext._settings import (
     settings_in,
     task_of,
 )
-from rlhf_ext.feedback import _evaluation, _labelers, _labels, _online, _reward
+from rlhf_ext.feedback import _evaluation, _labelers, _labels, _reward
 
 _SIDES = ("model", "against")
 _SAMPLES = "samples.jsonl"
@@ -53,7 +54,10 @@ class EvaluateSettings(CommandSettings):
         "(default: unless --prompts is given)",
     )
     queries: int = setting(
-        256, "the number of comparisons, each of two responses from each model", low=1
+        256,
+        "the number of comparisons, each of two responses from each model",
+        low=1,
+        high=MOST_ROWS,
     )
     answers: int = setting(
         1, "the number of different people who answer each query", low=1, may_change=True
@@ -65,7 +69,10 @@ class EvaluateSettings(CommandSettings):
         low=0,
     )
     frontier_samples: int = setting(
-        64, "the number of the other model's responses to each of those prompts", low=2
+        64,
+        "the number of the other model's responses to each of those prompts",
+        low=2,
+        high=MOST_ROWS,
     )
     summaries: bool = setting(False, "report ROUGE, the lead-3 baseline and copying")
     completion_column: str | None = setting(
@@ -78,7 +85,8 @@ class EvaluateSettings(CommandSettings):
 
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
-        return task_of(name) | {"summaries": name in SUMMARY_PRESETS}
+        instructions = _labelers.PRESET_INSTRUCTIONS[name]
+        return task_of(name) | {"summaries": name in SUMMARY_PRESETS, "instructions": instructions}
 
 
 def add_to(commands: Commands) -> None:
@@ -98,6 +106,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
     with _runs.claimed(settings, ranks, [_labels.STORE_FILE, _SAMPLES]) as run:
         if run.is_finished():
             return 0
+        ranks.on_main(lambda: _labelers.check_store(run))
         with ranks.together():
             pair = _evaluation.ModelPair(names, sampling, ranks)
             chat, reward, judge = pair.text.chat, None, None
@@ -107,6 +116,11 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             if labeling.labeler or not settings.summaries:
                 judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+            run.check_same_weights(
+                **dict(zip(_SIDES, pair.models, strict=True)),
+                reward=model_in(reward),
+                labeler=judge and judge.model,
+            )
             if reward:
                 _lm.with_all_columns(reward, all_prompts)
         usable = _usable_prompts(settings, all_prompts, ranks)
@@ -140,12 +154,13 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
         )
         run.write(_SAMPLES, "".join(json.dumps(row) + "\n" for row in rows))
         if judge:
-            labeler = _labelers.Labeler(judge, run.out, ranks)
+            labeler = _labelers.Labeler(judge, run, count, sampling, chat)
             if labeler.counts().made == 0:
                 labeler.ask(pair.queries(twice, sampled, bool(labeling.resample)))
             if signal := labeler.finish_all(settings.answers):
                 return signal
             summary["win_rate"] = _evaluation.win_rate(labeler.answers(), judge.name)
+            labeler.announce("done")
         run.write_summary(summary)
     ranks.say(_evaluation.printed(summary))
     return 0
@@ -159,13 +174,13 @@ def _with_run(given: dict[str, Any]) -> dict[str, Any]:
     saved = _runs.saved_settings(TrainSettings, run)
     shared = [*settings_in(SamplingSettings), *settings_in(RewardSource)]
     shared += [] if "prompts" in given else settings_in(PromptSource)
-    shared += ["preset", "labeler", "labeler_label"]
+    shared += ["preset", "labeler", "labeler_label", "instructions"]
     taken = {name: saved[name] for name in shared if name in saved}
     models = {"model": str(run / MODEL), "against": saved["model"]}
     if (labeler := saved.get("labeler", "mock")) != "mock" and "reward" not in given:
         # The labeler's own scores if it has any, and else what was learned from it.
         if labeler == "people" or _runs.names_function(labeler):
-            taken["reward"] = str(run.resolve() / _online.REWARD)
+            taken["reward"] = str(run.resolve() / _labelers.REWARD)
         else:
             taken |= {"reward": labeler, "reward_label": saved.get("labeler_label")}
     return taken | models | {"held_out_only": "prompts" not in given} | given

@@ -21,7 +21,10 @@ def add_to(commands: Commands) -> None:
         help="a secret that labelers must have (default: RLHF_EXT_TOKEN; if that is unset, none "
         "on loopback and a random one elsewhere)",
     )
-    add("--export", type=Path, metavar="FILE", help="write the labels as JSONL, and serve no page")
+    help = "what to judge by, from now on. It is kept with the labels (default: the run's)"
+    add("--instructions", metavar="TEXT", help=help)
+    help = "write the labels to a .jsonl or .json file, and serve no page"
+    add("--export", type=Path, metavar="FILE", help=help)
 
 
 def label(args: argparse.Namespace) -> None:
@@ -31,4 +34,4 @@ def label(args: argparse.Namespace) -> None:
     require("feedback", "flask", "waitress")
     from rlhf_ext.feedback._page import serve
 
-    serve(args.folder, args.host, args.port, args.token)
+    serve(args.folder, args.host, args.port, args.token, args.instructions)

@@ -32,7 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"rlhf-ext: error: {error}", file=sys.stderr)
         return 1
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        # On a CPU, torch has no class for it.
+        on_cpu = "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
         advice = (
             "lower --micro-batch-size or --sampling-batch-size, or add --gradient-checkpointing"
         )

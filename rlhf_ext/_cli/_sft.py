@@ -90,10 +90,13 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
 
     with _runs.claimed(settings, ranks, [_CHECKPOINTS]) as run:
         run.check_same("data", pairs or [book])
+        folder = run.out / _CHECKPOINTS
         if run.is_finished():
+            ranks.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
             return 0
         with ranks.together():
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
+            run.check_same_weights(model=model)
             if pairs:
                 examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
                 prompts = (_opening(prompt) for prompt, _ in pairs)
@@ -112,7 +115,6 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         ranks.say(f"Fine-tuning {name} on {len(training)} examples.")
         ids, given = examples[0]
         say_example(ranks, tokenizer, "The first example", given=ids[:given], learned=ids[given:])
-        folder = run.out / _CHECKPOINTS
         with _runs.stop_requests(ranks) as stop:
             trainer = _lm.SupervisedTrainer(
                 model, training, settings.training, settings.compute, folder, ranks, stop

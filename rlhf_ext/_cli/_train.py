@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, printable, say_example
+from rlhf_ext._cli._common import Commands, add_model_command, model_in, printable, say_example
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
 from rlhf_ext._settings import (
+    MOST_ROWS,
     PRESETS,
     STOP_AT_SENTENCE_ENDS,
     CommandSettings,
@@ -41,6 +42,7 @@ class TrainSettings(CommandSettings):
         192,
         "the number of responses to held-out prompts that are sampled before and after training",
         low=0,
+        high=MOST_ROWS,
         may_change=True,
     )
     log_with: tuple[str, ...] = setting(
@@ -96,6 +98,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
             _lm.with_all_columns(reward, all_prompts)
+            run.check_same_weights(model=model, reward=model_in(reward))
         if (columns := _lm.columns_for(reward, all_prompts)) and not settings.source.verbatim:
             run.check_same("columns", columns.items())
 
@@ -112,7 +115,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         elif settings.run.resume:
             ranks.say(f"{run.out} has no checkpoint: starting from the beginning.")
 
-        outputs = Outputs(run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes)
+        outputs = Outputs(
+            run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes, online
+        )
         with _runs.stop_requests(ranks) as stop:
             size = config.batch_size // config.samples_per_prompt
             batches = _runs.batches(prompts, size, config.seed, trainer.step, ranks)
@@ -130,7 +135,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
                 return signal
         outputs.finish()
         if labels:
-            ranks.say(labels.described())
+            ranks.say(labels.finish())
     return 0
 
 
@@ -158,12 +163,16 @@ def _check_no_forgotten_labeler(settings: TrainSettings) -> None:
 
 
 def _saved_step(out: Path, config: PPOConfig) -> int:
-    """The step of the folder's checkpoint, or 0 if there is none."""
+    """The step of the folder's checkpoint, or 0 if there is none. Refuses a damaged folder."""
     step = _runs.checkpoint_step(out / CHECKPOINT) if (out / CHECKPOINT).exists() else 0
     if not step and (out / MODEL).exists():
         raise UserValueError(f"{out} has a trained model but no {CHECKPOINT} to resume from")
     if step > config.steps:
         raise UserValueError(f"steps must be at least the {step} taken, got {config.steps}")
+    if step:
+        _runs.read_samples(out / _runs.BEFORE)
+        if (out / _runs.METRICS).exists():
+            _runs.read_metrics(out)
     return step
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
-from rlhf_ext._lm import export
+from rlhf_ext._lm import export, scores_of
 from rlhf_ext._runs import (
     AFTER,
     BEFORE,
@@ -17,8 +17,10 @@ from rlhf_ext._runs import (
     Response,
     Run,
     read_samples,
+    score_again,
     write_samples,
 )
+from rlhf_ext.feedback._online import OnlineReward
 from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
 
 _PRINTED = 6
@@ -43,11 +45,12 @@ class Outputs:
         prompts: Sequence[str],
         held_out: Sequence[str],
         episodes: int,
+        learned: OnlineReward | None,
     ) -> None:
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
         self._source = f"{len(held_out)} prompts held out" if held_out else "the training prompts"
-        self._saved_step = trainer.step
+        self._saved_step, self._learned = trainer.step, learned
 
     def begin(self) -> None:
         """Saves the settings, and in a new run the untrained model's responses."""
@@ -73,10 +76,24 @@ class Outputs:
     def finish(self) -> None:
         """Saves the trained model's responses, and prints some beside the untrained one's."""
         self._keep(AFTER, self._sample_held_out(), self._source)
+        self._run.ranks.on_main(self._score_before_again)
         if self._run.ranks.is_main and self._episodes:
             before, after = (read_samples(self._run.out / name) for name in (BEFORE, AFTER))
             if before and after:
                 _show(before, after)
+
+    def _score_before_again(self) -> None:
+        """Scores the untrained model's responses by the last reward model, as the others are."""
+        if not (reward := self._learned):
+            return
+        whole = {str(prompt): prompt for prompt in self._prompts}  # The file keeps only text.
+
+        def score(prompts: list[str], responses: list[str]) -> list[float]:
+            return scores_of(
+                reward, [whole.get(text, text) for text in prompts], responses
+            ).tolist()
+
+        score_again(self._run.out / BEFORE, score, reward.summary["round"])
 
     def _responses(self, rollout: Rollout) -> list[Response]:
         return self._run.ranks.joined(responses_of(rollout, self._tokenizer, self._trainer.config))
@@ -98,6 +115,8 @@ class Outputs:
         facts = {"step": self._trainer.step, "source": source}
         facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
         facts |= {"advantage": config.advantage}
+        if self._learned:
+            facts |= {"reward_round": self._learned.summary["round"]}
         if responses:
             self._run.ranks.on_main(lambda: write_samples(path, responses, **facts))
 
@@ -155,3 +174,5 @@ def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
     for label, all_ in (("before", before), ("after", after)):
         figures = "{positive:9.0%} {score:+7.2f} {kl:6.2f} {cut_off:9.0%}".format(**all_)
         print(f"  {label:<6} {figures}")
+    if before.get("reward_round") != after.get("reward_round"):
+        print("The two are scored by different reward models.")

@@ -63,7 +63,9 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
 
     with _runs.claimed(settings, ranks) as run:
         run.check_same("labels", map(dataclasses.astuple, labels))
+        checkpoint = run.out / CHECKPOINT
         if run.is_finished():
+            ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
             return 0
         ranks.say(f"Training a reward model from {name} on {ranks.device.type}.")
         with ranks.together():
@@ -82,7 +84,6 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         ranks.on_main(lambda: _lm.check_can_save(reward.model, reward.tokenizer, run.out, copies))
 
         run.write_config()
-        checkpoint = run.out / CHECKPOINT
         with _runs.stop_requests(ranks) as stop:
             saving = checkpoint, settings.save_every
             summary = _reward.fit(reward, data, samples, training, ranks, stop, *saving)

@@ -10,7 +10,7 @@ from rlhf_ext._data._conversations import (
     turn,
     turns_of,
 )
-from rlhf_ext._data._files import check_version, read_text, replacing, write_text
+from rlhf_ext._data._files import check_version, read_json, read_text, replacing, write_text
 from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
 from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
@@ -32,6 +32,7 @@ __all__ = [
     "parsed",
     "passages",
     "read_completions",
+    "read_json",
     "read_prompts",
     "read_prose",
     "read_rows",

@@ -2,14 +2,19 @@
 
 import contextlib
 import gzip
+import json
 import os
 import re
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rlhf_ext._errors import UserValueError
+
+# Text packs 3 to 10 times, and a table whose rows share a long prompt up to 100.
+_MOST_PACKING, _ANY_PACKING_UP_TO = 250, 128 << 20
 
 
 def _flush(path: Path) -> None:
@@ -34,6 +39,9 @@ def replacing(path: Path) -> Iterator[Path]:
         new = scratch / "new"
         yield new
         for written in (*new.rglob("*"), new):
+            if written.is_file():  # safetensors leaves its files readable by their owner alone.
+                with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                    written.chmod(scratch.stat().st_mode & 0o666)
             _flush(written)
         if new.is_dir() and path.exists():
             path.rename(scratch / "old")
@@ -63,11 +71,35 @@ def check_version(path: object, found: object, newest: int) -> None:
         )
 
 
+def _unpacked(path: Path) -> bytearray:
+    data = bytearray()
+    with path.open("rb") as packed, gzip.open(packed) as file:
+        while chunk := file.read(1 << 24):
+            data += chunk
+            if len(data) > max(_MOST_PACKING * packed.tell(), _ANY_PACKING_UP_TO):
+                raise UserValueError(
+                    f"{path} unpacks to over {_MOST_PACKING} times its size: if that is right, "
+                    "unpack it first"
+                )
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    text = read_text(path)
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(found, dict):
+        raise UserValueError(f"{path} does not hold a JSON object")
+    return found
+
+
 def read_text(path: Path) -> str:
     """Reads a UTF-8 file, gzipped or not, and turns every line ending into \\n."""
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+        data = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

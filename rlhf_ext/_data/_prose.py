@@ -4,7 +4,8 @@ import itertools
 import re
 from typing import Any
 
-_END = re.compile(r"""[.!?]+["'\u2019\u201d)\]_*]*\s+(?=["'\u2018\u201c(\[_*]*(\w))""")
+# Only from the first of a run of marks, or the search would be quadratic in its length.
+_END = re.compile(r"""(?<![.!?])[.!?]+["'\u2019\u201d)\]_*]*\s+(?=["'\u2018\u201c(\[_*]*(\w))""")
 # Titles, and initials other than "I".
 _NO_END = re.compile(r"(?:\b(?:Mrs?|Ms|Dr|St|Prof|Jr|Sr|vs|e\.g|i\.e)|(?<![\w'])[A-HJ-Z])\.$")
 _ENDED = re.compile(r"""[.!?]["'\u2019\u201d)\]_*]*$""")

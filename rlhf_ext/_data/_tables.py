@@ -245,6 +245,8 @@ class _Json:
                 raise UserValueError(
                     f"{self.place(error.pos)}: not valid JSON: {error.msg} at column {error.colno}"
                 ) from error
+            except RecursionError:
+                raise UserValueError(f"{self.place(at)}: the JSON is nested too deeply") from None
             except ValueError as error:  # A number of thousands of digits.
                 raise UserValueError(f"{self.place(at)}: {error}") from error
             yield at, value

@@ -52,7 +52,7 @@ class Classifier:
         self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
         self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
-        self._longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
+        self.longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
         tokenizer.truncation_side = "left"  # The response matters most.
         inner = model.config.get_text_config()
         known = (
@@ -81,7 +81,7 @@ class Classifier:
         text = prompt + "\n" * self.chat + response
         if templated:
             text = rendered(self.tokenizer, [*turns_of(prompt), turn("assistant", response)])
-        options = {"truncation": True, "max_length": self._longest}
+        options = {"truncation": True, "max_length": self.longest}
         ids = self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
         return ids or [self.padding]
 

@@ -1,6 +1,7 @@
 """Saving models in the format of transformers."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,8 +71,12 @@ def check_can_save(model: Any, tokenizer: Any, out: Path, copies: int) -> None:
 
     `copies` is the most copies of the trained weights that the folder `out` will hold at once.
     """
-    with tempfile.TemporaryDirectory(dir=out) as folder, quietly():
-        write_model(model, tokenizer, Path(folder), state_dict={})
+    trial = out / ".trial"  # Always the same, so that the next start clears what a kill left.
+    try:
+        with quietly():
+            write_model(model, tokenizer, trial, state_dict={})
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
     size = sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
     there = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     check_room(out, copies * size - there)

@@ -16,8 +16,15 @@ from rlhf_ext._lm._episodes import padded
 from rlhf_ext._lm._running import recomputing, without_cudnn_attention
 from rlhf_ext._lm._saving import savable
 from rlhf_ext._lm._text import TextCodec, context_of
-from rlhf_ext._runs import Ranks, Stop
-from rlhf_ext._settings import ComputeSettings, PromptFormat, Settings, lora_rank_setting, setting
+from rlhf_ext._runs import Ranks, Stop, check_seal, seal
+from rlhf_ext._settings import (
+    MOST_ROWS,
+    ComputeSettings,
+    PromptFormat,
+    Settings,
+    lora_rank_setting,
+    setting,
+)
 
 _IGNORED = -100
 Example = tuple[list[int], int]  # The tokens, and how many of the first are given, not learned.
@@ -27,7 +34,9 @@ Example = tuple[list[int], int]  # The tokens, and how many of the first are giv
 class SupervisedSettings(Settings):
     """Supervised training."""
 
-    batch_size: int = setting(8, "the number of examples in a step, over all processes", low=1)
+    batch_size: int = setting(
+        8, "the number of examples in a step, over all processes", low=1, high=MOST_ROWS
+    )
     epochs: int = setting(1, "the number of passes over the data", low=1)
     learning_rate: float = setting(
         1e-4, "the first step's learning rate. It decays to 0 along a cosine", above_zero=True
@@ -148,10 +157,10 @@ class SupervisedTrainer:
     def _trainer(self, examples: list[Example], stop: Stop) -> Any:
         from transformers import Trainer, TrainerCallback, TrainingArguments
 
-        model, ranks = self.model, self.ranks
+        model, ranks, folder = self.model, self.ranks, self.folder
 
         class Watch(TrainerCallback):  # type: ignore[misc]
-            """Refuses a gradient that is not finite, stops on a signal, and waits after a save."""
+            """Refuses a gradient that is not finite, stops on a signal, and seals a save."""
 
             def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
                 gradients = [w.grad for w in model.parameters() if w.grad is not None]
@@ -162,8 +171,9 @@ class SupervisedTrainer:
                 if stop():
                     control.should_save = control.should_training_stop = True
 
-            def on_save(self, *_: Any, **__: Any) -> None:
+            def on_save(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
                 ranks.wait()  # Here, not in the next step's all-reduce, which would time out.
+                ranks.on_main(lambda: seal(folder / f"checkpoint-{state.global_step}"))
 
         settings, (size, passes) = self.settings, self._pass_size()
         options = {
@@ -198,4 +208,7 @@ class SupervisedTrainer:
                 whole[json.loads(state.read_text("utf-8"))["global_step"]] = str(state.parent)
             except ValueError:
                 continue
-        return whole[max(whole)] if whole else None
+        if not whole:
+            return None
+        check_seal(Path(whole[max(whole)]))
+        return whole[max(whole)]

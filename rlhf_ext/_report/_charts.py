@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,14 @@ _CHARTS = (
     ("step", "cut_off", "Share cut off", "Responses that reached the length limit."),
     ("kl", "score", "Score against KL", "A dot is a step. Up and to the left is better."),
     ("step", "entropy", "Entropy", "In nats a token. Near 0, the text no longer varies."),
+    ("step", "labels", "Labels", "All answers so far."),
+    ("step", "reward_accuracy", "Reward model's accuracy", "On held-out labels. Chance is 25%."),
+    ("step", "win_rate", "Win rate", "Against the starting model, in the last 100 comparisons."),
 )
-_BY_METHOD = ("explained_variance", "tied_groups")  # A run logs one or the other.
+_OF_LABELS = ("labels", "reward_accuracy", "win_rate")
+_IF_LOGGED = ("explained_variance", "tied_groups", *_OF_LABELS)
+_SHARES = ("clip_fraction", "cut_off", "tied_groups", "reward_accuracy", "win_rate")
+_MARKED = ("score", *_OF_LABELS)
 
 
 class Series(NamedTuple):
@@ -30,6 +37,14 @@ class Series(NamedTuple):
     metrics: list[dict[str, Any]]
     colour: str
     target_kl: float | None
+
+    @property
+    def retrainings(self) -> list[int]:
+        """The steps that were the first under a new reward model."""
+        pairs = itertools.pairwise(self.metrics)
+        return [
+            new["step"] for old, new in pairs if old.get("reward_round") != new.get("reward_round")
+        ]
 
 
 def _image(runs: Sequence[Series], x: str, y: str) -> str:
@@ -43,8 +58,14 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
         axes.plot(*zip(*points, strict=True), style, color=run.colour, linewidth=1.3, markersize=5)
         if y == "kl" and run.target_kl is not None:
             axes.axhline(run.target_kl, color=run.colour, linestyle="--", linewidth=0.9)
-    if y in ("clip_fraction", "cut_off", "tied_groups"):
+        for step in run.retrainings if x == "step" and y in _MARKED else ():
+            axes.axvline(
+                step, color=run.colour, linestyle=":", linewidth=1, gid=f"retrained-{step}"
+            )
+    if y in _SHARES:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if y in _OF_LABELS:
+        axes.set_ylim(0, 1.02 if y in _SHARES else None)
     if y == "explained_variance":  # It has no lower bound, and one bad step would hide the rest.
         axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=x == "step"))
@@ -55,11 +76,22 @@ def _image(runs: Sequence[Series], x: str, y: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def charts(runs: Sequence[Series]) -> list[dict[str, str]]:
+def charts(runs: Sequence[Series], one_reward: bool) -> list[dict[str, str]]:
     """Draws every chart. Returns each one's title, note and image, as a data URL."""
     logged = {name for run in runs for row in run.metrics for name in row}
+
+    def noted(x: str, y: str, note: str) -> str:
+        marked = x == "step" and y in _MARKED and any(run.retrainings for run in runs)
+        return note + " A dotted line marks a new reward model." * marked
+
+    mixed = "" if one_reward else "The runs have different rewards: their scores do not compare."
     return [
-        {"title": title, "note": note, "image": _image(runs, x, y)}
+        {
+            "title": title,
+            "note": noted(x, y, note),
+            "warning": mixed if y == "score" else "",
+            "image": _image(runs, x, y),
+        }
         for x, y, title, note in _CHARTS
-        if y in logged or y not in _BY_METHOD
+        if logged and (y in logged or y not in _IF_LOGGED)
     ]

@@ -17,6 +17,7 @@ from rlhf_ext._settings import read_toml
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _NOTCHES = 20  # Steps of the lambda slider.
+_PAIRS = 8
 
 
 def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
@@ -37,12 +38,41 @@ def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
     return advantages.double().round(decimals=3).tolist()
 
 
+def _pairs(before: dict[str, Any] | None, after: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Some prompts, each with its first response before and after. Those with both come first."""
+    rows: dict[str, dict[str, Any]] = {}
+    for side, samples in (("after", after), ("before", before)):
+        for response in samples["responses"] if samples else ():
+            row = rows.setdefault(response["prompt"], {"prompt": response["prompt"]})
+            row.setdefault(side, response)
+    return sorted(rows.values(), key=len, reverse=True)[:_PAIRS]
+
+
+def _metrics(folder: Path) -> list[dict[str, Any]]:
+    """Each step's metrics, with the number of labels of all kinds."""
+    rows = _runs.read_metrics(folder) if (folder / _runs.METRICS).is_file() else []
+    for row in rows:
+        if counts := [
+            n for key, n in row.items() if key.startswith("labels_") and key != "labels_due"
+        ]:
+            row["labels"] = sum(counts)
+    return rows
+
+
+def _reward_of(config: dict[str, Any], name: str) -> str:
+    if "labeler" in config:  # No two runs learn the same.
+        return f"learned in {name}, from {config['labeler']}"
+    label = f" ({config['reward_label']})" if "reward_label" in config else ""
+    return f"{config.get('reward', 'the default classifier')}{label}"
+
+
 def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
-    if not (folder / _runs.METRICS).is_file():
-        raise UserValueError(f"{folder} holds no run: it has no {_runs.METRICS}")
     has_config = (folder / _runs.CONFIG).exists()
     config = read_toml(folder / _runs.CONFIG) if has_config else {}
-    config.pop("run", None)
+    facts = config.pop("run", None)
+    has_begun = isinstance(facts, dict) and facts.get("command") == "train"
+    if not (has_begun or (folder / _runs.METRICS).is_file()):
+        raise UserValueError(f"{folder} holds no run of `train`: it has no {_runs.METRICS}")
     before, after = (_runs.read_samples(folder / file) for file in (_runs.BEFORE, _runs.AFTER))
     run: dict[str, Any] = {
         "name": name,
@@ -50,7 +80,15 @@ def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
         "config": config,
         "before": before,
         "after": after,
+        "pairs": _pairs(before, after),
+        "metrics": _metrics(folder),
+        "reward": _reward_of(config, name),
     }
+    # Older files do not say which reward model scored them.
+    last = run["metrics"][-1].get("reward_round", 0) if run["metrics"] else 0
+    run["two_scales"] = bool(
+        before and after and before.get("reward_round", 0) != after.get("reward_round", last)
+    )
     run["has_critic"] = bool(after and after.get("advantage", "gae") == "gae")
     if after and run["has_critic"]:
         for response in after["responses"]:
@@ -58,7 +96,7 @@ def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
         # One scale for every lambda, so that the slider shows the spread growing.
         sizes = sorted(abs(a) for r in after["responses"] for a in r["advantages"][-1])
         run["scale"] = round(sizes[len(sizes) * 9 // 10], 3) or 1
-    return run | {"metrics": _runs.read_metrics(folder)}
+    return run
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> Path:
@@ -74,13 +112,14 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
         target = run["config"].get("target_kl")
         return _charts.Series(run["metrics"], run["colour"], None if target == "none" else target)
 
+    one_reward = len({run["reward"] for run in runs}) == 1
     lam = next((run["after"]["lam"] for run in runs if run["after"]), 0.95)
     pages = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     page = pages.from_string(_TEMPLATE.read_text("utf-8")).render(
         runs=runs,
-        charts=_charts.charts(list(map(series, runs))),
+        charts=_charts.charts(list(map(series, runs)), one_reward),
         notches=_NOTCHES,
         lam=round(lam * _NOTCHES) / _NOTCHES,
         nonce=secrets.token_hex(16),

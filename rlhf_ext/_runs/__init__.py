@@ -8,6 +8,7 @@ from rlhf_ext._runs._checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
+from rlhf_ext._runs._checksums import check_seal, seal
 from rlhf_ext._runs._engine import Engine, Pass
 from rlhf_ext._runs._folder import (
     AFTER,
@@ -18,12 +19,19 @@ from rlhf_ext._runs._folder import (
     MODEL,
     SUMMARY,
     check_room,
+    is_running,
     read_metrics,
 )
 from rlhf_ext._runs._functions import import_function, names_function
 from rlhf_ext._runs._ranks import Ranks
 from rlhf_ext._runs._run import Run, claimed, saved_settings
-from rlhf_ext._runs._samples import KEPT_RESPONSES, Response, read_samples, write_samples
+from rlhf_ext._runs._samples import (
+    KEPT_RESPONSES,
+    Response,
+    read_samples,
+    score_again,
+    write_samples,
+)
 from rlhf_ext._runs._sharding import collected, gathered, laid_out_as, shard
 from rlhf_ext._runs._signals import Stop, stop_requests
 from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log
@@ -46,6 +54,7 @@ __all__ = [
     "Stop",
     "batches",
     "check_room",
+    "check_seal",
     "check_trackers_installed",
     "checkpoint_step",
     "claimed",
@@ -53,6 +62,7 @@ __all__ = [
     "fingerprint",
     "gathered",
     "import_function",
+    "is_running",
     "laid_out_as",
     "load_checkpoint",
     "metrics_log",
@@ -61,6 +71,8 @@ __all__ = [
     "read_samples",
     "save_checkpoint",
     "saved_settings",
+    "score_again",
+    "seal",
     "shard",
     "stop_requests",
     "write_samples",

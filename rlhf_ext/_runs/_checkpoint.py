@@ -6,6 +6,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,16 @@ def fingerprint(weights: Iterable[Tensor]) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
+def _checksum(
+    state: Mapping[str, Any], names: Iterable[str], tensor_of: Callable[[str], Tensor]
+) -> int:
+    total = zlib.crc32(json.dumps(state, sort_keys=True).encode())
+    for name in sorted(names):
+        data = tensor_of(name).cpu().reshape(-1).view(torch.uint8).numpy()
+        total = zlib.crc32(data.data, zlib.crc32(name.encode(), total))
+    return total
+
+
 def save_checkpoint(
     path: Path, adam: Adam, others: Mapping[str, Tensor] = {}, **state: Any
 ) -> None:
@@ -46,7 +57,8 @@ def save_checkpoint(
 
     def write() -> None:
         tensors = {name: tensor.detach().contiguous() for name, tensor in held.items()}
-        header = json.dumps({"format": _FORMAT_VERSION, "adam_steps": adam.steps, **state})
+        facts = {"format": _FORMAT_VERSION, "adam_steps": adam.steps, **state}
+        header = json.dumps(facts | {"checksum": _checksum(facts, tensors, tensors.__getitem__)})
         with replacing(path) as new:
             save_file(tensors, new, {_HEADER_KEY: header})
 
@@ -62,8 +74,11 @@ def _open(path: Path) -> tuple[Any, dict[str, Any]]:
         raise UserValueError(f"{path} is not a whole checkpoint: {error}") from error
     if _HEADER_KEY not in (file.metadata() or {}):
         raise UserValueError(f"{path} is not a checkpoint of rlhf_ext")
-    state = json.loads(file.metadata()[_HEADER_KEY])
-    check_version(path, state["format"], _FORMAT_VERSION)
+    try:
+        state = json.loads(file.metadata()[_HEADER_KEY])
+    except ValueError as error:
+        raise UserValueError(f"{path} is damaged: its header is not JSON") from error
+    check_version(path, state.get("format"), _FORMAT_VERSION)
     return file, state
 
 
@@ -86,6 +101,9 @@ def load_checkpoint(
     """
     with adam.ranks.together():
         file, state = _open(path)
+        expected = state.pop("checksum", None)  # Older files have none.
+        if expected is not None and expected != _checksum(state, file.keys(), file.get_tensor):
+            raise UserValueError(f"{path} is damaged: its checksum does not match")
         if state["starting_model"] not in starting_model:
             raise UserValueError(
                 f"{path} is of a run that started from other weights: the trainer must be built on "

@@ -5,11 +5,13 @@ import fcntl
 import json
 import os
 import shutil
+import time
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import read_text
+from rlhf_ext._data import read_text, write_text
 from rlhf_ext._errors import UserValueError
 
 CONFIG, METRICS, CHECKPOINT, MODEL = (
@@ -19,6 +21,23 @@ CONFIG, METRICS, CHECKPOINT, MODEL = (
     "model",
 )
 BEFORE, AFTER, SUMMARY = "samples-before.json", "samples-after.json", "summary.json"
+_LOCK = ".lock"
+
+
+def _is_taken(file: Any, kind: int) -> bool:
+    """Takes the lock on `file`, unless another has it."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems have no locks.
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def is_running(out: Path) -> bool:
+    """Whether a run has locked the folder `out`."""
+    with contextlib.suppress(OSError), (out / _LOCK).open() as file:
+        return _is_taken(file, fcntl.LOCK_SH)
+    return False
 
 
 @contextlib.contextmanager
@@ -27,20 +46,19 @@ def locked(out: Path) -> Iterator[None]:
     if out.exists() and not out.is_dir():
         raise UserValueError(f"--out must be a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
-    with (out / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserValueError(f"another run is writing to {out}") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+    with (out / _LOCK).open("a") as file:
+        deadline = time.monotonic() + 0.2  # `is_running` holds the lock for an instant.
+        while _is_taken(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise UserValueError(f"another run is writing to {out}")
+            time.sleep(0.01)
         yield
 
 
 def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None:
     """Raises if `out` already holds any of a run's usual files, or one of `names`."""
     for name in (CONFIG, METRICS, CHECKPOINT, MODEL, BEFORE, AFTER, SUMMARY, *names):
-        if (out / name).exists():
+        if (path := out / name).is_file() or any(path.glob("*")):
             raise UserValueError(
                 f"{out} already holds a run ({name}): choose another --out{advice}"
             )
@@ -62,19 +80,21 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
     for number, line in enumerate([*lines, last], 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             if number <= len(lines):
                 raise UserValueError(f"{path}, line {number}: not valid JSON") from error
-        if rows and not (isinstance(rows[-1], dict) and "step" in rows[-1]):
+        if rows and not (isinstance(rows[-1], dict) and isinstance(rows[-1].get("step"), int)):
             raise UserValueError(f"{path}, line {number}: expected a step's metrics")
     return rows
 
 
 def keep_metrics(out: Path, steps: int) -> None:
     """Keeps the metrics of the first `steps` steps only, as later steps will be taken again."""
-    with (out / METRICS).open("a+b") as file:
-        file.seek(0)
-        file.truncate(sum(len(line) for line in file.readlines()[:steps]))
+    rows = read_metrics(out) if steps and (out / METRICS).exists() else []
+    kept = [row for row in rows if row["step"] <= steps]
+    if len(kept) < steps:
+        warnings.warn(f"{out / METRICS} has only {len(kept)} of the {steps} steps.", stacklevel=1)
+    write_text(out / METRICS, "".join(json.dumps(row) + "\n" for row in kept))
 
 
 def append_metrics(out: Path, metrics: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf_ext._data import write_text
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs._checkpoint import fingerprint
 from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused, locked
 from rlhf_ext._runs._ranks import Ranks
 from rlhf_ext._settings import CommandSettings, as_stored, from_toml, read_toml, to_toml
@@ -39,6 +40,17 @@ class Run:
         digest = hashlib.sha256(json.dumps(list(data), default=str).encode()).hexdigest()
         if self.facts.setdefault(f"{what}_sha256", digest) != digest:
             raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
+
+    def check_same_weights(self, **models: Any) -> None:
+        """Refuses to resume if a model's weights have changed. Each keyword names its flag."""
+        for flag, model in models.items():
+            if model is not None:
+                digest = fingerprint(model.parameters())
+                if self.facts.setdefault(f"{flag}_weights", digest) != digest:
+                    raise UserValueError(
+                        f"the weights of --{flag} are not those that the run in {self.out} began "
+                        "with: restore them, or choose another --out"
+                    )
 
     def is_finished(self) -> bool:
         """Whether the run has its summary, which a command writes last. If so, tells the user."""

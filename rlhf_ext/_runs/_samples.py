@@ -2,10 +2,11 @@
 
 import json
 import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import check_version, read_text, write_text
+from rlhf_ext._data import check_version, read_json, write_text
 from rlhf_ext._errors import UserValueError
 
 _FORMAT_VERSION = 2
@@ -13,16 +14,19 @@ KEPT_RESPONSES = 24
 Response = dict[str, Any]
 
 
-def write_samples(path: Path, responses: list[Response], **facts: object) -> None:
+def write_samples(path: Path, responses: list[Response], /, **facts: object) -> None:
     """Saves the first few responses, the means over all, and `facts` on how they were sampled."""
+    shown = [row for row, r in enumerate(responses) if "tokens" in r][:KEPT_RESPONSES]
     samples = {
-        "format": _FORMAT_VERSION,
         **facts,
+        "format": _FORMAT_VERSION,
         "count": len(responses),
         "positive": statistics.fmean(r["score"] > 0 for r in responses),
         **{key: statistics.fmean(r[key] for r in responses) for key in ("score", "kl", "cut_off")},
-        "responses": [r for r in responses if "tokens" in r][:KEPT_RESPONSES],
+        "responses": [responses[row] for row in shown],
     }
+    if "reward_round" in facts:  # A later reward model will score them all again.
+        samples["others"] = [r for row, r in enumerate(responses) if row not in shown]
     write_text(path, json.dumps(samples) + "\n")
 
 
@@ -30,10 +34,21 @@ def read_samples(path: Path) -> dict[str, Any] | None:
     """Reads a file that `write_samples` wrote. Returns None if there is none."""
     if not path.exists():
         return None
-    try:
-        samples = json.loads(read_text(path))
-        version = samples["format"]
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise UserValueError(f"{path} does not hold a run's samples") from error
-    check_version(path, version, _FORMAT_VERSION)
+    if "format" not in (samples := read_json(path)):
+        raise UserValueError(f"{path} does not hold a run's samples")
+    check_version(path, samples["format"], _FORMAT_VERSION)
     return samples
+
+
+def score_again(
+    path: Path, score: Callable[[list[str], list[str]], Sequence[float]], reward_round: int
+) -> None:
+    """Replaces a file's scores by those of another reward model, if it holds all its responses."""
+    samples = read_samples(path)
+    if not samples or samples.get("reward_round") == reward_round:
+        return
+    responses = samples["responses"] + samples.get("others", [])
+    if len(responses) == samples["count"]:
+        scores = score([r["prompt"] for r in responses], [r["response"] for r in responses])
+        scored = [r | {"score": new} for r, new in zip(responses, scores, strict=True)]
+        write_samples(path, scored, **samples | {"reward_round": reward_round})

@@ -12,6 +12,8 @@ from rlhf_ext._settings._fields import (
 )
 from rlhf_ext._settings._flags import add_flags, given_values
 from rlhf_ext._settings._groups import (
+    MOST_ROWS,
+    MOST_WEIGHT,
     STOP_AT_SENTENCE_ENDS,
     CommandSettings,
     ComputeSettings,
@@ -33,6 +35,8 @@ from rlhf_ext._settings._toml import from_toml, read_toml, to_toml
 
 __all__ = [
     "BOOK_PRESETS",
+    "MOST_ROWS",
+    "MOST_WEIGHT",
     "PRESETS",
     "STOP_AT_SENTENCE_ENDS",
     "SUMMARY_PRESETS",

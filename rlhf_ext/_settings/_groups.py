@@ -9,6 +9,8 @@ from rlhf_ext._settings._fields import Settings, composed, flattened, group, set
 from rlhf_ext._settings._presets import PRESETS, task_of
 
 _C = TypeVar("_C", bound="CommandSettings")
+# Limits far above any real run, which make a slip of the keyboard an error and not a stall.
+MOST_ROWS, MOST_WEIGHT = 1_000_000, 1e9
 _STOP_STRINGS = "a token that contains one of these ends the response. Each must fit in one token"
 # The commands' default: a base model seldom writes EOS, so without these no response would end.
 STOP_AT_SENTENCE_ENDS = setting((".", "!", "?"), _STOP_STRINGS, metavar="TEXT")
@@ -16,7 +18,10 @@ STOP_AT_SENTENCE_ENDS = setting((".", "!", "?"), _STOP_STRINGS, metavar="TEXT")
 
 def lora_rank_setting() -> int | None:
     return setting(
-        None, "train a LoRA adapter of this rank on every linear layer, and not the model", low=1
+        None,
+        "train a LoRA adapter of this rank on every linear layer, and not the model",
+        low=1,
+        high=65_536,
     )
 
 

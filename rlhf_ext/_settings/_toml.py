@@ -20,7 +20,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
     try:
         values = tomlkit.parse(read_text(path)).unwrap()
-    except tomlkit.exceptions.TOMLKitError as error:
+    except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
         raise UserValueError(f"{path} is not valid TOML: {error}") from error
     check_version(path, values.pop("format", _FORMAT_VERSION), _FORMAT_VERSION)
     return values

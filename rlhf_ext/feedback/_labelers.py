@@ -5,19 +5,35 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import SENTIMENT, Classifier, scores_of
-from rlhf_ext._runs import Ranks, Stop, import_function, names_function, stop_requests
-from rlhf_ext._settings import ComputeSettings, Settings, setting
-from rlhf_ext.feedback._labels import Answer, Counts, Query, Store
+from rlhf_ext._runs import CHECKPOINT, Run, Stop, import_function, names_function, stop_requests
+from rlhf_ext._settings import ComputeSettings, SamplingSettings, Settings, setting
+from rlhf_ext.feedback._labels import (
+    STORE_FILE,
+    Answer,
+    Counts,
+    Query,
+    Store,
+    check_whole,
+    version_of,
+)
 from rlhf_ext.feedback._reward import as_trained
 
 _AT_ONCE = 16  # Queries in a batch. Between batches the ranks sync and check for a signal.
 _POLL_SECONDS = 0.5
+REWARD = "reward"  # The latest reward model's folder, in that of the run.
+_SUMMARY_QUESTION = "Which summary says best, and most truly, what the text is about?"
+PRESET_INSTRUCTIONS = {
+    "sentiment": "Which continuation is the most positive and happy?",
+    "descriptiveness": "Which continuation is the most vividly descriptive?",
+    "tldr": _SUMMARY_QUESTION,
+    "cnndm": _SUMMARY_QUESTION,
+    "reasoning": "Which answer is right, and the best reasoned?",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +48,12 @@ class LabelerSettings(Settings):
         keywords=("mock", "people"),
     )
     labeler_label: str | None = setting(None, "the label that such a classifier prefers")
+    instructions: str | None = setting(
+        None,
+        "what people should judge by. It is shown on the page, and kept with the labels "
+        "(default: the preset's question)",
+        metavar="TEXT",
+    )
     resample: bool | None = setting(
         None,
         "sample a query's response again, in up to ten tries, while it is cut off or blank "
@@ -58,7 +80,8 @@ class Judge:
     def __init__(
         self, settings: LabelerSettings, compute: ComputeSettings, chat: bool, device: torch.device
     ) -> None:
-        self.name = settings.labeler or "mock"
+        self.name, self.instructions = settings.labeler or "mock", settings.instructions
+        self.model = None
         if self.name == "people":
             self.kind = "person"
         elif names_function(self.name):
@@ -66,7 +89,7 @@ class Judge:
         else:
             self.kind, self.name = "mock", SENTIMENT if self.name == "mock" else self.name
             loaded = Classifier.named(self.name, device, compute, settings.labeler_label, chat)
-            self._classifier = as_trained(loaded)
+            self._classifier, self.model = as_trained(loaded), loaded.model
 
     def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
         """Yields (query, turn, best) for each missing answer.
@@ -100,12 +123,50 @@ class Judge:
         )
 
 
+def check_store(run: Run) -> None:
+    """Refuses to resume a run whose labels are lost, damaged or another run's."""
+    path = run.out / STORE_FILE
+    # A run of version 1 did not note its store, but had one before it made any of these.
+    if not (
+        "store" in run.facts or any((run.out / name).exists() for name in (REWARD, CHECKPOINT))
+    ):
+        return
+    if not version_of(path):
+        raise UserValueError(f"{path} is missing or empty, and held this run's labels: restore it")
+    check_whole(path)
+    if Store(run.out).facts().get("run", run.facts["id"]) != run.facts["id"]:
+        raise UserValueError(f"{path} holds the labels of another run")
+
+
 class Labeler:
     """Gets the queries in a folder's store answered. Only the first rank touches the store."""
 
-    def __init__(self, judge: Judge, folder: Path, ranks: Ranks) -> None:
-        self._judge, self._folder, self._ranks = judge, folder, ranks
-        self.store = ranks.on_main(lambda: Store(folder, create=True))
+    def __init__(
+        self, judge: Judge, run: Run, total: int, task: SamplingSettings, chat: bool
+    ) -> None:
+        """Saves the run's settings, and opens its store. `total` queries are to be labelled."""
+        self._judge, self._folder, self._ranks = judge, run.out, run.ranks
+
+        def opened() -> Store:
+            store = Store(run.out, create=True)
+            verb = "answers" if chat or task.prompt_suffix.strip() else "continues"
+            store.note(run=run.facts["id"], total=total, verb=verb, state="working")
+            if (
+                judge.kind == "person"
+                and judge.instructions
+                and "instructions" not in store.facts()
+            ):
+                store.instruct(judge.instructions)
+            return store
+
+        run.write_config()  # First, or a kill would leave labels that --resume refuses.
+        self.store = run.ranks.on_main(opened)
+        run.facts["store"] = STORE_FILE
+        run.write_config()
+
+    def announce(self, state: str) -> None:
+        """Tells the page that the run is "waiting", "working" or "done"."""
+        self._ranks.on_main(lambda: self.store.note(state=state))
 
     def ask(self, queries: Sequence[Query]) -> None:
         """Adds queries to the store."""
@@ -114,8 +175,8 @@ class Labeler:
     def counts(self) -> Counts:
         return self._ranks.on_main(self.store.counts)
 
-    def answers(self) -> list[Answer]:
-        return self._ranks.on_main(self.store.answers)
+    def answers(self, *up_to: int) -> list[Answer]:
+        return self._ranks.on_main(lambda: self.store.answers(*up_to))
 
     def work(self, stop: Stop) -> None:
         """Has a classifier or a function answer all open queries. Does nothing for people."""
@@ -128,14 +189,16 @@ class Labeler:
 
         A skipped query may have to be replaced by a new one.
         """
-        counts = self.counts()
-        if missing(counts) > 0:
-            self._ranks.say(
-                f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}"
-            )
+        if missing(counts := self.counts()) <= 0:
+            return
+        self._ranks.say(
+            f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}"
+        )
+        self.announce("waiting")
         while missing(counts) > 0 and counts.skipped <= first.skipped and not stop():
             time.sleep(_POLL_SECONDS)
             counts = self.counts()
+        self.announce("working")
 
     def finish_all(self, answers: int) -> int:
         """Gets that many answers to every query. Returns the signal that stopped it, or 0."""

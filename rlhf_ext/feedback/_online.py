@@ -9,18 +9,25 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf_ext._data import read_text, replacing, shuffled
+from rlhf_ext._data import read_json, replacing, shuffled
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Reward, TextSampler, check_can_save, write_model
-from rlhf_ext._runs import MODEL, SUMMARY, Run, Stop
-from rlhf_ext._settings import SUMMARY_PRESETS, RewardSource, Settings, group, setting
+from rlhf_ext._runs import MODEL, SUMMARY, Run, Stop, check_seal, seal
+from rlhf_ext._settings import MOST_ROWS, SUMMARY_PRESETS, RewardSource, Settings, group, setting
 from rlhf_ext.feedback import _labels, _reward
-from rlhf_ext.feedback._labelers import Judge, Labeler, LabelerSettings, shuffled_query
+from rlhf_ext.feedback._labelers import (
+    PRESET_INSTRUCTIONS,
+    REWARD,
+    Judge,
+    Labeler,
+    LabelerSettings,
+    check_store,
+    shuffled_query,
+)
 from rlhf_ext.feedback._labels import KINDS, Query
 from rlhf_ext.feedback._schedule import Schedule
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
-REWARD = "reward"  # The latest reward model's folder, in that of the run.
 FILES = (_labels.STORE_FILE, REWARD)
 _QUERIES_AT_ONCE = 32
 _BAR_DELAY = 5  # Seconds. Most steps add too few queries to need a bar.
@@ -34,7 +41,9 @@ class OnlineSettings(Settings):
     """Collecting labels."""
 
     labeling: LabelerSettings = group()
-    total_labels: int = setting(1000, "the number of queries to have labelled in all", low=2)
+    total_labels: int = setting(
+        1000, "the number of queries to have labelled in all", low=2, high=100 * MOST_ROWS
+    )
     initial_labels: int | None = setting(
         None, "the number of queries to have labelled before the first step (default: half)", low=2
     )
@@ -68,6 +77,7 @@ def preset_values(preset: str) -> dict[str, Any]:
     """The paper's online settings for that task, by their flat names."""
     return {
         "total_labels": 60_000 if preset in SUMMARY_PRESETS else 5000,
+        "instructions": PRESET_INSTRUCTIONS[preset],
         "label_lookahead": 1000,
         "retrainings": 19,
         "reward_batch_size": _reward.preset_batch_size(preset),
@@ -84,11 +94,12 @@ class OnlineReward:
         self.judge = Judge(settings.labeling, config, chat, run.ranks.device)
         self.summary: dict[str, Any] = {"round": -1}  # Of the latest model's training.
         self._model: Reward | None = None
+        run.check_same_weights(labeler=self.judge.model)
+        if run.ranks.is_main:
+            check_store(run)
         if (folder := run.out / REWARD).exists():
-            try:
-                self.summary = json.loads(read_text(folder / SUMMARY))
-            except json.JSONDecodeError as error:
-                raise UserValueError(f"{folder / SUMMARY} is not valid JSON: {error}") from error
+            check_seal(folder)
+            self.summary = read_json(folder / SUMMARY)
             source = RewardSource(reward=str(folder))
             self._model = _reward.named_reward(source, run.ranks.device, config, chat)
 
@@ -104,6 +115,7 @@ class OnlineReward:
             with replacing(self.run.out / REWARD) as new:
                 write_model(model.model, model.tokenizer, new / MODEL)
                 (new / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+                seal(new)
 
         self.run.ranks.on_main(save)
 
@@ -136,21 +148,31 @@ class LabelCollector:
         self._samples: _reward.Samples | None = None
         if reward.summary["round"] < 0:
             self._try_reward_model()
-        run.write_config()  # Labels are about to be kept, and --resume must find them.
-        self._labeler = Labeler(reward.judge, run.out, run.ranks)
+        chat = self._policy.text.chat
+        self._labeler = Labeler(reward.judge, run, settings.total_labels, config, chat)
         run.ranks.say(f"Collecting labels from {reward.judge.name}.")
 
     def catch_up(self, stop: Stop) -> dict[str, float]:
-        """Gets the labels and the reward model that the next step needs. Returns their metrics."""
-        step, schedule = self._trainer.step, self._schedule
-        self._collect(schedule.to_request(step), schedule.due(step), stop)
-        if not stop() and self._reward.summary["round"] < schedule.round(step):
-            self._retrain(schedule.round(step), stop)
-        return self._ranks.on_main(self._metrics)
+        """Gets the labels and the reward model that the next step needs. Returns their metrics.
 
-    def described(self) -> str:
-        """Summarises the labels, the win rate and the agreement, for the terminal."""
-        metrics = self._ranks.on_main(self._metrics)
+        A step that is taken again, after a kill, gets the labels and the model that it had.
+        """
+        schedule, store = self._schedule, self._labeler.store
+        step = min(self._trainer.step, schedule.steps - 1)  # None comes after the last.
+        self._collect(schedule.to_request(step), schedule.due(step), stop)
+        if stop():
+            return {}
+        # More steps stretch the schedule, which must not bring back an earlier model.
+        latest = self._reward.summary["round"]
+        mark = self._ranks.on_main(lambda: store.mark(step, max(schedule.round(step), latest)))
+        if mark.round != latest:
+            self._retrain(mark, stop)
+        return self._ranks.on_main(lambda: self._metrics(store.answers(mark.answer)))
+
+    def finish(self) -> str:
+        """Tells the page that the run is done. Returns a summary of the labels for the terminal."""
+        self._labeler.announce("done")
+        metrics = self._metrics(self._labeler.answers())
         by = ", ".join(f"{n} {kind}" for kind in KINDS if (n := metrics[f"labels_{kind}"]))
         lines = ["", f"Labels by kind of labeler: {by}."]
         if "win_rate" in metrics:
@@ -237,20 +259,19 @@ class LabelCollector:
             prompts, responses = self._samples
             model.normalize(prompts[:_TRIED], responses[:_TRIED], self._ranks)
 
-    def _retrain(self, round: int, stop: Stop) -> None:
-        """Trains a new reward model, from the starting model, on all labels so far."""
+    def _retrain(self, mark: _labels.Mark, stop: Stop) -> None:
+        """Trains a new reward model, from the starting model, on all labels up to its round."""
         training, config, ranks = self._settings.training, self._trainer.config, self._ranks
-        labels = [answer.label() for answer in self._labeler.answers()]
+        labels = [answer.label() for answer in self._labeler.answers(mark.round_answer)]
         labels = [replace(one, prompt=self._by_text.get(one.prompt, one.prompt)) for one in labels]
         data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
-        model = self._untrained(round)
+        model = self._untrained(mark.round)
         assert self._samples
         if summary := _reward.fit(model, data, self._samples, training, ranks, stop):
-            self._reward.replace(model, summary | {"round": round, "step": self._trainer.step})
+            self._reward.replace(model, summary | {"round": mark.round, "step": mark.round_step})
             ranks.say(_reward.described(summary))
 
-    def _metrics(self) -> dict[str, float]:
-        answers = self._labeler.store.answers()
+    def _metrics(self, answers: Sequence[_labels.Answer]) -> dict[str, float]:
         outcomes = _labels.wins(answers)
         agreement, repeated = _labels.agreement(answers)
         metrics = {

@@ -1,6 +1,5 @@
 """The fused output layer of TRL 1.16 and later, by `linear_logprobs`."""
 
-import functools
 from typing import Any
 
 import torch
@@ -32,7 +31,9 @@ def output_layer(
     require(not hasattr(weight, "ds_id"), "DeepSpeed's ZeRO-3 will take the weight away")
     options: dict[str, Any] = {"temperature": temperature, "scale": logit_scale, "bias": bias}
     options |= {"softcap": final_logit_softcapping, "allow_sync": True}
-    logprobs_of = functools.partial(linear_logprobs, hidden, weight, **options)
+
+    def logprobs_of(ids: Tensor, support: Tensor | None) -> Tensor:
+        return linear_logprobs(hidden, weight, ids, support=support, **options)
 
     together = score_ids is not None and support_ids is None
     ids = _after(targets, score_ids) if together else targets

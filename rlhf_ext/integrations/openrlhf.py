@@ -9,6 +9,7 @@ import importlib
 import inspect
 import runpy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ __all__ = [
     "unpatch",
 ]
 
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HOST = Host("openrlhf", "openrlhf", "0.11.2")
 _LOSSES, _UTILS = "openrlhf.models.loss", "openrlhf.models.utils"
 _EXPERIENCE = openrlhf_worker.EXPERIENCE
@@ -87,14 +89,14 @@ def _as_method(function: Any) -> Any:
     return lambda self, *args, **kwargs: function(*args, **kwargs)
 
 
-def _or_method(name: str) -> Any:
+def _or_method(name: str) -> _Decorator:
     def theirs(*args: Any, **kwargs: Any) -> Any:
         return _experience_patch().originals[name](None, *args, **kwargs)
 
     return or_host(theirs, f"openrlhf.{name}")
 
 
-def _called_like(theirs: Any) -> Any:
+def _called_like(theirs: Any) -> _Decorator:
     """Decorates our function to take the arguments of `theirs`, which in 0.11.0 are only some."""
 
     def decorate(ours: Any) -> Any:

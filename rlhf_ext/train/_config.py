@@ -7,6 +7,8 @@ from typing import Any
 from rlhf_ext._arguments import option
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._settings import (
+    MOST_ROWS,
+    MOST_WEIGHT,
     PRESETS,
     SamplingSettings,
     adapter_defaults,
@@ -24,7 +26,9 @@ class PPOConfig(SamplingSettings):
     """
 
     steps: int = setting(16, "the number of PPO steps", low=1, may_change=True)
-    batch_size: int = setting(32, "the number of responses in a step, over all processes", low=1)
+    batch_size: int = setting(
+        32, "the number of responses in a step, over all processes", low=1, high=MOST_ROWS
+    )
     epochs: int = setting(2, "the number of gradient steps on each batch", low=1)
     learning_rate: float = setting(
         5e-5,
@@ -75,9 +79,16 @@ class PPOConfig(SamplingSettings):
         "(default: bootstrap, or score if there is no critic)",
         choices=("bootstrap", "score", "penalty"),
     )
-    penalty: float = setting(-1.0, "the score of a response that is cut off, if cut_off is penalty")
+    penalty: float = setting(
+        -1.0,
+        "the score of a response that is cut off, if cut_off is penalty",
+        low=-MOST_WEIGHT,
+        high=MOST_WEIGHT,
+    )
 
-    beta: float = setting(0.5, "the coefficient of the KL penalty at the first step", low=0)
+    beta: float = setting(
+        0.5, "the coefficient of the KL penalty at the first step", low=0, high=MOST_WEIGHT
+    )
     target_kl: float | None = setting(
         6.0,
         "the KL that beta is steered to, in nats a response. With none, beta stays fixed",
@@ -106,9 +117,11 @@ class PPOConfig(SamplingSettings):
         "or with none not at all",
         low=0,
     )
-    value_weight: float = setting(0.1, "the weight of the paper's critic's loss", low=0)
+    value_weight: float = setting(
+        0.1, "the weight of the paper's critic's loss", low=0, high=MOST_WEIGHT
+    )
     entropy_weight: float = setting(
-        0.0, "the weight of a bonus for the mean entropy a token", low=0
+        0.0, "the weight of a bonus for the mean entropy a token", low=0, high=MOST_WEIGHT
     )
 
     def __post_init__(self) -> None:

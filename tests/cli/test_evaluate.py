@@ -10,7 +10,7 @@ from rlhf_ext._cli import main
 from rlhf_ext._data import hold_out
 from rlhf_ext._lm import TextCodec
 from rlhf_ext.feedback import _labelers, _labels
-from rlhf_ext.feedback._evaluation import _frontier, _summaries
+from rlhf_ext.feedback._evaluation import _frontier, _summaries, win_rate
 from rlhf_ext.feedback._labels import Answer, Query, Store
 from rlhf_ext.train import PPOConfig
 from tests.feedback.helpers import summary_of, write_rows
@@ -166,3 +166,14 @@ def test_the_frontier_cannot_choose_its_prompts():
     assert _frontier.tilted(scores, 1) == pytest.approx((0.5, 1), abs=0.05)
     assert _frontier.best_score_at(scores, 2) == pytest.approx(2, abs=0.05)
     assert _frontier.best_score_at(scores[:, :64], 4) is None
+
+
+def test_summary_level_rouge_ignores_the_order_of_sentences():
+    scores = _summaries.rouge(["Dogs bark. Cats purr."], ["Cats purr. Dogs bark."])
+    assert (scores["rougeL"], scores["rougeLsum"]) == (50, 100)
+
+
+def test_a_win_by_length_alone_shows():
+    query = Query(0, "p", ("a", "b", "the longest", "c"), ("policy",) * 2 + ("reference",) * 2)
+    found = win_rate([Answer(query, "mock", "m", 0)], "m")
+    assert (found["rate"], found["rate_by_length"]) == (1, 0)

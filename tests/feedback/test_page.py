@@ -1,20 +1,16 @@
-import contextlib
-import functools
-import http.server
 import json
-import subprocess
-import sys
-import threading
+import shutil
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
-from rlhf_ext.feedback._labels import Counts, Query, Store, _store
+from rlhf_ext.feedback._labels import Counts, Query, Store, _database, _store, read_labels
 from rlhf_ext.feedback._page._server import create_app, name_of, token_for
-from tests.browser import chromium
 from tests.feedback.helpers import store_of
+from tests.feedback.people import chosen
 
 
 def client_of(store, token=None):
@@ -26,10 +22,6 @@ def client_of(store, token=None):
 
     client.act = act
     return client
-
-
-def chosen(store):
-    return sorted((a.labeler, a.query.responses[a.best]) for a in store.answers())
 
 
 def test_label_undo_and_skip(tmp_path):
@@ -90,6 +82,7 @@ def test_many_at_once_share_the_queries(tmp_path):
         ({"data": "[]"}, 400),
         ({"choice": 4}, 400),
         ({"labeler": " "}, 400),
+        ({"labeler": "\u200c"}, 400),
         ({"query": "99999999999999999999-0"}, 404),
         ({"query": name_of(Query(0, "of another folder", tuple("abcd"), ()))}, 404),
         ({}, 200),
@@ -123,93 +116,62 @@ def test_a_folder_without_labels(tmp_path, capsys):
     assert "not a database" in capsys.readouterr().err
 
 
-@contextlib.contextmanager
-def server(folder, port):
-    command = [sys.executable, "-m", "rlhf_ext", "label", str(folder), f"--port={port}"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().split()[-1]
-        finally:
-            process.kill()
+def test_json_nested_too_deeply(tmp_path):
+    options = {"data": "[" * 2000 + "]" * 2000, "content_type": "application/json"}
+    assert client_of(store_of(tmp_path, 1)).post("/api/next", **options).status_code == 400
 
 
-class Person:
-    def __init__(self, browser, address, name):
-        self.page, self.name = browser.new_context().new_page(), name
-        self.page.goto(address)
-        self.page.fill("#name", name)
-        self.page.keyboard.press("Enter")
-        self.page.wait_for_selector("#responses button")
+def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monkeypatch):
+    def steps_of_sqlite(labels):
+        (folder := tmp_path / str(labels)).mkdir()
+        client = client_of(store := store_of(folder, labels + 10))
+        with _database.transaction(store.path, write=True) as db:
+            rows = [(query,) for query in range(labels)]
+            db.executemany("INSERT INTO answers VALUES (NULL, ?, 'person', 'a', 0, 1)", rows)
+        steps, connect = [], sqlite3.connect
 
-    def press(self, key):
-        """What a number key picks."""
-        self.settle()
-        texts = self.page.locator("#responses .text").all_text_contents()
-        self.page.keyboard.press(key)
-        return (self.name, texts[int(key) - 1]) if key.isdigit() else None
+        def counting(*args, **options):
+            (db := connect(*args, **options)).set_progress_handler(lambda: steps.append(1), 1)
+            return db
 
-    def settle(self):
-        self.page.wait_for_selector("body[aria-busy=false]")
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", counting)
+            state = client.act("label", query=labels, choice=0).json
+        assert state["mine"] == state["answered"] == labels + 1
+        return len(steps)
 
-
-@pytest.mark.slow
-def test_two_people_in_a_browser_and_a_server_that_is_killed(tmp_path):
-    markup = "<img src=x onerror=\"document.title='run'\"></span>'); DROP TABLE answers; --"
-    store = store_of(tmp_path, 12)
-    store.add([Query(12, markup, tuple(markup + x for x in "abcd"), ("policy",) * 4)])
-    with chromium() as browser:
-        with server(tmp_path, 0) as address:
-            people = first, second = [Person(browser, address, name) for name in ("a", "<b>")]
-            picked = [person.press(key) for key in "123" for person in people]
-            first.settle()
-            first.page.locator("#responses button").first.click(click_count=2, delay=300)
-            first.press("u")
-            first.settle()
-            second.settle()
-
-            # The label is committed, and the server dies before its reply arrives.
-            second.page.route("**/api/label", lambda route: (route.fetch(), route.abort()), times=1)
-            picked.append(second.press("4"))
-            second.page.wait_for_selector("#notice:has-text('does not answer')")
-        assert chosen(store) == sorted(picked)
-
-        # With no server, the page does not move on.
-        shown = first.page.inner_text("#prompt")
-        picked.append(first.press("1"))
-        first.page.wait_for_selector("#notice:has-text('does not answer')")
-        first.page.keyboard.press("2")
-        assert first.page.inner_text("#prompt") == shown
-        assert "a: 3 labelled" in first.page.inner_text("#counts")
-
-        with server(tmp_path, address.rstrip("/").rsplit(":", 1)[1]):
-            second.settle()
-            picked += [person.press(key) for key in "12" for person in people]
-            first.settle()
-            second.settle()
-            last, idle = people if first.page.is_visible("#query") else people[::-1]
-            assert last.page.inner_text("#prompt") == markup
-            assert last.page.locator("img, b").count() == 0
-            assert idle.page.is_visible("#idle")
-            assert_other_sites_cannot_submit(browser, address, tmp_path)
-            picked.append(last.press("3"))
-            last.settle()
-            assert "13 of 13" in last.page.inner_text("#counts")
-    assert chosen(Store(tmp_path)) == sorted(picked)
-    assert len({text[:-1] for _, text in picked}) == 13
+    assert steps_of_sqlite(6000) == steps_of_sqlite(60) > 0
 
 
-def assert_other_sites_cannot_submit(browser, address, folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as other:
-        threading.Thread(target=other.serve_forever, daemon=True).start()
-        (page := browser.new_page()).goto(f"http://127.0.0.1:{other.server_port}/")
-        body = json.dumps(
-            {"labeler": "other", "query": name_of(Store(folder).query(12)), "choice": 0}
-        )
-        for options in ({"mode": "no-cors"}, {"headers": {"Content-Type": "application/json"}}):
-            send = "([url, options]) => fetch(url, options).then(() => 0, () => 0)"
-            page.evaluate(
-                send, [f"{address}api/label", {"method": "POST", "body": body, **options}]
-            )
-        other.shutdown()
-    assert "other" not in {answer.labeler for answer in Store(folder).answers()}
+def test_each_label_keeps_the_instructions_that_it_was_given_under(tmp_path):
+    store = store_of(tmp_path, 3)
+    for query, text in enumerate([None, "Kind?", "Funny?"]):
+        if text:
+            store.instruct(text)
+        store.answer(query, "person", "a", 0)
+    assert main(["label", str(tmp_path), f"--export={tmp_path}/l.json"]) == 0
+    rows = json.loads((tmp_path / "l.json").read_text())
+    assert [row.get("instructions") for row in rows] == [None, "Kind?", "Funny?"]
+    assert read_labels(tmp_path / "l.json", None) == [a.label() for a in store.answers()]
+
+
+@pytest.mark.parametrize("name", ["l.csv", "l.TSV", "l.parquet", "l.jsonl.gz"])
+def test_an_export_is_what_its_name_says_or_is_refused(tmp_path, capsys, name):
+    store_of(tmp_path, 1)
+    assert main(["label", str(tmp_path), f"--export={tmp_path / name}"]) == 1
+    assert "writes .jsonl or .json" in capsys.readouterr().err
+    assert not (tmp_path / name).exists()
+
+
+def test_a_store_of_version_1_is_upgraded_whole(tmp_path):
+    shutil.copy(ROOT / "tests" / "formats" / "feedback_v1" / "labels.db", tmp_path)
+    stored = (tmp_path / "labels.db").read_bytes()
+    answers = Store(tmp_path, upgrade=False).answers()
+    assert (tmp_path / "labels.db").read_bytes() == stored
+    store = Store(tmp_path)
+    assert store.answers() == answers
+    assert store.counts().answered == len({answer.query.id for answer in answers})
+    (person,) = (answer for answer in answers if answer.kind == "person")
+    assert store.progress_of(person.labeler)[0] == 1
+    store.undo(person.query.id, person.labeler)
+    assert store.progress_of(person.labeler)[0] == 0

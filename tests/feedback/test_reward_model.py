@@ -172,10 +172,24 @@ def test_a_stored_reward_model_gives_its_scores(sample):
     assert_within(reward(wanted["prompts"], wanted["responses"]), wanted["scores"], 1e-4)
 
 
-def test_stored_labels_still_open(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / "feedback_v1", tmp_path / "v1"))
+@pytest.mark.parametrize(
+    ("sample", "kinds"),
+    [("feedback_v1", {"function": 4, "person": 1}), ("feedback_v2", {"function": 1, "person": 1})],
+)
+def test_stored_labels_still_open(tmp_path, monkeypatch, sample, kinds):
+    monkeypatch.chdir(shutil.copytree(STORED / sample, tmp_path / "stored"))
     assert main(["label", ".", "--export=again.jsonl"]) == 0
     assert Path("again.jsonl").read_text() == Path("labels.jsonl").read_text()
     toys.save("toy")
     assert main([*FLAGS, "--labels=labels.jsonl", "--out=rm"]) == 0
-    assert summary_of("rm")["kinds"] == {"function": 4, "person": 1}
+    assert summary_of("rm")["kinds"] == kinds
+
+
+def test_what_is_cut_is_counted_and_reported(fit, capsys):
+    long = " cat" * 60  # More than the model's context, which keeps the end.
+    rows = [{"prompt": "a", "chosen": f" good{long}", "rejected": f" bad{long}"}]
+    rows += [{"prompt": "the dog " * 9, "chosen": " good", "rejected": " bad"}]
+    write_rows("l.jsonl", rows + preferences(8))
+    assert fit("--max-prompt-tokens=8") == 0
+    assert (summary_of("rm")["cut"], summary_of("rm")["identical_as_read"]) == (2, 1)
+    assert "Of 10 comparisons, 2 are cut" in capsys.readouterr().err

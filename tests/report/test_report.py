@@ -1,10 +1,12 @@
+import base64
 import json
 from pathlib import Path
 
 import pytest
 
 from rlhf_ext._cli import main
-from tests.browser import chromium
+from tests.browser import SCREENS, chromium, is_too_wide
+from tests.train import toys
 
 MARKUP = "</td></script><img src=x onerror=alert(1)>'\"{{ 7 }}"
 
@@ -47,6 +49,57 @@ def test_the_page_in_a_browser(train, tmp_path):
         assert "0, 114, 178" in colours[2]
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         assert errors == []
+
+
+@pytest.mark.slow
+def test_labelled_runs_beside_another(train, tmp_path):
+    labelled = [flag for flag in toys.flags(tmp_path) if not flag.startswith("--reward")]
+    labelled += ["--labeler=tests.feedback.helpers:pick", "--total-labels=60", "--steps=4"]
+    labelled += [
+        "--label-lookahead=0",
+        "--validation-share=0.5",
+        "--reward-normalization-samples=8",
+    ]
+    assert train() == main([*labelled, "--out=labelled"]) == 0
+    Path("waiting").mkdir()
+    Path("waiting/config.toml").write_text(Path("labelled/config.toml").read_text())
+    assert main(["report", "labelled", "run", "waiting", "--out=page.html"]) == 0
+    assert main(["report", "waiting"]) == main(["report", "run"]) == 0
+    assert "different rewards" not in Path("run/report.html").read_text()
+    before, after = (
+        json.loads(Path(f"labelled/samples-{side}.json").read_text())["responses"][0]
+        for side in ("before", "after")
+    )
+    metrics = toys.metrics_of(Path("labelled"))
+
+    with chromium() as browser:
+        for screen in SCREENS.values():
+            (page := browser.new_context(**screen).new_page()).goto(
+                (tmp_path / "page.html").as_uri()
+            )
+            page.locator("summary").first.click()
+            assert not is_too_wide(page)
+            first, _, waiting = (
+                " ".join(t.split()) for t in page.locator(".run").all_inner_texts()
+            )
+            assert f"samples 8 → 8 labels {metrics[-1]['labels_function']} " in first
+            assert f"win rate {metrics[-1]['win_rate']:.0%}" in first
+            assert "do not compare" not in first
+            assert "still collecting its first labels" in waiting
+
+            pair = page.locator(".pair").first
+            assert pair.locator(".prompt").inner_text() == before["prompt"] == after["prompt"]
+            cells = [pair.locator(side) for side in (".before", ".after")]
+            assert cells[0].bounding_box()["y"] == cells[1].bounding_box()["y"]
+            for cell, response in zip(cells, (before, after), strict=True):
+                assert f"{response['score']:+.2f}" in cell.inner_text()
+
+            assert page.locator("figure:has-text('different rewards')").count() == 2
+            for title in ("Score", "Labels", "Reward model's accuracy", "Win rate"):
+                source = page.get_by_alt_text(title, exact=True).get_attribute("src")
+                assert base64.b64decode(source.partition(",")[2]).count(b"retrained-") == 2
+            page.locator("[data-figures]").first.click()
+            assert "advantage" in page.inner_text("#figures")
 
 
 def test_a_run_that_is_still_going(tmp_path):

@@ -1,6 +1,6 @@
 """Kills runs and resumes them, each in a fork so that torch is imported once.
 
-python -m tests.runs.killing FOLDER STRIDE
+python -m tests.runs.killing FOLDER STRIDE KIND
 """
 
 import itertools
@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from rlhf_ext._cli import main
+from tests.feedback.helpers import preferences, write_rows
 from tests.train import toys
 
 
@@ -38,7 +39,7 @@ def die_at_file_operation(number, out):
     count = itertools.count()
 
     def hook(event, arguments):
-        touches = event == "open" or event.startswith(("os.", "shutil."))
+        touches = event in ("open", "sqlite3.connect") or event.startswith(("os.", "shutil."))
         if touches and str(out) in repr(arguments) and next(count) == number:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -52,10 +53,45 @@ def die_at_byte(size):
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 
 
-def run_all(folder, stride):
+def flags_of(kind, folder):
+    """The flags of a small run with several checkpoints, all but --out."""
+    command, model, prompts, _, *task = toys.flags(folder)
+    pick, data = "--labeler=tests.feedback.helpers:pick", folder / "data.jsonl"
+    write_rows(data, [row | {"completion": row["responses"][0]} for row in preferences(12)])
+    train = [command, model, prompts, *task, "--steps=5", "--save-every=2"]
+    saving = [model, "--batch-size=4", "--save-every=1", "--learning-rate=0.01"]
+    return {
+        "train": [*train, "--reward=tests.train.toys:noisy"],
+        "online": [
+            *(*train, pick, "--save-every=4", "--total-labels=12", "--label-lookahead=1"),
+            *("--validation-share=0.5", "--repeat-share=0.2", "--reward-normalization-samples=8"),
+        ],
+        "train-reward": [
+            kind,
+            *saving,
+            f"--labels={data}",
+            "--stop-strings=.",
+            "--normalization-samples=8",
+        ],
+        "sft": [kind, *saving, f"--data={data}"],
+        "evaluate": [
+            *(
+                kind,
+                model,
+                f"--against={toys.save(folder / 'other')}",
+                prompts,
+                pick,
+                "--queries=3",
+            ),
+            *("--reward=tests.train.toys:goodness", "--stop-strings=.", "--frontier-prompts=0"),
+        ],
+    }[kind]
+
+
+def run_all(folder, stride, kind):
     torch.set_num_threads(1)  # A fork does not get its parent's threads.
     torch.manual_seed(0)
-    usual = [*toys.flags(folder), "--reward=tests.train.toys:noisy", "--steps=5", "--save-every=2"]
+    usual = flags_of(kind, folder)
 
     def flags(name):
         return [*usual, f"--out={folder / 'runs' / name}", "--resume"]
@@ -76,7 +112,9 @@ def run_all(folder, stride):
             assert forked(flags(name), lambda: die_at_byte(40_000)) in (0, -signal.SIGXFSZ)
         assert forked(flags(name)) == 0, name
 
-    assert forked(flags("mid-write"), lambda: die_at_byte(40_000)) == -signal.SIGXFSZ
+    # Each kind writes a larger file: weights, or the labels' database.
+    size = 40_000 if kind == "train" else 10_000
+    assert forked(flags("mid-write"), lambda: die_at_byte(size)) == -signal.SIGXFSZ
     assert forked(flags("mid-write")) == 0
     chance = random.Random(0)
     for number in range(30 // stride):
@@ -86,4 +124,4 @@ def run_all(folder, stride):
 
 
 if __name__ == "__main__":
-    run_all(Path(sys.argv[1]), int(sys.argv[2]))
+    run_all(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -2,12 +2,9 @@ import copy
 import itertools
 import json
 import math
-import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -32,20 +29,6 @@ def assert_same_run(out, unbroken):
         assert (out / name).read_bytes() == (unbroken / name).read_bytes(), out / name
     found, wanted = (load_file(run / CHECKPOINT.name) for run in (out, unbroken))
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
-
-
-@pytest.mark.slow
-def test_killed_at_any_moment(tmp_path):
-    stride = os.environ.get("RLHF_EXT_KILL_STRIDE", "5")
-    command = [sys.executable, "-m", "tests.runs.killing", str(tmp_path), stride]
-    alone = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
-    done = subprocess.run(command, cwd=ROOT, env=alone, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    runs = list((tmp_path / "runs").iterdir())
-    assert len(runs) > 20
-    assert len(metrics_of(tmp_path / "runs" / "unbroken")) == 5
-    for out in runs:
-        assert_same_run(out, tmp_path / "runs" / "unbroken")
 
 
 def during_step(monkeypatch, step, action):

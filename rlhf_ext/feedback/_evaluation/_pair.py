@@ -1,5 +1,6 @@
 """Sampling from the two models of an evaluation, and measuring their responses."""
 
+import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ class ModelPair:
 
     def __init__(self, names: Sequence[str], settings: SamplingSettings, ranks: Ranks) -> None:
         loaded = [load_causal_lm(name, ranks.device) for name in names]
+        self.models = [model for model, _ in loaded]
         self._samplers = [TextSampler(*both, settings, ranks) for both in loaded]
         self._seed, self.ranks, self.text = settings.seed, ranks, self._samplers[0].text
         # A KL needs both to read the same tokens.
@@ -41,8 +43,11 @@ class ModelPair:
     def measures(
         self, prompts: list[str], sampled: list[SampledText], reward: Reward | None
     ) -> dict[str, Any]:
-        """The share of responses cut off, and their mean KL and score where those are known."""
-        measures = {"cut_off": statistics.fmean(one.cut_off for one in sampled)}
+        """The share of responses cut off, their mean length, and where known their KL and score."""
+        measures = {
+            "cut_off": statistics.fmean(one.cut_off for one in sampled),
+            "words": statistics.fmean(len(one.text.split()) for one in sampled),
+        }
         if self.share_tokens:
             measures["kl"] = statistics.fmean(one.kl for one in sampled)
         if reward:
@@ -64,12 +69,18 @@ class ModelPair:
         return [shuffled_query(i, *part, 1, self._seed) for i, part in enumerate(parts)]
 
 
+def _longest(query: Query) -> int:
+    return query.responses.index(max(query.responses, key=len))
+
+
 def win_rate(answers: Sequence[Answer], labeler: str) -> dict[str, Any]:
     """How often side 0 won, with a 95% interval, and who judged it."""
     outcomes = wins(answers)
     figures = interval(outcomes) if outcomes else (None, None, None)
+    by_length = wins(dataclasses.replace(a, best=_longest(a.query)) for a in answers)
     return {
         **dict(zip(("rate", "low", "high"), figures, strict=True)),
+        "rate_by_length": interval(by_length)[0] if by_length else None,
         "queries": len(outcomes),
         "labeler": labeler,
         "kinds": sorted({answer.kind for answer in answers}),

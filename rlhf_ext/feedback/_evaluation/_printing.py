@@ -6,9 +6,11 @@ _COLUMNS = {
     "score": ("score", "+.2f"),
     "kl": ("KL", ".2f"),
     "cut_off": ("cut off", ".0%"),
+    "words": ("words", ".1f"),
     "rouge1": ("ROUGE-1", ".1f"),
     "rouge2": ("ROUGE-2", ".1f"),
     "rougeL": ("ROUGE-L", ".1f"),
+    "rougeLsum": ("-Lsum", ".1f"),
     "rouge_mean": ("mean", ".1f"),
 }
 
@@ -60,5 +62,10 @@ def printed(summary: dict[str, Any]) -> str:
         figures = "{rate:.1%} (95% interval {low:.1%} to {high:.1%}) of {queries} queries".format(
             **wins
         )
-        lines += ["", f"The model wins {figures}.", f"Kind of labeler: {', '.join(wins['kinds'])}."]
+        lines += [
+            "",
+            f"The model wins {figures}.",
+            f"Were the longest always picked, it would win {wins['rate_by_length']:.1%}.",
+            f"Kind of labeler: {', '.join(wins['kinds'])}.",
+        ]
     return "\n".join(lines)

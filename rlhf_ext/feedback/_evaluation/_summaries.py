@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import warnings
 from collections.abc import Mapping, Sequence
 
 from rlhf_ext import _data
@@ -28,13 +29,25 @@ def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) ->
 
 
 def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """The mean ROUGE-1, ROUGE-2 and ROUGE-L, and their mean: F1 with stemming, out of 100."""
+    """The mean ROUGE-1, -2 and -L, their mean, and ROUGE-Lsum: F1 with stemming, out of 100.
+
+    ROUGE-L takes a text as one sequence, and Lsum matches it sentence by sentence.
+    """
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(list(_ROUGES), use_stemmer=True)
-    scores = [scorer.score(*pair) for pair in zip(references, summaries, strict=True)]
-    means = {name: 100 * statistics.fmean(s[name].fmeasure for s in scores) for name in _ROUGES}
-    return means | {"rouge_mean": statistics.fmean(means.values())}
+    letters = [c for text in references for c in text if c.isalpha()]
+    if sum(not c.isascii() for c in letters) > 0.02 * len(letters):
+        warnings.warn(
+            "ROUGE reads only the letters a to z and digits, and the true summaries have others.",
+            stacklevel=1,
+        )
+    scorer = RougeScorer(names := [*_ROUGES, "rougeLsum"], use_stemmer=True)
+    scores = [
+        scorer.score(*("\n".join(_sentences(text)) for text in pair))
+        for pair in zip(references, summaries, strict=True)
+    ]
+    means = {name: 100 * statistics.fmean(s[name].fmeasure for s in scores) for name in names}
+    return means | {"rouge_mean": statistics.fmean(means[name] for name in _ROUGES)}
 
 
 def _words(text: str) -> list[str]:

@@ -1,9 +1,10 @@
 """Labels: reading them from files, storing them, and computing win rates and agreement."""
 
 from rlhf_ext.feedback._labels._comparisons import KINDS, Comparison, Label, comparisons_of
+from rlhf_ext.feedback._labels._database import check_whole, version_of
 from rlhf_ext.feedback._labels._export import export
 from rlhf_ext.feedback._labels._files import read_labels
-from rlhf_ext.feedback._labels._store import STORE_FILE, Answer, Counts, Query, Store
+from rlhf_ext.feedback._labels._store import STORE_FILE, Answer, Counts, Mark, Query, Store
 from rlhf_ext.feedback._labels._votes import agreement, interval, wins
 
 __all__ = [
@@ -13,12 +14,15 @@ __all__ = [
     "Comparison",
     "Counts",
     "Label",
+    "Mark",
     "Query",
     "Store",
     "agreement",
+    "check_whole",
     "comparisons_of",
     "export",
     "interval",
     "read_labels",
+    "version_of",
     "wins",
 ]

@@ -1,4 +1,4 @@
-"""Exports a store's labels as JSONL."""
+"""Exports a store's labels as JSON Lines, or as a JSON array."""
 
 import json
 from pathlib import Path
@@ -8,9 +8,13 @@ from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels._files import FORMAT_VERSION
 from rlhf_ext.feedback._labels._store import Store
 
+_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".gz", ".zip")
+
 
 def export(folder: Path, path: Path) -> int:
     """Writes the labels of the run in `folder` to a new file, and returns how many there are."""
+    if (suffix := path.suffix.lower()) in _OTHER_FORMATS:
+        raise UserValueError(f"--export writes .jsonl or .json, not {suffix}: got {path}")
     if path.exists():
         raise UserValueError(f"{path} exists: choose another name for --export")
     rows = [
@@ -23,8 +27,10 @@ def export(folder: Path, path: Path) -> int:
             "best": answer.best,
             "kind": answer.kind,
             "labeler": answer.labeler,
+            **({"instructions": answer.instructions} if answer.instructions else {}),
         }
-        for answer in Store(folder).answers()
+        for answer in Store(folder, upgrade=False).answers()
     ]
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    values = [rows] if suffix == ".json" else rows
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
     return len(rows)

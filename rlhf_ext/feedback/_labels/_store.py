@@ -1,49 +1,23 @@
 """Queries and their answers, in SQLite. Training and the labelling page share one file."""
 
-import contextlib
+import functools
 import json
-import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlhf_ext._data import check_version
 from rlhf_ext._errors import UserValueError
-from rlhf_ext.feedback._labels._comparisons import KINDS, Label
+from rlhf_ext.feedback._labels import _database
+from rlhf_ext.feedback._labels._comparisons import Label
 
 STORE_FILE = "labels.db"
-_FORMAT_VERSION = 1
 _LEASE_SECONDS = 120
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS queries (
-    id INTEGER PRIMARY KEY,
-    prompt TEXT NOT NULL,
-    responses TEXT NOT NULL,  -- JSON.
-    sources TEXT NOT NULL,  -- JSON: for each response, "policy" or "reference".
-    wanted INTEGER NOT NULL  -- Answers.
-);
-CREATE TABLE IF NOT EXISTS answers (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    query INTEGER NOT NULL REFERENCES queries,
-    kind TEXT NOT NULL CHECK (kind IN {KINDS}),
-    labeler TEXT NOT NULL,
-    turn INTEGER NOT NULL CHECK (turn = 0 OR kind != 'person'),  -- A model may answer again.
-    best INTEGER,  -- NULL is a skip.
-    UNIQUE (query, kind, labeler, turn)
-);
-CREATE TABLE IF NOT EXISTS leases (
-    labeler TEXT PRIMARY KEY,
-    query INTEGER NOT NULL,
-    until REAL NOT NULL
-);
-PRAGMA user_version = {_FORMAT_VERSION};
-COMMIT;
-"""
-_ANSWERED = "(SELECT count(best) FROM answers WHERE query = queries.id)"
+_QUERY = "queries.id, prompt, responses, sources, wanted"
+_UNFINISHED = "queries INDEXED BY unfinished WHERE labels < wanted"
 _MINE = "kind = 'person' AND labeler = :who"
+_LAST_ANSWER = "(SELECT coalesce(max(id), 0) FROM answers)"
 
 
 @dataclass(frozen=True)
@@ -65,6 +39,7 @@ class Answer:
     kind: str
     labeler: str
     best: int
+    instructions: str | None = None
 
     def label(self) -> Label:
         return Label(self.query.prompt, self.query.responses, self.best, self.kind)
@@ -88,6 +63,16 @@ class Counts:
         return self.made - self.skipped
 
 
+class Mark(NamedTuple):
+    """What a step of training had: the answers up to an id, and a reward model."""
+
+    answer: int
+    round: int
+    # The step at which that model was trained, and the last answer that it was trained on.
+    round_step: int
+    round_answer: int
+
+
 def _query(row: Sequence[Any]) -> Query:
     return Query(row[0], row[1], tuple(json.loads(row[2])), tuple(json.loads(row[3])), row[4])
 
@@ -98,32 +83,46 @@ class Store:
     Each method is one transaction, on the disk when it returns. Threads may share a store.
     """
 
-    def __init__(self, folder: Path, create: bool = False) -> None:
+    def __init__(self, folder: Path, create: bool = False, upgrade: bool = True) -> None:
+        """Without `upgrade` an older file stays as it is, and only `answers` can be used."""
         self.path = folder / STORE_FILE
-        if not create and not self.path.is_file():
+        self._open = functools.partial(_database.transaction, self.path)
+        if create:
+            _database.check_locks(folder)
+        self._version = _database.version_of(self.path)
+        if not create and not self._version:
             raise UserValueError(
-                f"{folder} has no {STORE_FILE}: first start a run there with --labeler people, "
-                "and give it time to load its model"
+                f"{folder} has no {STORE_FILE}, or an empty one: first start a run there with "
+                "--labeler people, and give it time to load its model"
             )
-        with self._open() as db:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version == 0 and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                db.executescript(_SCHEMA)
-            else:
-                check_version(self.path, version, _FORMAT_VERSION)
+        if upgrade and self._version < _database.NEWEST:
+            _database.upgrade(self.path)
+            self._version = _database.NEWEST
 
-    @contextlib.contextmanager
-    def _open(self, write: bool = False) -> Iterator[sqlite3.Connection]:
-        try:
-            with contextlib.closing(sqlite3.connect(self.path, 60, isolation_level=None)) as db:
-                # FULL may lose the last commit to a power cut.
-                db.execute("PRAGMA synchronous = EXTRA")
-                if write:
-                    db.execute("BEGIN IMMEDIATE")
-                yield db
-                db.commit()
-        except sqlite3.DatabaseError as error:
-            raise OSError(f"could not use {self.path}: {error}") from error
+    def facts(self) -> dict[str, Any]:
+        """What `note` has recorded, and under "instructions" the latest of those."""
+        with self._open() as db:
+            texts = db.execute("SELECT 'instructions', text FROM instructions ORDER BY rowid")
+            return dict([*db.execute("SELECT * FROM facts"), *texts])
+
+    def note(self, **facts: str | int) -> None:
+        """Records facts about the run, for the page and for resuming."""
+        with self._open(write=True) as db:
+            db.executemany("REPLACE INTO facts VALUES (?, ?)", facts.items())
+
+    def instruct(self, text: str) -> None:
+        """Sets what to judge by. Earlier answers keep the instructions that they had."""
+        with self._open(write=True) as db:
+            db.execute(f"INSERT INTO instructions VALUES (?, {_LAST_ANSWER})", (text,))
+
+    def mark(self, step: int, round: int) -> Mark:
+        """Records what `step` has now, unless it was taken before. Returns the record."""
+        with self._open(write=True) as db:
+            db.execute(f"INSERT OR IGNORE INTO steps VALUES (?, {_LAST_ANSWER}, ?)", (step, round))
+            find = """SELECT this.answer, round, first.step, first.answer
+                FROM steps AS this JOIN steps AS first USING (round)
+                WHERE this.step = ? ORDER BY first.step LIMIT 1"""
+            return Mark(*db.execute(find, (step,)).fetchone())
 
     def add(self, queries: Sequence[Query]) -> None:
         rows = [
@@ -131,7 +130,7 @@ class Store:
             for q in queries
         ]
         with self._open(write=True) as db:
-            db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?)", rows)
+            db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?, 0, 0)", rows)
 
     def want(self, answers: int) -> None:
         """Sets the number of answers that every query needs."""
@@ -140,12 +139,12 @@ class Store:
 
     def query(self, id: int) -> Query | None:
         with self._open() as db:
-            row = db.execute("SELECT * FROM queries WHERE id = ?", (id,)).fetchone()
+            row = db.execute(f"SELECT {_QUERY} FROM queries WHERE id = ?", (id,)).fetchone()
         return _query(row) if row else None
 
     def unfinished(self, most: int) -> list[tuple[Query, int]]:
         """Returns up to `most` queries that need more answers, each with the number it has."""
-        find = f"SELECT *, {_ANSWERED} AS n FROM queries WHERE n < wanted ORDER BY id LIMIT ?"
+        find = f"SELECT {_QUERY}, labels FROM {_UNFINISHED} ORDER BY id LIMIT ?"
         with self._open() as db:
             return [(_query(row), row[-1]) for row in db.execute(find, (most,))]
 
@@ -183,9 +182,9 @@ class Store:
             "until": time.time() + _LEASE_SECONDS,
         }
         free = f"""
-            SELECT * FROM queries
-            WHERE NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND {_MINE})
-            AND wanted > {_ANSWERED} + (
+            SELECT {_QUERY} FROM {_UNFINISHED}
+            AND NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND {_MINE})
+            AND wanted > labels + (
                 SELECT count(*) FROM leases
                 WHERE query = queries.id AND labeler != :who AND until > :now
             )"""
@@ -199,31 +198,33 @@ class Store:
                 )
         return _query(row) if row else None
 
-    def progress_of(self, who: str) -> tuple[int, int | None]:
-        """How many labels a person has given, and the query of their last answer or skip."""
-        last = f"SELECT query FROM answers WHERE {_MINE} ORDER BY id DESC LIMIT 1"
+    def release(self, who: str) -> None:
+        """Frees the query that a person has open."""
+        with self._open(write=True) as db:
+            db.execute("DELETE FROM leases WHERE labeler = ?", (who,))
+
+    def progress_of(self, who: str) -> tuple[int, int | None, int | None]:
+        """How many labels a person has given, and the query and the pick of their last answer."""
+        last = f"SELECT query, best FROM answers WHERE {_MINE} ORDER BY id DESC LIMIT 1"
         with self._open() as db:
-            return db.execute(
-                f"SELECT count(best), ({last}) FROM answers WHERE {_MINE}", {"who": who}
-            ).fetchone()
+            mine = db.execute("SELECT labels FROM people WHERE labeler = ?", (who,)).fetchone()
+            query, best = db.execute(last, {"who": who}).fetchone() or (None, None)
+        return mine[0] if mine else 0, query, best
 
     def counts(self) -> Counts:
         with self._open() as db:
-            row = db.execute("""
-                SELECT count(*), total(labels > 0), total(labels = 0 AND seen > 0),
-                    total(seen < wanted)
-                FROM (
-                    SELECT wanted, count(best) AS labels, count(answers.id) AS seen
-                    FROM queries LEFT JOIN answers ON query = queries.id GROUP BY queries.id
-                )""").fetchone()
-        return Counts(*map(int, row))
+            (made,) = db.execute("SELECT coalesce(max(id) + 1, 0) FROM queries").fetchone()
+            sums = "total(labels = 0), total(labels = 0 AND seen > 0), total(seen < wanted)"
+            row = db.execute(f"SELECT {sums} FROM {_UNFINISHED}").fetchone()
+        unanswered, skipped, waiting = map(int, row)
+        return Counts(made, made - unanswered, skipped, waiting)
 
-    def answers(self) -> list[Answer]:
-        """Returns all answers but skips, in the order of their queries."""
+    def answers(self, up_to: int = 2**63 - 1) -> list[Answer]:
+        """Returns all answers but skips, up to that id, in the order of their queries."""
+        told = "(SELECT text FROM instructions WHERE since < answers.id ORDER BY rowid DESC)"
+        find = f"""SELECT {_QUERY}, kind, labeler, best, {told if self._version > 1 else "NULL"}
+            FROM answers JOIN queries ON query = queries.id
+            WHERE best IS NOT NULL AND answers.id <= ? ORDER BY query, answers.id"""
         with self._open() as db:
-            rows = db.execute(
-                "SELECT queries.*, kind, labeler, best FROM answers "
-                "JOIN queries ON query = queries.id "
-                "WHERE best IS NOT NULL ORDER BY query, answers.id"
-            ).fetchall()
+            rows = db.execute(find, (up_to,)).fetchall()
         return [Answer(_query(row), *row[5:]) for row in rows]

@@ -17,6 +17,7 @@ from flask import abort, request
 from werkzeug.exceptions import HTTPException
 
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs import is_running
 from rlhf_ext.feedback._labels import Query, Store
 
 _HEADERS = {
@@ -88,7 +89,10 @@ def _guard(token: str | None) -> flask.Response | None:
 
 
 def _sent(name: str, kind: type) -> Any:
-    body = request.get_json()
+    try:
+        body = request.get_json()
+    except RecursionError:
+        body = None
     if not isinstance(body, dict) or type(body.get(name)) is not kind:
         abort(400, f"Expected {name}, as {kind.__name__}.")
     return body[name]
@@ -96,7 +100,9 @@ def _sent(name: str, kind: type) -> Any:
 
 def _who() -> str:
     name = " ".join(_sent("labeler", str).split())
-    if not 0 < len(name) <= 64 or not name.isprintable():
+    # Persian and Indic names hold joiners, and right-to-left ones may hold marks of direction.
+    seen = re.sub("[\u200c-\u200f]", "", name)
+    if len(name) > 64 or not seen.strip() or not seen.isprintable():
         abort(400, "A name must be 1 to 64 printable characters.")
     return name
 
@@ -136,18 +142,41 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
     def page() -> flask.Response:
         return app.send_static_file("label.html")
 
+    @app.post("/api/status")
+    def status() -> dict[str, Any]:
+        counts, facts = store.counts(), store.facts()
+        state = facts.get("state", "working")
+        return {
+            "answered": counts.answered,
+            "asked": counts.asked,
+            "total": max(facts.get("total", 0), counts.asked),
+            "run": state if state == "done" or is_running(store.path.parent) else "stopped",
+            "instructions": facts.get("instructions"),
+            "verb": facts.get("verb", "follows"),
+        }
+
+    @app.post("/api/leave")
+    def leave() -> dict[str, Any]:
+        store.release(_who())
+        return {}
+
     @app.post("/api/next")
     def next_query() -> dict[str, Any]:
         who = _who()
-        query, (mine, last), counts = store.next_for(who), store.progress_of(who), store.counts()
+        query, (mine, last, best) = store.next_for(who), store.progress_of(who)
         shown = query and {
             "id": name_of(query),
             "prompt": query.prompt,
             "responses": [query.responses[i] for i in order_of(query, who)],
         }
-        progress = {"mine": mine, "answered": counts.answered, "asked": counts.asked}
         previous = None if last is None else store.query(last)
-        return {"query": shown, "last": previous and name_of(previous), **progress}
+        return {
+            "query": shown,
+            "mine": mine,
+            "last": previous and name_of(previous),
+            "last_pick": previous.responses[best] if previous and best is not None else None,
+            **status(),
+        }
 
     @app.post("/api/label")
     def label() -> dict[str, Any]:
@@ -168,16 +197,20 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
     return app
 
 
-def serve(folder: Path, host: str, port: int, token: str | None) -> None:
+def serve(
+    folder: Path, host: str, port: int, token: str | None, instructions: str | None = None
+) -> None:
     """Serves the labelling page for the run in `folder`, until the process is stopped."""
     if port not in range(65536):
         raise UserValueError(f"--port must be from 0 to 65535, got {port}")
     token = token_for(host, token)
-    app = create_app(Store(folder), token)
+    app = create_app(store := Store(folder), token)
     try:
         server: Any = waitress.create_server(app, host=host, port=port)
     except (OSError, ValueError) as error:
         raise OSError(f"could not listen on {host}, port {port}: {error}") from error
+    if instructions is not None:
+        store.instruct(instructions)
     # A name with several addresses gets a server for each.
     port = getattr(server, "effective_port", None) or server.effective_listen[0][1]
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}/"

@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import statistics
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ from rlhf_ext._runs import (
     load_checkpoint,
     save_checkpoint,
 )
-from rlhf_ext._settings import SUMMARY_PRESETS, Settings, lora_rank_setting, setting
+from rlhf_ext._settings import MOST_ROWS, SUMMARY_PRESETS, Settings, lora_rank_setting, setting
 from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of
 from rlhf_ext.feedback._reward._model import RewardModel
 
@@ -56,6 +57,7 @@ class RewardSettings(Settings):
         "the number of the starting model's responses whose scores are brought to "
         "mean 0 and variance 1",
         low=2,
+        high=MOST_ROWS,
     )
 
 
@@ -135,13 +137,30 @@ def fit(
 
     It resumes from `checkpoint` if that exists.
     """
+    cuts = _cuts(reward, data.training + data.held_out)
     reward.normalize(*samples, ranks)
     with reward.adapted(settings.lora_rank):
         if not _take_steps(reward, data, settings, ranks, stop, checkpoint, save_every):
             return None
     reward.normalize(*samples, ranks)
     sizes = {"trained_on": len(data.training), "held_out": len(data.held_out)}
-    return {**data.counts, **sizes, **_accuracy(reward, data.held_out, ranks)}
+    return {**data.counts, **cuts, **sizes, **_accuracy(reward, data.held_out, ranks)}
+
+
+def _cuts(reward: RewardModel, comparisons: Sequence[Comparison]) -> dict[str, int]:
+    """Counts the comparisons that the model does not read whole, and warns of them."""
+    shortened = alike = 0
+    for one in comparisons:
+        rows = {tuple(reward.encode(one.prompt, text)) for text in one.responses}
+        shortened += reward.shortened(one.prompt) != one.prompt or reward.longest in map(len, rows)
+        alike += len(rows) < len(one.responses)
+    if shortened or alike:
+        warnings.warn(
+            f"Of {len(comparisons)} comparisons, {shortened} are cut to max_prompt_tokens or to "
+            f"the model's context, and {alike} have responses that read the same to the model.",
+            stacklevel=1,
+        )
+    return {"cut": shortened, "identical_as_read": alike}
 
 
 def _take_steps(
@@ -190,14 +209,19 @@ def _take_steps(
 
 def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks) -> dict[str, Any]:
     if not held_out:
-        return dict.fromkeys(("accuracy", "chance"))
+        return dict.fromkeys(("accuracy", "chance", "accuracy_of_length"))
     prompts = [c.prompt for c in held_out for _ in c.responses]
     scores = reward.shared_scores(prompts, [text for c in held_out for text in c.responses], ranks)
-    parts = list(zip(scores.split([len(c.votes) for c in held_out]), held_out, strict=True))
-    # Responses that tie for the top score share the credit.
-    hits = (s.new_tensor(c.votes)[s == s.max()].mean().item() for s, c in parts)
+    lengths = scores.new_tensor([len(text) for c in held_out for text in c.responses])
+
+    def accuracy(of: Tensor) -> float:
+        parts = zip(of.split([len(c.votes) for c in held_out]), held_out, strict=True)
+        # Responses that tie for the top score share the credit.
+        return statistics.fmean(s.new_tensor(c.votes)[s == s.max()].mean().item() for s, c in parts)
+
     return {
-        "accuracy": statistics.fmean(hits),
+        "accuracy": accuracy(scores),
+        "accuracy_of_length": accuracy(lengths),
         "chance": statistics.fmean(1 / len(c.votes) for c in held_out),
     }
 
@@ -211,5 +235,8 @@ def described(summary: dict[str, Any]) -> str:
     )
     if summary["accuracy"] is None:
         return text
-    figures = "{accuracy:.1%} of the time on {held_out} held out. Chance is {chance:.1%}."
+    figures = (
+        "{accuracy:.1%} of the time on {held_out} held out. Chance is {chance:.1%}, and the "
+        "longest is the best {accuracy_of_length:.1%} of the time."
+    )
     return f"{text}\nThe reward model picks the best " + figures.format(**summary)

@@ -71,11 +71,15 @@ class RewardModel(Classifier):
         if wrapped:
             wrapped.merge_and_unload()
 
-    def encode(self, prompt: str, response: str) -> list[int]:
+    def shortened(self, prompt: str) -> str:
+        """The prompt, with each turn cut as it was in training."""
         limits = self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
-        prompt = Prompt.of(
+        return Prompt.of(
             [turn(t["role"], cut(self.tokenizer, t["content"], *limits)) for t in turns_of(prompt)]
         )
+
+    def encode(self, prompt: str, response: str) -> list[int]:
+        prompt = self.shortened(prompt)
         # A policy's response starts with a space, and one in a file often does not.
         if not self.chat and prompt[-1:].strip() and response[:1].isalnum():
             response = " " + response

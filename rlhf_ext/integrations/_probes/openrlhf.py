@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf_ext.integrations._probe import Case, logits_and_ids, tokens
 
-_SIZES = ({}, {"dp_size": 4, "batch_num_tokens": 99, "global_batch_size": 9})
+_SIZES: tuple[Case, ...] = ({}, {"dp_size": 4, "batch_num_tokens": 99, "global_batch_size": 9})
 _BOUNDS = (0.9, 1.2)
 _CORRECTIONS: list[dict[str, Any]] = [
     {"is_correction_level": level, "is_correction_mode": mode, "is_correction_threshold": _BOUNDS}
@@ -34,7 +34,7 @@ POLICY_OPTIONS = (
 
 def policy_losses(module: Any) -> Iterator[Case]:
     known = inspect.signature(module).parameters.keys()
-    choices = [
+    choices: list[Case] = [
         {},
         _CLIPS,
         {"token_level_loss": False},

@@ -14,7 +14,7 @@ def entropies() -> Iterator[Case]:
 
 def logprobs() -> Iterator[Case]:
     masked = {"temperature": 0.5, "row_mask": torch.tensor([[1, 1, 0, 1, 0]] * 2)}
-    choices = ({}, masked, {"entropy_requires_grad": False})
+    choices: tuple[Case, ...] = ({}, masked, {"entropy_requires_grad": False})
     for (logits, ids), options in itertools.product(logits_and_ids(), choices):
         yield {"logits": logits, "index": ids} | options
 

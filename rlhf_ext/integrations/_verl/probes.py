@@ -16,7 +16,7 @@ from rlhf_ext.integrations._verl.theirs import FUSED, THEIRS, functional
 _MODES = ("token-mean", "token-sum", *losses.BY_SEQUENCE)
 _COUNTS = {"dp_size": 4, "batch_num_tokens": 99, "global_batch_size": 9, "loss_scale_factor": 16}
 _CLIPS = {"clip_ratio": 0.3, "clip_ratio_low": 0.1, "clip_ratio_high": 0.15, "clip_ratio_c": 1.5}
-_SETTINGS = _CLIPS | {"tau_pos": 0.7, "tau_neg": 1.3, "global_batch_info": _COUNTS}
+_SETTINGS: Case = _CLIPS | {"tau_pos": 0.7, "tau_neg": 1.3, "global_batch_info": _COUNTS}
 
 
 @contextlib.contextmanager
@@ -42,8 +42,8 @@ def _gae() -> Iterator[Case]:
 def _policy_losses() -> Iterator[Case]:
     from verl.workers.config import ActorConfig
 
-    unset = {"clip_ratio": 0.3, "clip_ratio_low": None, "clip_ratio_high": None}
-    for mode, settings in itertools.product(_MODES, ({}, unset, _SETTINGS)):
+    unset: Case = {"clip_ratio": 0.3, "clip_ratio_low": None, "clip_ratio_high": None}
+    for mode, settings in itertools.product(_MODES, (Case(), unset, _SETTINGS)):
         batch = tokens(extreme=settings is unset)
         yield {
             "old_log_prob": batch.old,
@@ -75,7 +75,7 @@ def _logprobs() -> Iterator[Case]:
 
 
 def _groups() -> Iterator[Case]:
-    choices = ({}, {"epsilon": 0.1}, {"norm_adv_by_std_in_grpo": False})
+    choices: tuple[Case, ...] = ({}, {"epsilon": 0.1}, {"norm_adv_by_std_in_grpo": False})
     for options, size in itertools.product(choices, (1, 1e-6)):
         batch = tokens()
         tensors = {"token_level_rewards": size * batch.a, "response_mask": batch.mask}

@@ -2,81 +2,177 @@
 
 const RETRY_MS = 1000;
 const POLL_MS = 2000;
+const SLOW_MS = 1500; // A request that takes longer is shown as unanswered.
+const GIVE_UP_MS = 70000; // Past the server's own limit, so that no two tries overlap.
+const READING_MS = 500; // Nobody has read a query in less.
+const NO_ANSWER = "The server does not answer.";
+// By the run's state: what it is doing, and what to expect when there is no query.
+const RUN = {
+  waiting: ["The run is waiting for labels.", "The open queries need other people."],
+  working: ["The run is working.", "New queries will appear here."],
+  stopped: ["The run has stopped. Labels are kept for when it resumes.", "There are no more until then."],
+  done: ["The run is done. Further labels are kept, but it will not use them.", "No more will come. Thank you!"],
+};
+
 const element = (id) => document.getElementById(id);
 // By tab, so that two people can share a browser.
 let labeler = sessionStorage.getItem("labeler");
 let state = null;
-let busy = false;
+let pending = null; // What is being saved, in words.
+let polling = false;
+let offline = false;
+let actions = 0;
+let shown = { id: null, at: 0 };
+let undoneAt = -Infinity;
+
+function say(text) {
+  element("notice").textContent = text;
+}
 
 // The second half of a double click would fall on the next query.
 function onClick(target, action) {
   target.addEventListener("click", (event) => event.detail > 1 || action());
 }
 
+function visible(text) {
+  return /[^\s\p{Cf}]/u.test(text) ? text : ""; // The style sheet marks an empty one.
+}
+
 function button(text, choice) {
   const made = document.createElement("button");
   made.append(document.createElement("kbd"), document.createElement("span"));
   made.firstChild.textContent = choice + 1;
-  Object.assign(made.lastChild, { textContent: text, className: "text", dir: "auto" });
+  Object.assign(made.lastChild, { textContent: visible(text), className: "text", dir: "auto" });
   onClick(made, () => choose(choice));
   return made;
 }
 
+function showQuery(query) {
+  shown = { id: query?.id, at: performance.now() };
+  element("prompt").textContent = visible(query?.prompt ?? "");
+  element("responses").replaceChildren(...(query?.responses ?? []).map(button));
+  element("prompt").scrollTop = 0;
+  scrollTo(0, 0);
+}
+
 function show() {
+  document.body.ariaBusy = Boolean(pending);
   element("greeting").hidden = Boolean(labeler);
   element("desk").hidden = element("progress").hidden = !state;
   if (!state) return element("name").focus();
-  const { query, mine, answered, asked, last } = state;
-  element("counts").textContent = `${labeler}: ${mine} labelled. Everyone: ${answered} of ${asked} asked so far.`;
-  Object.assign(element("bar"), { max: Math.max(asked, 1), value: answered });
-  element("idle").hidden = Boolean(query);
-  element("query").hidden = element("skip").disabled = !query;
-  element("undo").disabled = last === null;
-  element("prompt").textContent = query?.prompt ?? "";
-  element("responses").replaceChildren(...(query?.responses ?? []).map(button));
+  const { query, mine, answered, total, last, run, instructions, verb } = state;
+  element("counts").textContent = `\u2068${labeler}\u2069: ${mine} labelled. Everyone: ${answered} of ${total}.`;
+  Object.assign(element("bar"), { max: Math.max(total, 1), value: answered });
+  element("run").textContent = RUN[run][0];
+  element("idle").textContent = query ? "" : `There is nothing for you to label. ${RUN[run][1]}`;
+  element("instructions").textContent = instructions;
+  element("hint").textContent = `Each text below ${verb} this prompt. Click the best, or press its number.`;
+  element("query").hidden = !query;
+  if (query?.id !== shown.id) showQuery(query);
+  const frozen = Boolean(pending) || offline;
+  for (const one of document.querySelectorAll("#responses button, #leave")) one.disabled = frozen;
+  element("skip").disabled = frozen || !query;
+  element("undo").disabled = frozen || last === null;
+}
+
+// Returns the status and the text, or status 0 if there is no answer. Calls `slow` if it is late.
+async function send(action, details, slow) {
+  const timer = setTimeout(slow, SLOW_MS);
+  try {
+    const response = await fetch(`api/${action}`, {
+      method: "POST",
+      headers: { "Content-Type": "application/json" },
+      body: JSON.stringify({ labeler, ...details }),
+      signal: AbortSignal.timeout(GIVE_UP_MS),
+    });
+    return { status: response.status, text: await response.text() };
+  } catch {
+    return { status: 0, text: NO_ANSWER };
+  } finally {
+    clearTimeout(timer);
+  }
 }
 
 // The page moves on only once the server has committed. It counts an action sent twice once.
-async function post(action, details) {
-  const request = {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ labeler, ...details }),
-  };
+async function deliver(action, details = {}) {
+  const waiting = (problem) => say(`${problem} Still trying to ${pending}: keep this page open.`);
   for (;;) {
-    let problem = "The server does not answer.";
-    try {
-      const response = await fetch(`api/${action}`, request);
-      const text = await response.text();
-      if (response.status < 500) return { status: response.status, text };
-      problem = text;
-    } catch {
-      // Tried again below.
-    }
-    element("notice").textContent = `${problem} Trying again: keep this page open.`;
+    const reply = await send(action, details, () => waiting(NO_ANSWER));
+    if (reply.status && reply.status < 500) return reply;
+    waiting(reply.text);
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
 }
 
-async function act(action, details = {}) {
-  if (busy) return;
-  document.body.ariaBusy = busy = true;
-  let { status, text } = await post(action, details);
-  element("notice").textContent = status === 200 ? "" : text;
-  if (status === 404 || status === 409) ({ status, text } = await post("next", {}));
+async function act(action, details, inWords, success = "") {
+  pending = inWords;
+  actions += 1;
+  show();
+  let { status, text } = await deliver(action, details);
+  const notice = status === 200 ? success : text;
+  if (status === 404 || status === 409) ({ status, text } = await deliver("next"));
   if (status === 200) state = JSON.parse(text);
   else if (!state) labeler = null;
+  pending = null;
+  offline = false;
+  say(notice);
   show();
-  document.body.ariaBusy = busy = false;
+  // Off any button, which Space or Enter would press again.
+  document.activeElement.blur();
+  element(state ? "prompt" : "name").focus({ preventScroll: true });
+}
+
+// Whether a key or a click counts, given when the page last changed for it. If not, says why.
+function counts(since) {
+  if (pending) say(`That did not count: still trying to ${pending}.`);
+  else if (offline) say(`That did not count. ${NO_ANSWER}`);
+  else if (performance.now() - since < READING_MS) say("That came too soon after the last, and did not count.");
+  else return true;
+  return false;
 }
 
 function choose(choice) {
-  if (choice < state?.query?.responses.length) act("label", { query: state.query.id, choice });
+  if (!(choice < state.query?.responses.length) || !counts(shown.at)) return;
+  act("label", { query: state.query.id, choice }, `save your pick of ${choice + 1}`);
 }
 
-onClick(element("skip"), () => act("skip", { query: state.query.id }));
-onClick(element("undo"), () => act("undo", { query: state.last }));
-element("leave").addEventListener("click", () => {
+function skip() {
+  if (state.query && counts(shown.at)) act("skip", { query: state.query.id }, "save your skip");
+}
+
+async function undo() {
+  if (!counts(undoneAt) || state.last === null) return;
+  const letters = [...(visible(state.last_pick ?? "").trim() || "(blank)")];
+  const start = letters.slice(0, 60).join("") + (letters.length > 60 ? "…" : "");
+  const what = state.last_pick === null ? "your skip" : `your pick “\u2068${start}\u2069”`;
+  await act("undo", { query: state.last }, "undo", `Took back ${what}.`);
+  undoneAt = performance.now();
+}
+
+// With a query open it asks only for the status, so that a forgotten tab does not hold the query.
+async function poll() {
+  if (!state || pending || polling) return;
+  polling = true;
+  const before = actions;
+  const connected = (is, problem) => {
+    if (actions !== before) return;
+    if (!is || offline) say(is ? "" : `${problem} Trying again.`);
+    offline = !is;
+    show();
+  };
+  const { status, text } = await send(state.query ? "status" : "next", {}, () => connected(false, NO_ANSWER));
+  if (status === 200 && actions === before) Object.assign(state, JSON.parse(text));
+  connected(status === 200, text);
+  polling = false;
+}
+
+onClick(element("skip"), skip);
+onClick(element("undo"), undo);
+element("leave").addEventListener("click", async () => {
+  pending = "free your query";
+  actions += 1;
+  show();
+  await deliver("leave");
   sessionStorage.removeItem("labeler");
   location.reload();
 });
@@ -84,17 +180,19 @@ element("greeting").addEventListener("submit", (event) => {
   event.preventDefault();
   labeler = element("name").value;
   sessionStorage.setItem("labeler", labeler);
-  act("next");
+  act("next", {}, "get a query");
 });
 document.addEventListener("keydown", (event) => {
   // A key held down must not label what nobody has read.
   if (!state || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
-  const key = event.key.toLowerCase();
+  // By its place where it types something else: digits on AZERTY, or letters on a Russian layout.
+  const place = /^(?:Digit|Key)(.)$/.exec(event.code)?.[1] ?? "";
+  const key = (/^[a-z0-9]$/i.test(event.key) ? event.key : place).toLowerCase();
   if (/^[1-9]$/.test(key)) choose(key - 1);
-  if (key === "u") element("undo").click();
-  if (key === "s") element("skip").click();
+  if (key === "u") undo();
+  if (key === "s") skip();
 });
 
-setInterval(() => state && !state.query && act("next"), POLL_MS);
+setInterval(poll, POLL_MS);
 show();
-if (labeler) act("next");
+if (labeler) act("next", {}, "get a query");

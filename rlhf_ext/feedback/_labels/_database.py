@@ -1,0 +1,123 @@
+"""The SQLite file of a run's labels: its tables, their upgrades, and its transactions."""
+
+import contextlib
+import fcntl
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlhf_ext._data import check_version
+from rlhf_ext._errors import UserValueError
+from rlhf_ext.feedback._labels._comparisons import KINDS
+
+_RECOUNT = """UPDATE queries SET (labels, seen) = (
+    SELECT count(best), count(*) FROM answers WHERE query = queries.id
+)"""
+
+
+def _tallying(event: str, row: str, sign: str) -> str:
+    """A trigger that keeps the counts, so that a click takes no longer as labels pile up."""
+    return f"""CREATE TRIGGER after_{event} AFTER {event} ON answers BEGIN
+        {_RECOUNT} WHERE id = {row}.query;
+        INSERT INTO people SELECT {row}.labeler, {sign}1
+        WHERE {row}.kind = 'person' AND {row}.best IS NOT NULL
+        ON CONFLICT (labeler) DO UPDATE SET labels = labels {sign} 1;
+    END"""
+
+
+# The statements that make each version of the format from the one before.
+_VERSIONS = (
+    (
+        """CREATE TABLE queries (
+            id INTEGER PRIMARY KEY,  -- From 0, with no gaps.
+            prompt TEXT NOT NULL,
+            responses TEXT NOT NULL,  -- JSON.
+            sources TEXT NOT NULL,  -- JSON: for each response, "policy" or "reference".
+            wanted INTEGER NOT NULL  -- Answers.
+        )""",
+        f"""CREATE TABLE answers (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            query INTEGER NOT NULL REFERENCES queries,
+            kind TEXT NOT NULL CHECK (kind IN {KINDS}),
+            labeler TEXT NOT NULL,
+            turn INTEGER NOT NULL CHECK (turn = 0 OR kind != 'person'),  -- A model may repeat.
+            best INTEGER,  -- NULL is a skip.
+            UNIQUE (query, kind, labeler, turn)
+        )""",
+        """CREATE TABLE leases (
+            labeler TEXT PRIMARY KEY, query INTEGER NOT NULL, until REAL NOT NULL
+        )""",
+    ),
+    (
+        "CREATE TABLE facts (name TEXT PRIMARY KEY, value)",
+        # Each text holds for the answers whose id is above `since`.
+        "CREATE TABLE instructions (text TEXT NOT NULL, since INTEGER NOT NULL)",
+        # The last answer and the reward model that each step of training had.
+        "CREATE TABLE steps (step INTEGER PRIMARY KEY, answer INTEGER, round INTEGER)",
+        "CREATE TABLE people (labeler TEXT PRIMARY KEY, labels INTEGER NOT NULL)",
+        """INSERT INTO people
+            SELECT labeler, count(best) FROM answers WHERE kind = 'person' GROUP BY labeler""",
+        "ALTER TABLE queries ADD labels INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE queries ADD seen INTEGER NOT NULL DEFAULT 0",  # Labels and skips.
+        _RECOUNT,
+        _tallying("insert", "new", "+"),
+        _tallying("delete", "old", "-"),
+        "CREATE INDEX unfinished ON queries (id, labels, seen, wanted) WHERE labels < wanted",
+        "CREATE INDEX by_labeler ON answers (labeler, kind)",
+    ),
+)
+NEWEST = len(_VERSIONS)
+
+
+@contextlib.contextmanager
+def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """A connection whose changes are on the disk when the block ends."""
+    try:
+        with contextlib.closing(sqlite3.connect(path, 60, isolation_level=None)) as db:
+            db.execute("PRAGMA synchronous = EXTRA")  # FULL may lose a commit to a power cut.
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield db
+            db.commit()
+    except sqlite3.DatabaseError as error:
+        raise OSError(f"could not use {path}: {error}") from error
+
+
+def version_of(path: Path) -> int:
+    """The file's version, or 0 if there is no file or it is empty."""
+    if not path.is_file():
+        return 0
+    with transaction(path) as db:
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version or db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            check_version(path, version, NEWEST)
+    return version
+
+
+def upgrade(path: Path) -> None:
+    """Makes the file, or brings it to the newest version, in one transaction."""
+    with transaction(path, write=True) as db:
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        for statements in _VERSIONS[version:]:
+            for statement in statements:
+                db.execute(statement)
+        db.execute(f"PRAGMA user_version = {NEWEST}")
+
+
+def check_whole(path: Path) -> None:
+    """Raises if the file's structure is damaged."""
+    with transaction(path) as db:
+        if (found := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise UserValueError(f"{path} is damaged: {' '.join(found.split())}")
+
+
+def check_locks(folder: Path) -> None:
+    """Raises if the folder has no locks, which SQLite would report as a "disk I/O error"."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            raise UserValueError(
+                f"{folder} is on a file system without locks ({error.strerror}), which the "
+                "labels' database needs: choose an --out on a local disk"
+            ) from error

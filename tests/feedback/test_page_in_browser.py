@@ -1,0 +1,215 @@
+"""The labelling page as a labeler meets it, on a desktop and on a phone."""
+
+import functools
+import http.server
+import json
+import signal
+import threading
+
+import pytest
+import waitress
+
+from rlhf_ext._runs._folder import locked
+from rlhf_ext.feedback._labels import Query, Store
+from rlhf_ext.feedback._page._server import create_app, name_of
+from tests.browser import SCREENS, chromium, is_on_screen, is_too_wide
+from tests.feedback.helpers import store_of
+from tests.feedback.people import Person, chosen, server
+
+pytestmark = pytest.mark.slow
+SOURCES = ("policy",) * 4
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request):
+    return SCREENS[request.param]
+
+
+@pytest.fixture
+def meet(browser, screen):
+    """Serves a store from a thread, and gives a person who has its page open."""
+    served = []
+
+    def person_at(store, name="a"):
+        app = waitress.create_server(create_app(store, None), host="127.0.0.1", port=0)
+        threading.Thread(target=app.run, daemon=True).start()
+        person = Person(browser, f"http://127.0.0.1:{app.effective_port}/", name, **screen)
+        served.append((app, person))
+        return person
+
+    yield person_at
+    for app, person in served:
+        person.page.context.close()
+        app.trigger.pull_trigger(app.close)
+
+
+def test_it_shows_the_runs_total_and_what_the_run_is_doing(meet, tmp_path):
+    (store := store_of(tmp_path, 1)).note(total=8, state="waiting")
+    with locked(tmp_path):
+        person = meet(store)
+        assert person.text("run") == "The run is waiting for labels."
+        store.note(state="working")
+        person.press("1")
+        assert "1 of 8" in person.text("counts")
+        assert person.page.evaluate("bar.position") == 1 / 8
+        assert "New queries will appear" in person.text("idle")
+    person.wait_for("#run:has-text('has stopped')")
+    assert "will appear" not in person.text("idle")
+    store.note(state="done")
+    person.wait_for("#idle:has-text('No more will come')")
+
+
+def test_a_long_query_and_the_notice(meet, tmp_path):
+    store, long = Store(tmp_path, create=True), "word " * 900 + "x" * 300
+    store.add([Query(i, long, tuple(long + x for x in "abcd"), SOURCES) for i in range(2)])
+    person = meet(store)
+    assert not is_too_wide(person.page)
+    person.read()
+    person.page.evaluate("document.getElementById('prompt').scrollTop = 500")
+    person.page.locator("#responses button").last.click()
+    person.settle()
+    assert is_on_screen(person.page, "#prompt")
+    assert person.page.evaluate("document.getElementById('prompt').scrollTop") == 0
+    person.page.locator("#responses button").last.click()
+    assert "too soon" in person.text("notice")
+    assert person.page.evaluate("scrollY") > 500
+    assert is_on_screen(person.page, "#notice")
+
+
+def test_no_key_acts_on_what_nobody_saw(meet, tmp_path):
+    person = meet(store := store_of(tmp_path, 5))
+    picked = [person.press("1")]
+    for key in "1s":
+        person.settle()
+        person.wait(200)
+        person.page.keyboard.press(key)
+    assert "did not count" in person.text("notice")
+    picked += [person.press("2"), person.press("3")]
+    person.settle()
+    person.page.click("#undo")
+    assert f"Took back your pick “\u2068{picked.pop()[1]}\u2069”" in person.text("notice")
+    person.page.keyboard.press("u")
+    for key in ("Space", "Enter"):
+        person.press(key)
+    person.settle()
+    assert chosen(store) == picked
+    person.press("s")
+    person.press("u")
+    assert person.text("notice") == "Took back your skip."
+
+
+def test_a_new_name_gets_the_open_query(meet, tmp_path):
+    person = meet(store := store_of(tmp_path, 1))
+    person.page.click("#leave")
+    person.sign_in("علی\u200cنقی")
+    assert person.text("prompt") == "prompt 0"
+    picked = person.press("4")
+    person.settle()
+    assert chosen(store) == [picked]
+
+
+def test_blank_responses_and_an_azerty_keyboard(meet, tmp_path):
+    store = Store(tmp_path, create=True)
+    store.add([Query(0, "p", ("\n\n\n", " ", "\u200b", ""), SOURCES)])
+    person = meet(store)
+    marks = "all => all.map(one => getComputedStyle(one, '::after').content)"
+    assert person.page.locator("#responses .text").evaluate_all(marks) == ['"(blank)"'] * 4
+    person.read()
+    person.page.dispatch_event("body", "keydown", {"key": "é", "code": "Digit2"})
+    assert "1 labelled" in person.text("counts")
+
+
+def test_instructions_and_a_server_that_hangs_and_dies(browser, screen, tmp_path):
+    (store := store_of(tmp_path, 4)).note(verb="continues")
+    with server(tmp_path, 0, "--instructions=Which is <i>kindest</i>?") as process:
+        person = Person(browser, process.address, "a", **screen)
+        assert person.text("instructions") == "Which is <i>kindest</i>?"
+        assert "Each text below continues this prompt" in person.text("hint")
+        person.read()
+        process.send_signal(signal.SIGSTOP)
+        picked = person.press("1")
+        person.wait_for("#notice:has-text('Still trying to save your pick of 1')")
+        assert person.page.locator("#desk button:enabled").count() == 0
+        for key in "2u":
+            person.page.evaluate("notice.textContent = ''")
+            person.page.keyboard.press(key)
+            assert "That did not count" in person.page.inner_text("#notice")
+        process.send_signal(signal.SIGCONT)
+        person.settle()
+        assert chosen(store) == [picked]
+        assert store.answers()[0].instructions == "Which is <i>kindest</i>?"
+    person.wait_for("#notice:has-text('does not answer')")
+    assert person.page.locator("#desk button:enabled").count() == 0
+    person.page.keyboard.press("u")
+    assert "That did not count" in person.text("notice")
+
+
+def test_two_people_in_a_browser_and_a_server_that_is_killed(browser, tmp_path):
+    markup = "<img src=x onerror=\"document.title='run'\"></span>'); DROP TABLE answers; --"
+    store = store_of(tmp_path, 12)
+    store.add([Query(12, markup, tuple(markup + x for x in "abcd"), ("policy",) * 4)])
+    with server(tmp_path) as process:
+        address = process.address
+        people = first, second = [Person(browser, address, name) for name in ("a", "<b>")]
+        # Its polls go on succeeding, so that it learns of the server's death from a pick.
+        first.page.route("**/api/status", lambda route: route.fulfill(json={}))
+        picked = [person.press(key) for key in "123" for person in people]
+        first.read()
+        first.page.locator("#responses button").first.click(click_count=2, delay=300)
+        first.press("u")
+        first.settle()
+        second.settle()
+
+        # The label is committed, and the server dies before its reply arrives.
+        second.page.route("**/api/label", lambda route: (route.fetch(), route.abort()), times=1)
+        picked.append(second.press("4"))
+        second.page.wait_for_selector("#notice:has-text('does not answer')")
+    assert chosen(store) == sorted(picked)
+
+    # With no server, the page does not move on.
+    shown = first.page.inner_text("#prompt")
+    picked.append(first.press("1"))
+    first.page.wait_for_selector("#notice:has-text('does not answer')")
+    first.page.keyboard.press("2")
+    assert first.page.inner_text("#prompt") == shown
+    assert ": 3 labelled" in first.page.inner_text("#counts")
+
+    with server(tmp_path, address.rstrip("/").rsplit(":", 1)[1]):
+        for person in people:
+            person.wait_for("body[aria-busy=false]")
+        picked += [person.press(key) for key in "12" for person in people]
+        first.settle()
+        second.settle()
+        last, idle = people if first.page.is_visible("#query") else people[::-1]
+        assert last.page.inner_text("#prompt") == markup
+        assert last.page.locator("img, b").count() == 0
+        assert idle.page.is_visible("#idle")
+        assert_other_sites_cannot_submit(browser, address, tmp_path)
+        picked.append(last.press("3"))
+        last.settle()
+        assert "13 of 13" in last.page.inner_text("#counts")
+    assert chosen(Store(tmp_path)) == sorted(picked)
+    assert len({text[:-1] for _, text in picked}) == 13
+
+
+def assert_other_sites_cannot_submit(browser, address, folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        (page := browser.new_page()).goto(f"http://127.0.0.1:{other.server_port}/")
+        body = json.dumps(
+            {"labeler": "other", "query": name_of(Store(folder).query(12)), "choice": 0}
+        )
+        for options in ({"mode": "no-cors"}, {"headers": {"Content-Type": "application/json"}}):
+            send = "([url, options]) => fetch(url, options).then(() => 0, () => 0)"
+            page.evaluate(
+                send, [f"{address}api/label", {"method": "POST", "body": body, **options}]
+            )
+        other.shutdown()
+    assert "other" not in {answer.labeler for answer in Store(folder).answers()}

@@ -1,0 +1,49 @@
+"""Every command, killed and resumed, leaves what an unbroken run leaves."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+
+from build_tools.graph import ROOT
+from rlhf_ext.feedback._labels import Store
+from tests.train.toys import metrics_of
+
+
+def contents(out):
+    """Each file's contents, but for timings and the run's id."""
+    readers = {
+        "metrics.jsonl": lambda _: metrics_of(out),
+        "labels.db": lambda _: Store(out).answers(),
+        "checkpoint.safetensors": lambda p: {k: x.tolist() for k, x in load_file(p).items()},
+        "config.toml": lambda p: [x for x in p.read_text().split("\n") if not x.startswith("id =")],
+    }
+    files = (path for path in out.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(out)): readers.get(path.name, type(path).read_bytes)(path)
+        for path in files
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "stride"),
+    [("train", 7), ("online", 23), ("train-reward", 9), ("sft", 13), ("evaluate", 7)],
+)
+def test_killed_at_any_moment(tmp_path, kind, stride):
+    stride = os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
+    command = [sys.executable, "-m", "tests.runs.killing", str(tmp_path), stride, kind]
+    alone = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
+    done = subprocess.run(
+        command, cwd=ROOT, env=alone, capture_output=True, text=True, timeout=3000
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    runs, expected = list((tmp_path / "runs").iterdir()), contents(tmp_path / "runs" / "unbroken")
+    assert len(runs) > 10
+    assert len(expected) > 3
+    for out in runs:
+        found = contents(out)
+        differing = [name for name in found | expected if found.get(name) != expected.get(name)]
+        assert not differing, out.name
