@@ -60,7 +60,11 @@ class EvaluateSettings(CommandSettings):
         high=MOST_ROWS,
     )
     answers: int = setting(
-        1, "the number of different people who answer each query", low=1, may_change=True
+        1,
+        "the number of different people who answer each query",
+        low=1,
+        high=MOST_ROWS,
+        may_change=True,
     )
     frontier_prompts: int = setting(
         16,
@@ -176,6 +180,9 @@ def _with_run(given: dict[str, Any]) -> dict[str, Any]:
     shared += [] if "prompts" in given else settings_in(PromptSource)
     shared += ["preset", "labeler", "labeler_label", "instructions"]
     taken = {name: saved[name] for name in shared if name in saved}
+    if _labels.version_of(run / _labels.STORE_FILE):  # `label` may have changed them.
+        told = _labels.Store(run, upgrade=False).facts().get("instructions")
+        taken |= {"instructions": told} if told else {}
     models = {"model": str(run / MODEL), "against": saved["model"]}
     if (labeler := saved.get("labeler", "mock")) != "mock" and "reward" not in given:
         # The labeler's own scores if it has any, and else what was learned from it.

@@ -40,7 +40,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield new
         for written in (*new.rglob("*"), new):
             if written.is_file():  # safetensors leaves its files readable by their owner alone.
-                with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
                     written.chmod(scratch.stat().st_mode & 0o666)
             _flush(written)
         if new.is_dir() and path.exists():

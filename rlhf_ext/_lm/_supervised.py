@@ -206,8 +206,8 @@ class SupervisedTrainer:
         for state in self.folder.glob("checkpoint-*/trainer_state.json"):
             try:
                 whole[json.loads(state.read_text("utf-8"))["global_step"]] = str(state.parent)
-            except ValueError:
-                continue
+            except (ValueError, KeyError):
+                check_seal(state.parent)  # With no seal, a kill left it unfinished.
         if not whole:
             return None
         check_seal(Path(whole[max(whole)]))

@@ -83,7 +83,9 @@ def _open(path: Path) -> tuple[Any, dict[str, Any]]:
 
 
 def checkpoint_step(path: Path) -> int:
-    return _open(path)[1]["step"]
+    if not isinstance(step := _open(path)[1].get("step"), int):
+        raise UserValueError(f"{path} is damaged: its header has no step")
+    return step
 
 
 @torch.no_grad()

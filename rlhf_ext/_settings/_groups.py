@@ -120,7 +120,11 @@ class SamplingSettings(ComputeSettings, PromptFormat):
     """Sampling."""
 
     temperature: float = setting(
-        1.0, "the softmax's temperature, for sampling and for all log-probs", above_zero=True
+        1.0,
+        "the softmax's temperature, for sampling and for all log-probs",
+        above_zero=True,
+        low=1e-30,
+        high=1e30,
     )
     stop_strings: tuple[str, ...] = setting((), _STOP_STRINGS, metavar="TEXT")
     stop_from: int = setting(

@@ -53,6 +53,7 @@ class LabelerSettings(Settings):
         "what people should judge by. It is shown on the page, and kept with the labels "
         "(default: the preset's question)",
         metavar="TEXT",
+        may_change=True,
     )
     resample: bool | None = setting(
         None,
@@ -151,12 +152,11 @@ class Labeler:
             store = Store(run.out, create=True)
             verb = "answers" if chat or task.prompt_suffix.strip() else "continues"
             store.note(run=run.facts["id"], total=total, verb=verb, state="working")
-            if (
-                judge.kind == "person"
-                and judge.instructions
-                and "instructions" not in store.facts()
-            ):
-                store.instruct(judge.instructions)
+            # Only a new text, or resuming would undo one from `rlhf-ext label`.
+            text = judge.instructions
+            if judge.kind == "person" and text and text != store.facts().get("setting"):
+                store.instruct(text)
+                store.note(setting=text)
             return store
 
         run.write_config()  # First, or a kill would leave labels that --resume refuses.

@@ -100,6 +100,8 @@ class OnlineReward:
         if (folder := run.out / REWARD).exists():
             check_seal(folder)
             self.summary = read_json(folder / SUMMARY)
+            if self.summary.get("run", run.facts["id"]) != run.facts["id"]:
+                raise UserValueError(f"{folder} is another run's: delete it to make it again")
             source = RewardSource(reward=str(folder))
             self._model = _reward.named_reward(source, run.ranks.device, config, chat)
 
@@ -109,12 +111,12 @@ class OnlineReward:
 
     def replace(self, model: _reward.RewardModel, summary: dict[str, Any]) -> None:
         """Makes `model` the latest, here and in the run's folder."""
-        self._model, self.summary = model, summary
+        self._model, self.summary = model, summary | {"run": self.run.facts["id"]}
 
         def save() -> None:
             with replacing(self.run.out / REWARD) as new:
                 write_model(model.model, model.tokenizer, new / MODEL)
-                (new / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+                (new / SUMMARY).write_text(json.dumps(self.summary, indent=2) + "\n", "utf-8")
                 seal(new)
 
         self.run.ranks.on_main(save)
@@ -148,6 +150,11 @@ class LabelCollector:
         self._samples: _reward.Samples | None = None
         if reward.summary["round"] < 0:
             self._try_reward_model()
+        # A run of version 1 has marked no step before its first reward model with an id.
+        elif "run" in reward.summary and trainer.step > reward.summary["step"]:
+            store = run.ranks.on_main(lambda: _labels.Store(run.out))
+            if run.ranks.on_main(store.steps_marked) < trainer.step:
+                raise UserValueError(f"{store.path} is older than the run's checkpoint")
         chat = self._policy.text.chat
         self._labeler = Labeler(reward.judge, run, settings.total_labels, config, chat)
         run.ranks.say(f"Collecting labels from {reward.judge.name}.")
@@ -167,6 +174,9 @@ class LabelCollector:
         mark = self._ranks.on_main(lambda: store.mark(step, max(schedule.round(step), latest)))
         if mark.round != latest:
             self._retrain(mark, stop)
+        # Not before: labels that gave no model must be replaced by those that come later.
+        if self._reward.summary["round"] == mark.round:
+            self._ranks.on_main(lambda: store.keep(step, mark))
         return self._ranks.on_main(lambda: self._metrics(store.answers(mark.answer)))
 
     def finish(self) -> str:

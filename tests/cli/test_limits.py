@@ -47,6 +47,8 @@ def test_a_sentences_end_is_sought_only_from_the_first_of_many_dots():
         "--lora-rank=1000000000",
         "--penalty=1e300",
         "--beta=1e300",
+        "--temperature=1e300",
+        "--temperature=1e-300",
         "--entropy-weight=1e300",
     ],
 )

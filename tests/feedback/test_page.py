@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -121,13 +122,15 @@ def test_json_nested_too_deeply(tmp_path):
     assert client_of(store_of(tmp_path, 1)).post("/api/next", **options).status_code == 400
 
 
-def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monkeypatch):
+@pytest.mark.parametrize("wanted", [1, 2])
+def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monkeypatch, wanted):
     def steps_of_sqlite(labels):
         (folder := tmp_path / str(labels)).mkdir()
-        client = client_of(store := store_of(folder, labels + 10))
+        client = client_of(store := store_of(folder, labels + 10, wanted))
         with _database.transaction(store.path, write=True) as db:
             rows = [(query,) for query in range(labels)]
             db.executemany("INSERT INTO answers VALUES (NULL, ?, 'person', 'a', 0, 1)", rows)
+        client.act("next")
         steps, connect = [], sqlite3.connect
 
         def counting(*args, **options):
@@ -175,3 +178,24 @@ def test_a_store_of_version_1_is_upgraded_whole(tmp_path):
     assert store.progress_of(person.labeler)[0] == 1
     store.undo(person.query.id, person.labeler)
     assert store.progress_of(person.labeler)[0] == 0
+
+
+def test_the_kept_counts_and_cursors_match_a_recount(tmp_path):
+    store, chance, given = store_of(tmp_path, 6, wanted=2), random.Random(0), {}
+    for _ in range(150):
+        who, query = chance.choice("abc"), chance.randrange(6)
+        if chance.random() < 0.4:
+            store.undo(query, who)
+            given.pop((query, who), None)
+        else:
+            best = chance.choice([None, 1, 1])
+            store.answer(query, "person", who, given.setdefault((query, who), best))
+        picks = [[best for (q, _), best in given.items() if q == query] for query in range(6)]
+        skipped = sum(bool(some) and 1 not in some for some in picks)
+        waiting = sum(len(some) < 2 for some in picks)
+        assert store.counts() == Counts(6, sum(1 in some for some in picks), skipped, waiting)
+        needed = (q for q in range(6) if picks[q].count(1) < 2 and (q, who) not in given)
+        store.release(who)
+        assert getattr(store.next_for(who), "id", None) == next(needed, None)
+        store.release(who)
+        assert store.progress_of(who)[0] == sum(b == 1 for (_, w), b in given.items() if w == who)

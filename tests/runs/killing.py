@@ -10,6 +10,7 @@ import resource
 import signal
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import torch
@@ -91,6 +92,7 @@ def flags_of(kind, folder):
 def run_all(folder, stride, kind):
     torch.set_num_threads(1)  # A fork does not get its parent's threads.
     torch.manual_seed(0)
+    uuid.uuid4 = lambda: uuid.UUID(int=0)  # Some files hold the run's id.
     usual = flags_of(kind, folder)
 
     def flags(name):

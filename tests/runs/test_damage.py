@@ -12,7 +12,8 @@ import pytest
 
 from rlhf_ext._cli import main
 from rlhf_ext._lm import _supervised
-from rlhf_ext.feedback import _labelers, load_reward
+from rlhf_ext.feedback import _labelers, _online, load_reward
+from rlhf_ext.feedback._labels import Query, Store
 from tests.runs.killing import flags_of
 from tests.train import toys
 from tests.train.toys import metrics_of
@@ -61,20 +62,29 @@ def lose_pages(path):
         ("labels.db", lambda path: path.write_bytes(b"")),
         ("labels.db", lose_pages),
         ("labels.db", lambda path: shutil.copy("other/labels.db", path)),
+        ("labels.db", lambda path: shutil.copy("earlier.db", path)),
+        ("reward", lambda path: shutil.copytree("other/reward", path, dirs_exist_ok=True)),
+        (
+            "checkpoint.safetensors",
+            lambda p: p.write_bytes(p.read_bytes().replace(b'"step\\', b'"stop\\')),
+        ),
     ],
 )
 def test_damage_is_refused_by_the_files_name(run, capsys, name, damage):
-    assert run("online", "--steps=2") == run("online", "--steps=1", "--out=other") == 0
+    assert run("online", "--steps=1") == run("online", "--steps=1", "--out=other") == 0
+    shutil.copy("run/labels.db", "earlier.db")
+    assert run("online", "--steps=2") == 0
     damage(Path("run", name))
     assert_refused(lambda: run("online"), capsys, f"run/{name}")
 
 
-def test_a_damaged_checkpoint_of_sft(run, capsys, monkeypatch):
+@pytest.mark.parametrize("name", ["model.safetensors", "trainer_state.json"])
+def test_a_damaged_checkpoint_of_sft(run, capsys, monkeypatch, name):
     collate = _supervised._collate
     with monkeypatch.context() as patch:
         patch.setattr(_supervised, "_collate", lambda x: signal.raise_signal(15) or collate(x))
         assert run("sft") == 143
-    zero_the_end(path := next(Path("run").rglob("model.safetensors")))
+    zero_the_end(path := next(Path("run").rglob(name)))
     before = path.read_bytes()
     assert run("sft") == 1
     assert f"{path} is damaged" in capsys.readouterr().err
@@ -112,6 +122,23 @@ def test_steps_taken_again_have_the_labels_and_the_reward_model_that_they_had(ru
     shutil.rmtree("run/model")
     assert run("online") == 0
     assert metrics_of(Path("run")) == expected
+
+
+def test_labels_that_give_no_reward_model_can_be_added_to(run, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            _online.LabelCollector,
+            "_queries",
+            lambda _, first, count: [
+                Query(i, "cat", (" good",) * 4, ("policy",) * 4)
+                for i in range(first, first + count)
+            ],
+        )
+        assert run("online") == 1
+    assert "between identical responses" in capsys.readouterr().err
+    store = Store(Path("run"))
+    store.add([Query(store.counts().made, "cat", (" good", " bad"), ("policy",) * 2)])
+    assert run("online") == 0
 
 
 def test_before_and_after_are_scored_by_the_last_reward_model(run):

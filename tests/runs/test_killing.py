@@ -13,12 +13,11 @@ from tests.train.toys import metrics_of
 
 
 def contents(out):
-    """Each file's contents, but for timings and the run's id."""
+    """Each file's contents, but for timings."""
     readers = {
         "metrics.jsonl": lambda _: metrics_of(out),
         "labels.db": lambda _: Store(out).answers(),
         "checkpoint.safetensors": lambda p: {k: x.tolist() for k, x in load_file(p).items()},
-        "config.toml": lambda p: [x for x in p.read_text().split("\n") if not x.startswith("id =")],
     }
     files = (path for path in out.rglob("*") if path.is_file())
     return {

@@ -20,17 +20,24 @@ def _tallying(event: str, row: str, sign: str) -> str:
     """A trigger that keeps the counts, so that a click takes no longer as labels pile up."""
     return f"""CREATE TRIGGER after_{event} AFTER {event} ON answers BEGIN
         {_RECOUNT} WHERE id = {row}.query;
-        INSERT INTO people SELECT {row}.labeler, {sign}1
+        INSERT INTO people SELECT {row}.labeler, {sign}1, 0
         WHERE {row}.kind = 'person' AND {row}.best IS NOT NULL
         ON CONFLICT (labeler) DO UPDATE SET labels = labels {sign} 1;
     END"""
+
+
+def _totalling(row: str, sign: str) -> str:
+    return f"""UPDATE totals SET made = made {sign} 1,
+        answered = answered {sign} ({row}.labels > 0),
+        skipped = skipped {sign} ({row}.labels = 0 AND {row}.seen > 0),
+        waiting = waiting {sign} ({row}.seen < {row}.wanted);"""
 
 
 # The statements that make each version of the format from the one before.
 _VERSIONS = (
     (
         """CREATE TABLE queries (
-            id INTEGER PRIMARY KEY,  -- From 0, with no gaps.
+            id INTEGER PRIMARY KEY,
             prompt TEXT NOT NULL,
             responses TEXT NOT NULL,  -- JSON.
             sources TEXT NOT NULL,  -- JSON: for each response, "policy" or "reference".
@@ -55,15 +62,26 @@ _VERSIONS = (
         "CREATE TABLE instructions (text TEXT NOT NULL, since INTEGER NOT NULL)",
         # The last answer and the reward model that each step of training had.
         "CREATE TABLE steps (step INTEGER PRIMARY KEY, answer INTEGER, round INTEGER)",
-        "CREATE TABLE people (labeler TEXT PRIMARY KEY, labels INTEGER NOT NULL)",
+        # No query below `passed` needs that person.
+        "CREATE TABLE people (labeler TEXT PRIMARY KEY, labels INTEGER, passed INTEGER)",
         """INSERT INTO people
-            SELECT labeler, count(best) FROM answers WHERE kind = 'person' GROUP BY labeler""",
+            SELECT labeler, count(best), 0 FROM answers WHERE kind = 'person' GROUP BY labeler""",
         "ALTER TABLE queries ADD labels INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE queries ADD seen INTEGER NOT NULL DEFAULT 0",  # Labels and skips.
         _RECOUNT,
         _tallying("insert", "new", "+"),
         _tallying("delete", "old", "-"),
-        "CREATE INDEX unfinished ON queries (id, labels, seen, wanted) WHERE labels < wanted",
+        """CREATE TRIGGER reopening AFTER DELETE ON answers BEGIN
+            UPDATE people SET passed = min(passed, old.query);
+        END""",
+        """CREATE TABLE totals AS SELECT count(*) AS made, total(labels > 0) AS answered,
+            total(labels = 0 AND seen > 0) AS skipped, total(seen < wanted) AS waiting
+            FROM queries""",
+        f"CREATE TRIGGER new_query AFTER INSERT ON queries BEGIN {_totalling('new', '+')} END",
+        f"""CREATE TRIGGER changed_query AFTER UPDATE ON queries BEGIN
+            {_totalling("old", "-")} {_totalling("new", "+")}
+        END""",
+        "CREATE INDEX unfinished ON queries (id) WHERE labels < wanted",
         "CREATE INDEX by_labeler ON answers (labeler, kind)",
     ),
 )

@@ -84,7 +84,7 @@ class Store:
     """
 
     def __init__(self, folder: Path, create: bool = False, upgrade: bool = True) -> None:
-        """Without `upgrade` an older file stays as it is, and only `answers` can be used."""
+        """Without `upgrade` an older file stays as it is, for `answers` and `facts` alone."""
         self.path = folder / STORE_FILE
         self._open = functools.partial(_database.transaction, self.path)
         if create:
@@ -101,6 +101,8 @@ class Store:
 
     def facts(self) -> dict[str, Any]:
         """What `note` has recorded, and under "instructions" the latest of those."""
+        if self._version == 1:
+            return {}
         with self._open() as db:
             texts = db.execute("SELECT 'instructions', text FROM instructions ORDER BY rowid")
             return dict([*db.execute("SELECT * FROM facts"), *texts])
@@ -116,13 +118,20 @@ class Store:
             db.execute(f"INSERT INTO instructions VALUES (?, {_LAST_ANSWER})", (text,))
 
     def mark(self, step: int, round: int) -> Mark:
-        """Records what `step` has now, unless it was taken before. Returns the record."""
+        """What `step` had when it was first taken. For a new step, all answers and `round`."""
+        with self._open() as db:
+            then = db.execute("SELECT answer, round FROM steps WHERE step = ?", (step,)).fetchone()
+            answer, round = then or (*db.execute(f"SELECT {_LAST_ANSWER}").fetchone(), round)
+            find = "SELECT step, answer FROM steps WHERE round = ? ORDER BY step LIMIT 1"
+            return Mark(answer, round, *db.execute(find, (round,)).fetchone() or (step, answer))
+
+    def keep(self, step: int, mark: Mark) -> None:
         with self._open(write=True) as db:
-            db.execute(f"INSERT OR IGNORE INTO steps VALUES (?, {_LAST_ANSWER}, ?)", (step, round))
-            find = """SELECT this.answer, round, first.step, first.answer
-                FROM steps AS this JOIN steps AS first USING (round)
-                WHERE this.step = ? ORDER BY first.step LIMIT 1"""
-            return Mark(*db.execute(find, (step,)).fetchone())
+            db.execute("REPLACE INTO steps VALUES (?, ?, ?)", (step, mark.answer, mark.round))
+
+    def steps_marked(self) -> int:
+        with self._open() as db:
+            return db.execute("SELECT coalesce(max(step) + 1, 0) FROM steps").fetchone()[0]
 
     def add(self, queries: Sequence[Query]) -> None:
         rows = [
@@ -136,6 +145,7 @@ class Store:
         """Sets the number of answers that every query needs."""
         with self._open(write=True) as db:
             db.execute("UPDATE queries SET wanted = ?", (answers,))
+            db.execute("UPDATE people SET passed = 0")
 
     def query(self, id: int) -> Query | None:
         with self._open() as db:
@@ -181,15 +191,21 @@ class Store:
             "now": time.time(),
             "until": time.time() + _LEASE_SECONDS,
         }
-        free = f"""
+        needed = f"""
             SELECT {_QUERY} FROM {_UNFINISHED}
-            AND NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND {_MINE})
-            AND wanted > labels + (
-                SELECT count(*) FROM leases
-                WHERE query = queries.id AND labeler != :who AND until > :now
-            )"""
+            AND id >= coalesce((SELECT passed FROM people WHERE labeler = :who), 0)
+            AND NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND {_MINE})"""
+        free = f"""{needed} AND wanted > labels + (
+            SELECT count(*) FROM leases
+            WHERE query = queries.id AND labeler != :who AND until > :now
+        )"""
         held = "AND id = (SELECT query FROM leases WHERE labeler = :who)"
+        passing = f"""
+            INSERT INTO people VALUES (:who, 0, coalesce(
+                (SELECT id FROM ({needed} ORDER BY id LIMIT 1)), (SELECT max(id) FROM queries), 0
+            )) ON CONFLICT (labeler) DO UPDATE SET passed = excluded.passed"""
         with self._open(write=True) as db:
+            db.execute(passing, values)
             row = db.execute(f"{free} {held}", values).fetchone()
             row = row or db.execute(f"{free} ORDER BY id LIMIT 1", values).fetchone()
             if row:
@@ -213,11 +229,7 @@ class Store:
 
     def counts(self) -> Counts:
         with self._open() as db:
-            (made,) = db.execute("SELECT coalesce(max(id) + 1, 0) FROM queries").fetchone()
-            sums = "total(labels = 0), total(labels = 0 AND seen > 0), total(seen < wanted)"
-            row = db.execute(f"SELECT {sums} FROM {_UNFINISHED}").fetchone()
-        unanswered, skipped, waiting = map(int, row)
-        return Counts(made, made - unanswered, skipped, waiting)
+            return Counts(*map(int, db.execute("SELECT * FROM totals").fetchone()))
 
     def answers(self, up_to: int = 2**63 - 1) -> list[Answer]:
         """Returns all answers but skips, up to that id, in the order of their queries."""

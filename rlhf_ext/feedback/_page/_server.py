@@ -18,7 +18,7 @@ from werkzeug.exceptions import HTTPException
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import is_running
-from rlhf_ext.feedback._labels import Query, Store
+from rlhf_ext.feedback._labels import STORE_FILE, Query, Store, version_of
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -203,6 +203,8 @@ def serve(
     """Serves the labelling page for the run in `folder`, until the process is stopped."""
     if port not in range(65536):
         raise UserValueError(f"--port must be from 0 to 65535, got {port}")
+    if version_of(folder / STORE_FILE) == 1 and is_running(folder):  # The upgrade would break it.
+        raise UserValueError(f"an earlier release is training in {folder}: stop it, and resume it")
     token = token_for(host, token)
     app = create_app(store := Store(folder), token)
     try:
