@@ -239,7 +239,8 @@ def headline() -> str:
             "  the best plain PyTorch we can write.",
             f"- `ppo_loss` with backward, at 256 x 4,096, is {ratio(loss, EAGER)} times as fast as "
             f"eager and {ratio(loss, COMPILED)} times `torch.compile`.",
-            f"- Log-probs and entropy are {ratio(logits, EAGER)} times as fast as eager. At "
+            f"- Log-probs and entropy at {_shape(logits['shape'])} are {ratio(logits, EAGER)} "
+            "times as fast as eager.\n  At "
             f"{_shape(ours['shape'])} they take {ours['forward_mb']} MB, not "
             f"{plain['forward_mb']:,.0f} MB.",
             "- Under a frozen weight, the fused output layer with backward is "

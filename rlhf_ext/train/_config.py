@@ -107,7 +107,8 @@ class PPOConfig(SamplingSettings):
     whiten_rewards: bool = setting(False, "whiten the rewards before GAE, keeping their mean")
     clip: float | None = setting(
         None,
-        "the objective's clip range. In PPO the probability ratio is limited to 1 +/- this "
+        "the objective's clip range. In PPO the probability ratio is limited to 1 +/- this, and in "
+        "CISPO to at most 1 + this "
         "(default: 0.2; for gspo 0.0004, for cispo 4; sapo has none)",
         low=0,
     )
