@@ -5,6 +5,7 @@ import datetime
 import os
 import sys
 import time
+import traceback
 
 import torch
 from torch import distributed
@@ -69,4 +70,5 @@ if __name__ == "__main__":
     try:
         report(f"returned {main(sys.argv[2:])}")
     except RuntimeError:
+        traceback.print_exc()
         report("lost the other")
