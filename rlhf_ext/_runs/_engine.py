@@ -15,8 +15,14 @@ from rlhf_ext._runs._sharding import shard
 Pass = Callable[[], tuple[Tensor, Mapping[str, Tensor]]]
 
 
-class _Trained(nn.ModuleDict):
+class _Trained(nn.Module):
     """The modules to train. DDP and FSDP hook into `forward`, so the loss is computed in it."""
+
+    # Not a ModuleDict, which the FSDP of torch 2.11 refuses.
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        for name, module in modules.items():
+            self.add_module(name, module)
 
     def forward(self, compute: Callable[[], Any]) -> Any:
         return compute()
