@@ -29,7 +29,7 @@ def contents(out):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "stride"),
-    [("train", 7), ("online", 23), ("train-reward", 9), ("sft", 13), ("evaluate", 7)],
+    [("train", 5), ("online", 23), ("train-reward", 9), ("sft", 13), ("evaluate", 7)],
 )
 def test_killed_at_any_moment(tmp_path, kind, stride):
     stride = os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
@@ -40,7 +40,9 @@ def test_killed_at_any_moment(tmp_path, kind, stride):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     runs, expected = list((tmp_path / "runs").iterdir()), contents(tmp_path / "runs" / "unbroken")
-    assert len(runs) > 10
+    assert len(runs) > (20 if kind == "train" else 10)
+    if kind in ("train", "online"):
+        assert len(expected["metrics.jsonl"]) == 5
     assert len(expected) > 3
     for out in runs:
         found = contents(out)
