@@ -171,8 +171,7 @@ def _saved_step(out: Path, config: PPOConfig) -> int:
         raise UserValueError(f"steps must be at least the {step} taken, got {config.steps}")
     if step:
         _runs.read_samples(out / _runs.BEFORE)
-        if (out / _runs.METRICS).exists():
-            _runs.read_metrics(out)
+        _runs.read_metrics(out)
     return step
 
 

@@ -50,7 +50,7 @@ def _pairs(before: dict[str, Any] | None, after: dict[str, Any] | None) -> list[
 
 def _metrics(folder: Path) -> list[dict[str, Any]]:
     """Each step's metrics, with the number of labels of all kinds."""
-    rows = _runs.read_metrics(folder) if (folder / _runs.METRICS).is_file() else []
+    rows = _runs.read_metrics(folder)
     for row in rows:
         if counts := [
             n for key, n in row.items() if key.startswith("labels_") and key != "labels_due"

@@ -25,7 +25,7 @@ _LOCK = ".lock"
 
 
 def _is_taken(file: Any, kind: int) -> bool:
-    """Takes the lock on `file`, unless another has it."""
+    """Whether another process has the lock on `file`. If not, this one takes it."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except OSError as error:  # Some network file systems have no locks.
@@ -74,9 +74,9 @@ def check_room(out: Path, needed: int) -> None:
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    """Reads each step's metrics, ignoring a last line that a crash left unfinished."""
+    """Reads each step's metrics, if any, ignoring a last line that a crash left unfinished."""
     path, rows = out / METRICS, []
-    *lines, last = read_text(path).split("\n")
+    *lines, last = (read_text(path) if path.exists() else "").split("\n")
     for number, line in enumerate([*lines, last], 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
@@ -90,8 +90,7 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
 
 def keep_metrics(out: Path, steps: int) -> None:
     """Keeps the metrics of the first `steps` steps only, as later steps will be taken again."""
-    rows = read_metrics(out) if steps and (out / METRICS).exists() else []
-    kept = [row for row in rows if row["step"] <= steps]
+    kept = [row for row in read_metrics(out) if row["step"] <= steps] if steps else []
     if len(kept) < steps:
         warnings.warn(f"{out / METRICS} has only {len(kept)} of the {steps} steps.", stacklevel=1)
     write_text(out / METRICS, "".join(json.dumps(row) + "\n" for row in kept))

@@ -175,8 +175,8 @@ class Labeler:
     def counts(self) -> Counts:
         return self._ranks.on_main(self.store.counts)
 
-    def answers(self, *up_to: int) -> list[Answer]:
-        return self._ranks.on_main(lambda: self.store.answers(*up_to))
+    def answers(self) -> list[Answer]:
+        return self._ranks.on_main(self.store.answers)
 
     def work(self, stop: Stop) -> None:
         """Has a classifier or a function answer all open queries. Does nothing for people."""

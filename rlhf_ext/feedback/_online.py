@@ -95,10 +95,11 @@ class OnlineReward:
         self.summary: dict[str, Any] = {"round": -1}  # Of the latest model's training.
         self._model: Reward | None = None
         run.check_same_weights(labeler=self.judge.model)
+        folder = run.out / REWARD
         if run.ranks.is_main:
             check_store(run)
-        if (folder := run.out / REWARD).exists():
             check_seal(folder)
+        if folder.exists():
             self.summary = read_json(folder / SUMMARY)
             if self.summary.get("run", run.facts["id"]) != run.facts["id"]:
                 raise UserValueError(f"{folder} is another run's: delete it to make it again")
@@ -152,9 +153,10 @@ class LabelCollector:
             self._try_reward_model()
         # A run of version 1 has marked no step before its first reward model with an id.
         elif "run" in reward.summary and trainer.step > reward.summary["step"]:
-            store = run.ranks.on_main(lambda: _labels.Store(run.out))
-            if run.ranks.on_main(store.steps_marked) < trainer.step:
-                raise UserValueError(f"{store.path} is older than the run's checkpoint")
+            marked = run.ranks.on_main(lambda: _labels.Store(run.out).steps_marked())
+            if marked < trainer.step:
+                path = run.out / _labels.STORE_FILE
+                raise UserValueError(f"{path} is older than the run's checkpoint")
         chat = self._policy.text.chat
         self._labeler = Labeler(reward.judge, run, settings.total_labels, config, chat)
         run.ranks.say(f"Collecting labels from {reward.judge.name}.")
@@ -272,7 +274,8 @@ class LabelCollector:
     def _retrain(self, mark: _labels.Mark, stop: Stop) -> None:
         """Trains a new reward model, from the starting model, on all labels up to its round."""
         training, config, ranks = self._settings.training, self._trainer.config, self._ranks
-        labels = [answer.label() for answer in self._labeler.answers(mark.round_answer)]
+        answers = ranks.on_main(lambda: self._labeler.store.answers(mark.round_answer))
+        labels = [answer.label() for answer in answers]
         labels = [replace(one, prompt=self._by_text.get(one.prompt, one.prompt)) for one in labels]
         data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
         model = self._untrained(mark.round)

@@ -27,6 +27,7 @@ def _tallying(event: str, row: str, sign: str) -> str:
 
 
 def _totalling(row: str, sign: str) -> str:
+    """A statement that adds a query to the totals, or subtracts it."""
     return f"""UPDATE totals SET made = made {sign} 1,
         answered = answered {sign} ({row}.labels > 0),
         skipped = skipped {sign} ({row}.labels = 0 AND {row}.seen > 0),

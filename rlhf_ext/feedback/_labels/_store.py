@@ -64,7 +64,7 @@ class Counts:
 
 
 class Mark(NamedTuple):
-    """What a step of training had: the answers up to an id, and a reward model."""
+    """The labels and the reward model of one training step: the last answer's id, and a round."""
 
     answer: int
     round: int
@@ -84,7 +84,10 @@ class Store:
     """
 
     def __init__(self, folder: Path, create: bool = False, upgrade: bool = True) -> None:
-        """Without `upgrade` an older file stays as it is, for `answers` and `facts` alone."""
+        """Opens the store in `folder`.
+
+        Without `upgrade` an older file stays as it is, and only `answers` and `facts` work.
+        """
         self.path = folder / STORE_FILE
         self._open = functools.partial(_database.transaction, self.path)
         if create:
@@ -118,7 +121,7 @@ class Store:
             db.execute(f"INSERT INTO instructions VALUES (?, {_LAST_ANSWER})", (text,))
 
     def mark(self, step: int, round: int) -> Mark:
-        """What `step` had when it was first taken. For a new step, all answers and `round`."""
+        """The mark that was kept for `step`, or else a new one, of all answers and `round`."""
         with self._open() as db:
             then = db.execute("SELECT answer, round FROM steps WHERE step = ?", (step,)).fetchone()
             answer, round = then or (*db.execute(f"SELECT {_LAST_ANSWER}").fetchone(), round)
@@ -126,10 +129,12 @@ class Store:
             return Mark(answer, round, *db.execute(find, (round,)).fetchone() or (step, answer))
 
     def keep(self, step: int, mark: Mark) -> None:
+        """Stores a step's mark, so that a resumed run can repeat the step."""
         with self._open(write=True) as db:
             db.execute("REPLACE INTO steps VALUES (?, ?, ?)", (step, mark.answer, mark.round))
 
     def steps_marked(self) -> int:
+        """The number of steps up to the last that has a mark."""
         with self._open() as db:
             return db.execute("SELECT coalesce(max(step) + 1, 0) FROM steps").fetchone()[0]
 
