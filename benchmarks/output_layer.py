@@ -22,7 +22,7 @@ from rlhf_ext._bench.memory import peak_memory
 
 FROZEN, TRAINED = "frozen weight", "trained weight"
 HALF, SUPPORT = "trained, half the upstream gradients 0", "trained, a support of 8"
-TRL, TORCH = "TRL", "linear_cross_entropy"
+TRL, LIGER, TORCH = "TRL", "Liger", "linear_cross_entropy"
 Layer = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -45,6 +45,14 @@ def trls(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None)
     return ChunkedLogProbFunction.apply(hidden, weight, None, tokens, *options)[0]
 
 
+def ligers(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
+    from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
+        LigerFusedLinearScaledCrossEntropyFunction as Function,
+    )
+
+    return -Function.apply(hidden, weight, tokens)
+
+
 def torchs(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
     chunked = torch.nn.LinearCrossEntropyOptions()
     return -F.linear_cross_entropy(hidden, weight, tokens, reduction="none", options=chunked)
@@ -54,6 +62,8 @@ def contenders(case: str) -> dict[str, Layer]:
     found: dict[str, Layer] = {OURS: ours, EAGER: unfused}
     if importlib.util.find_spec("trl"):
         found[TRL] = trls
+    if importlib.util.find_spec("liger_kernel") and DEVICE.type == "cuda" and case != SUPPORT:
+        found[LIGER] = ligers
     if hasattr(F, "linear_cross_entropy") and case != SUPPORT:
         found[TORCH] = torchs
     return found
@@ -77,11 +87,19 @@ def measure(case: str, shape: list[int], dtype: torch.dtype, rounds: int) -> dic
 
     layers, expected = contenders(case), run(unfused)
     measured: dict[str, dict[str, Any]] = {}
-    for name, layer in layers.items():
-        for x, y in zip(run(layer), expected, strict=True):
-            error = float((x - y).norm() / y.norm())
-            if not error < max(1e-4, 4 * torch.finfo(dtype).eps):
-                raise SystemExit(f"{name} is off by {error:.1e} in the case of {case}")
+    for name, layer in list(layers.items()):
+        try:
+            for x, y in zip(run(layer), expected, strict=True):
+                error = float((x - y).norm() / y.norm())
+                if not error < max(1e-4, 4 * torch.finfo(dtype).eps):
+                    raise ValueError(f"it is off by {error:.1e}")
+        except Exception as error:
+            if name in (OURS, EAGER):
+                raise
+            # A peer may have no kernel for this card, or have changed its interface.
+            print(f"{case:<42}{name:<22}left out: {error!r:.100}")
+            del layers[name]
+            continue
         with peak_memory(DEVICE) as peak:
             run(layer)
         extra = (peak.bytes or 0) - sum(x.nbytes for x in trained)
@@ -104,8 +122,11 @@ def main() -> None:
     args = parser.parse_args()
 
     described, rows = machine(), []
-    if TRL in contenders(TRAINED):
-        described["versions"]["trl"] = importlib.metadata.version("trl")
+    for name, package in {TRL: "trl", LIGER: "liger_kernel"}.items():
+        if name in contenders(TRAINED):
+            described["versions"][package] = importlib.metadata.version(package)
+        else:
+            print(f"{name} is not installed, or does not run on this device")
     for case in (FROZEN, TRAINED, HALF, SUPPORT):
         dtype = torch.bfloat16 if on_gpu else torch.float32
         rows.append(measure(case, args.shape, dtype, args.rounds))

@@ -25,3 +25,9 @@ def machine() -> dict[str, Any]:
     except (OSError, subprocess.CalledProcessError):
         commit = os.environ.get("COMMIT")  # For a copy of the tree without its history.
     return {**results.machine(DEVICE), "commit": commit}
+
+
+if __name__ == "__main__":
+    facts = machine()
+    versions = ", ".join(f"{name} {number}" for name, number in facts["versions"].items())
+    print(f"{facts.get('gpu')}, commit {facts['commit']}: {versions}")

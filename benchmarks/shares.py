@@ -1,14 +1,18 @@
 """Times functions where a training step calls them, backward included."""
 
 import collections
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from benchmarks.recording import DEVICE
+
+Meter = Callable[[], float]
 
 
 def now() -> float:
@@ -16,6 +20,36 @@ def now() -> float:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+@contextlib.contextmanager
+def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float]]:
+    """Adds up by how much `meter` rises in each part of the trainer's steps inside the block."""
+    models, spent = trainer._models, collections.defaultdict(int)
+    parts = [
+        (trainer._sampler, "_continue", "sampling"),
+        (trainer, "_reward", "the reward model"),
+        (models.reference, "logprobs", "the reference's log-probs"),
+        (models.policy, "forward", "forward"),
+        (Tensor, "backward", "backward"),
+        (models.adam, "step", "Adam and the gradient's norm"),
+    ]
+    parts += [(models.ridge, n, "the critic's fit") for n in ("observe", "fit") if models.ridge]
+
+    def measured(function: Callable[..., Any], part: str) -> Callable[..., Any]:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            start, result = meter(), function(*arguments, **options)
+            spent[part] += meter() - start
+            return result
+
+        return wrapper
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, part in parts:
+            stack.enter_context(
+                mock.patch.object(owner, name, measured(getattr(owner, name), part))
+            )
+        yield spent
 
 
 class Stopwatch:

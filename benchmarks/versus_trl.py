@@ -1,7 +1,6 @@
 """Our trainer and TRL's on the same work, by PPO or GRPO. Each side has a process of its own."""
 
 import argparse
-import collections
 import copy
 import dataclasses
 import itertools
@@ -26,7 +25,7 @@ from transformers import (
 )
 
 from benchmarks.recording import DEVICE, MB, machine
-from benchmarks.shares import now
+from benchmarks.shares import now, parts_measured
 from rlhf_ext._bench import results
 from rlhf_ext._data import OPENINGS, read_prompts
 from rlhf_ext._lm import Classifier
@@ -67,33 +66,13 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
         groups: dict[str, Any] = {"advantage": "grpo", "samples_per_prompt": GROUP_SIZE}
         config = dataclasses.replace(config, **groups, beta=GRPO_BETA, target_kl=None)
     trainer = PPOTrainer(policy, tokenizer, Classifier(scorer, tokenizer, config), config)
-    spent: dict[str, float] = collections.defaultdict(float)
-
-    def clock(owner: object, name: str, part: str) -> None:
-        function = getattr(owner, name)
-
-        def timed(*arguments: Any, **options: Any) -> Any:
-            start, result = now(), function(*arguments, **options)
-            spent[part] += now() - start
-            return result
-
-        setattr(owner, name, timed)
-
-    clock(trainer._sampler, "_continue", "sampling")
-    clock(trainer, "_reward", "the reward model")
-    clock(trainer._models.reference, "logprobs", "the reference's log-probs")
-    clock(trainer._models.policy, "forward", "forward")
-    clock(torch.Tensor, "backward", "backward")
-    clock(trainer._models.adam, "step", "Adam and the gradient's norm")
-    for name in ("observe", "fit") if trainer._models.ridge else ():
-        clock(trainer._models.ridge, name, "the critic's fit")
-
     ends, parts = [], []
-    for metrics in trainer.train(tokenizer.batch_decode(prompts)):
-        assert metrics["response_tokens"] == args.response_tokens
-        ends.append(now())
-        parts.append(dict(spent))
-        spent.clear()
+    with parts_measured(trainer) as spent:
+        for metrics in trainer.train(tokenizer.batch_decode(prompts)):
+            assert metrics["response_tokens"] == args.response_tokens
+            ends.append(now())
+            parts.append(dict(spent))
+            spent.clear()
     profile = {part: round(statistics.fmean(p[part] for p in parts[1:]), 3) for part in parts[0]}
     return {"ends": ends, "profile": profile}
 

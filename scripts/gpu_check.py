@@ -1,16 +1,18 @@
 """`make gpu-check`: builds for the GPU at hand, then tests and times the kernels and the trainer.
 
 It uses the installed torch and needs no network. The most valuable stages come first, and all
-output is written as it arrives, so a run that is cut short keeps what it has found.
+output is written as it arrives, so a run that is cut short keeps what it has found. It ends by
+printing summary.txt, the page to paste into a report.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,9 @@ PYTEST = (PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short")
 ON_GPU = (*PYTEST, "-m", "gpu and not download")
 TAIL_LINES = 30
 GRACE_SECONDS = 8
+PAGE, PAGE_LINES = "summary.txt", 24
+# The lines of pytest's output that say what failed, and how many passed.
+PYTEST_RESULTS = re.compile(r"(FAILED|ERROR) |\d+ (passed|failed|skipped|error)")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Step:
     seconds: int
     command: Sequence[str]
     environment: dict[str, str] = field(default_factory=dict)
-    quiet: bool = True  # Whether its output goes to the log alone.
+    tabulates: bool = False  # Whether what it prints is a result, which goes on the page.
 
 
 def stages(out: Path) -> dict[str, list[Step]]:
@@ -48,6 +53,12 @@ def stages(out: Path) -> dict[str, list[Step]]:
         command = (PYTHON, "-m", program, "--results", f"{out}/{file}-cuda.json")
         return [Step(name, seconds, command)]
 
+    def table(name: str, seconds: int, program: str, *flags: str) -> list[Step]:
+        return [Step(name, seconds, (PYTHON, "-m", program, *flags), tabulates=True)]
+
+    def gpu_tests(name: str, seconds: int, selection: str) -> list[Step]:
+        return [Step(name, seconds, (*ON_GPU, "tests/test_gpu.py", "-k", selection))]
+
     def sanitizer(tool: str) -> Step:
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
         command += ["--kernel-name", "kns=rlhf", *ON_GPU, "tests/test_gpu.py", "tests/ops"]
@@ -56,17 +67,22 @@ def stages(out: Path) -> dict[str, list[Step]]:
         return Step(tool, 120, command, one_thread | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
     # The ignored tests use no GPU, and import packages that may be missing.
-    tests = [*ON_GPU, "-n", str(workers), "-k", "not alone_on_the_card"]
+    tests = [*ON_GPU, "-n", str(workers), "-k", "not alone_on_the_card and not captured_graph"]
     tests += [f"--ignore=tests/{folder}" for folder in ("feedback", "cli", "report", "data")]
     return {
-        "smoke": [Step("smoke", 60, (*ON_GPU, "tests/test_gpu.py", "-k", "is_right"))],
+        "smoke": gpu_tests("smoke", 60, "is_right"),
+        "bfloat16": table("bfloat16", 90, "benchmarks.bfloat16", "--offline"),
         "headline": timing("headline", 120, "headline", "headline"),
         "tests": [Step("tests", 240, tests, one_thread)],
-        "serial": [Step("serial", 90, (*ON_GPU, "tests/test_gpu.py", "-k", "alone_on_the_card"))],
+        "graphs": gpu_tests("graphs", 60, "captured_graph"),
+        "streams": gpu_tests("streams", 60, "side_stream"),
+        "waits": table("waits", 40, "benchmarks.waits"),
+        "serial": gpu_tests("serial", 90, "alone_on_the_card and not side_stream"),
+        "layer": table("layer", 120, "benchmarks.output_layer", f"--results={out}/layer-cuda.json"),
+        "step": table("step", 90, "benchmarks.grpo_step"),
         "sanitizers": [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")],
         "benchmarks": timing("benchmarks", 150, "not headline", "speed"),
         "memory": module("memory", 40, "benchmarks.memory", "memory"),
-        "layer": [Step("layer", 60, (PYTHON, "-m", "benchmarks.output_layer"), quiet=False)],
         "train": module("train", 150, "benchmarks.offline", "step"),
     }
 
@@ -75,26 +91,24 @@ def one_op(op: str, flags: Sequence[str]) -> dict[str, list[Step]]:
     """The quick loop for tuning: checks one op on every path, and times it."""
     check = (*ON_GPU, "tests/test_gpu.py", "-k", f"{op} and (is_right or every_path)")
     bench = (PYTHON, "-m", "rlhf_ext", "bench", "--ops", op, *flags)
-    return {"check": [Step("check", 60, check)], "time": [Step("time", 120, bench, quiet=False)]}
+    return {"check": [Step("check", 60, check)], "time": [Step("time", 120, bench, tabulates=True)]}
 
 
 class Runner:
-    """Runs steps, adding their output to log.txt and their outcome to summary.txt."""
+    """Runs steps, adding their output to log.txt and their outcome to the page."""
 
     def __init__(self, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         self._out, self._lock = out, threading.Lock()
 
-    def write(self, file: str, line: str, show: bool) -> None:
+    def write(self, file: str, line: str) -> None:
         with self._lock, (self._out / file).open("a", encoding="utf-8") as stream:
             print(line, file=stream)
-            if show:
-                print(line, flush=True)
 
     def run(self, step: Step) -> bool:
         """Whether it passed. If not, the end of its output is printed."""
-        began, lines = time.monotonic(), []
-        self.write("log.txt", f"{step.name}| $ {' '.join(step.command)}", show=False)
+        began = time.monotonic()
+        self.write("log.txt", f"{step.name}| $ {' '.join(step.command)}")
         # SIGINT first, so that pytest still prints the failures it has seen.
         limit = ("timeout", "--signal=INT", f"--kill-after={GRACE_SECONDS}")
         with subprocess.Popen(
@@ -102,20 +116,30 @@ class Runner:
             cwd=ROOT,
             env=os.environ | {"PYTHONUNBUFFERED": "1"} | step.environment,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
         ) as process:
-            for line in process.stdout or ():
-                lines.append(f"{step.name}| {line.rstrip()}")
-                self.write("log.txt", lines[-1], show=not step.quiet)
+
+            def logged(stream: Iterable[str] | None) -> list[str]:
+                lines = []
+                for line in stream or ():
+                    lines.append(line.rstrip())
+                    self.write("log.txt", f"{step.name}| {lines[-1]}")
+                return lines
+
+            with ThreadPoolExecutor(2) as pool:
+                output, errors = pool.map(logged, (process.stdout, process.stderr))
         status, seconds = process.returncode, time.monotonic() - began
         outcome = "passed" if status == 0 else f"FAILED with status {status}"
         if status != 0 and seconds >= step.seconds:
             outcome = "FAILED at its time limit"
-        if status != 0 and step.quiet:
-            print(*lines[-TAIL_LINES:], sep="\n")
-        self.write("summary.txt", f"{step.name}: {outcome} in {seconds:.0f} s", show=True)
+        heading = f"{step.name}: {outcome} in {seconds:.0f} s"
+        print(*(output + errors)[-TAIL_LINES:] if status else (), heading, sep="\n", flush=True)
+
+        shown = [line for line in output if step.tabulates or PYTEST_RESULTS.match(line)]
+        shown += errors[-1:] if status else []
+        self.write(PAGE, "\n    ".join([heading, *(line[:160] for line in shown[-PAGE_LINES:])]))
         return status == 0
 
     def run_stage(self, steps: Sequence[Step]) -> bool:
@@ -136,14 +160,9 @@ def build_step() -> Step:
     return Step("build", 400, (PYTHON, "setup.py", "build_ext", "--inplace"), settings)
 
 
-def describe(runner: Runner) -> None:
-    """Names the code, the card and the build in the summary."""
-    sys.path.insert(0, str(ROOT))
-    from benchmarks.recording import machine
-
-    facts = machine()
-    versions = ", ".join(f"{name} {number}" for name, number in facts["versions"].items())
-    runner.write("summary.txt", f"{facts['gpu']}, commit {facts['commit']}: {versions}", show=True)
+def machine_step() -> Step:
+    """Names the code, the card and the build."""
+    return Step("machine", 60, (PYTHON, "-m", "benchmarks.recording"), tabulates=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -156,13 +175,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     out = args.results.resolve()
     runner = Runner(out)
-    if "build" in args.stages and not runner.run(build_step()):
-        return 1
-    describe(runner)
+    passed = [runner.run(build_step())] if "build" in args.stages else []
+    passed += [runner.run(machine_step())]
     chosen = {name: steps for name, steps in stages(out).items() if name in args.stages}
     if args.op:
         chosen = one_op(args.op[0], args.op[1:])
-    passed = [runner.run_stage(steps) for steps in chosen.values()]
+    try:
+        passed += [runner.run_stage(steps) for steps in chosen.values()]
+    finally:
+        print(f"\n----- {out / PAGE} -----\n{(out / PAGE).read_text('utf-8')}", end="")
     return int(not all(passed))
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import rlhf_ext
 from tests.batches import assert_is, assert_within
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,17 @@ def test_gpt2_from_its_hidden_states(ops):
     logprobs, entropy = ops.linear_logprobs_and_entropy(hidden, weight, tokens)
     assert_within(logprobs, log_p.gather(-1, tokens.unsqueeze(-1)).squeeze(-1), 2e-5)
     assert_within(entropy, -(log_p.exp() * log_p).sum(-1), 2e-5)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("float32_logits", "limit"), [(False, 0.025), (True, 0.005)])
+def test_gpt2_under_autocast(device, float32_logits, limit):
+    hidden, weight, _, tokens = gpt2()
+    exact = rlhf_ext.linear_logprobs(hidden.double(), weight.double(), tokens)
+    given = (x.to(device) for x in (hidden, weight, tokens))
+    with torch.autocast(device.type, torch.bfloat16):
+        found = rlhf_ext.linear_logprobs(*given, float32_logits=float32_logits)
+    assert (found.cpu() - exact).square().mean().sqrt() < limit
 
 
 def test_offsets_past_2_to_the_31(kernels):

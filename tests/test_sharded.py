@@ -1,5 +1,6 @@
 """A vocabulary sharded over gloo ranks, and the output layer under FSDP2."""
 
+import copy
 import datetime
 import itertools
 import os
@@ -19,6 +20,7 @@ from tests import emulation
 from tests.batches import Batch, draw_options
 from tests.calls import FROM_HIDDEN, FROM_LOGITS, arguments, results
 from tests.ops.test_linear import VOCABULARY, shrink
+from tests.train import toys
 
 CUTS = {2: [0, 30, VOCABULARY], 3: [0, 1, 12, VOCABULARY]}
 AXES = {"logits": -1, "weight": 0, "bias": 0}
@@ -55,6 +57,15 @@ def check_every_method(module):
             # At 30 rows, a rank with a small slice keeps its logits and one with a large does not.
             shrink(patch, (100, 30, 4)[seed % 3], 8)
             check(getattr(module, name), name, seed)
+
+
+def check_centring(module):
+    """All ranks take off the same row, which is the whole vocabulary's mean."""
+    given = arguments("linear_logprobs", vocabulary=VOCABULARY)
+    given["weight"] = given["weight"] + 100 + torch.arange(VOCABULARY)[:, None] / 10
+    with torch.autocast("cpu", torch.bfloat16):
+        both = [module.linear_logprobs(**x, float32_logits=True) for x in (sharded(given), given)]
+    torch.testing.assert_close(*both)
 
 
 def check_second_derivatives():
@@ -122,20 +133,27 @@ def check_dtensors(mesh):
 
 def check_the_docs(mesh):
     page = (ROOT / "docs" / "vocabulary.md").read_text("utf-8")
-    examples = re.findall(r"```python\n(from torch.distributed.*?)```", page, re.S)
-    assert len(examples) == 2
-    for example in examples:
-        given = arguments("linear_logprobs", vocabulary=VOCABULARY)
-        given = {key: given[key] for key in ("hidden", "weight", "bias", "tokens", "mask")}
-        head = torch.nn.Linear(4, VOCABULARY)
-        head.load_state_dict({key: given[key] for key in ("weight", "bias")})
-        expected = results(reference.linear_logprobs, "linear_logprobs", given)
-        names = {"torch": torch, "rlhf_ext": rlhf_ext, "mesh": mesh, "head": head, **given}
-        given["hidden"].requires_grad_()
-        exec(example, names)
-        names["logprobs"].sum().backward()
-        gradients = [x.grad.full_tensor() for x in (head.bias, head.weight)]
-        torch.testing.assert_close([names["logprobs"], *gradients, given["hidden"].grad], expected)
+    parallel, fsdp = re.findall(r"```python\n(from torch.distributed.*?)```", page, re.S)
+    given = arguments("linear_logprobs", vocabulary=VOCABULARY)
+    given = {key: given[key] for key in ("hidden", "weight", "bias", "tokens", "mask")}
+    head = torch.nn.Linear(4, VOCABULARY)
+    head.load_state_dict({key: given[key] for key in ("weight", "bias")})
+    expected = results(reference.linear_logprobs, "linear_logprobs", given)
+    names = {"torch": torch, "rlhf_ext": rlhf_ext, "mesh": mesh, "head": head, **given}
+    given["hidden"].requires_grad_()
+    exec(parallel, names)
+    names["logprobs"].sum().backward()
+    gradients = [x.grad.full_tensor() for x in (head.bias, head.weight)]
+    torch.testing.assert_close([names["logprobs"], *gradients, given["hidden"].grad], expected)
+
+    whole, ids = toys.of_family("llama", tie_word_embeddings=True), torch.randint(8, (3, 10))
+    model = copy.deepcopy(whole)
+    exec(fsdp, names := names | {"model": model, "input_ids": ids})
+    expected = reference.token_logprobs(whole(ids).logits[:, :-1], ids[:, 1:], given["mask"])
+    (names["logprobs"].sum() + expected.sum()).backward()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    found = names["logprobs"], model.lm_head.weight.grad.full_tensor()
+    torch.testing.assert_close(found, (expected, whole.lm_head.weight.grad), rtol=1e-4, atol=1e-4)
 
 
 def run_rank(rank, ranks, rendezvous):
@@ -145,6 +163,7 @@ def run_rank(rank, ranks, rendezvous):
     torch.manual_seed(0)
     for module in (rlhf_ext, reference):
         check_every_method(module)
+        check_centring(module)
         check_errors(module, raises=True)
     check_second_derivatives()
     check_what_travels()

@@ -4,14 +4,21 @@ import argparse
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Classifier, default_model
-from rlhf_ext._runs import CONFIG, Ranks, saved_settings
-from rlhf_ext._settings import CommandSettings, add_flags, check_continues, flattened, given_values
+from rlhf_ext._runs import CONFIG, Ranks, StoppedError, saved_settings, without_launcher_config
+from rlhf_ext._settings import (
+    CommandSettings,
+    SamplingSettings,
+    add_flags,
+    check_continues,
+    flattened,
+    given_values,
+)
 
 _C = TypeVar("_C", bound=CommandSettings)
 _SHOWN = 400  # Characters at each end of a long example.
@@ -60,6 +67,13 @@ def model_in(reward: object) -> Any:
     return reward.model if isinstance(reward, Classifier) else None
 
 
+def check_readable(reward: object, prompts: Sequence[str], task: SamplingSettings) -> None:
+    """Refuses prompts that a classifier would cut, unless cutting was asked for."""
+    if isinstance(reward, Classifier) and task.strict and task.max_prompt_tokens is None:
+        for index, prompt in enumerate(prompts):
+            reward.check_fits(prompt, index, room=task.max_response_tokens)
+
+
 def add_model_command(
     commands: Commands,
     kind: type[_C],
@@ -75,7 +89,8 @@ def add_model_command(
 
     def run(args: argparse.Namespace) -> int:
         require(extra)
-        return _execute(work, _settings_of(kind, completed(given_values(kind, args))))
+        with without_launcher_config():
+            return _execute(work, _settings_of(kind, completed(given_values(kind, args))))
 
     add_flags(add_command(commands, kind.command, run, summary), kind)
 
@@ -85,7 +100,7 @@ def _settings_of(kind: type[_C], given: dict[str, Any]) -> _C:
     out = Path(given["out"])
     resumes = given.get("resume") and (out / CONFIG).exists()
     saved = saved_settings(kind, out) if resumes else {}
-    values = saved | given
+    values = saved | given | ({"format": saved["format"]} if saved else {})
     settings = kind.of(values | {"model": values.get("model") or default_model()})
     if resumes:
         check_continues(settings, flattened(kind.of(saved)))
@@ -103,7 +118,9 @@ def _execute(work: Callable[[_C, Ranks], int], settings: _C) -> int:
         except BaseException as error:
             if not ranks.all_raised(error):
                 ranks.abandon()
-            raise
+            if not isinstance(error, StoppedError):
+                raise
+            signal = error.signal
     if signal:
         ranks.say("Stopped. To go on, add --resume.")
     return signal and 128 + signal

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, model_in
+from rlhf_ext._cli._common import Commands, add_model_command, check_readable, model_in
 from rlhf_ext._cli._train import TrainSettings
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
     MOST_ROWS,
-    STOP_AT_SENTENCE_ENDS,
     SUMMARY_PRESETS,
     CommandSettings,
     PromptSource,
@@ -85,12 +84,17 @@ class EvaluateSettings(CommandSettings):
     source: PromptSource = group()
     reward: RewardSource = group()
     labeling: _labelers.LabelerSettings = group()
-    sampling: SamplingSettings = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+    sampling: SamplingSettings = group()
 
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
         instructions = _labelers.PRESET_INSTRUCTIONS[name]
         return task_of(name) | {"summaries": name in SUMMARY_PRESETS, "instructions": instructions}
+
+    @classmethod
+    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        former = {"labeler": "mock"} if format < 3 and not values.get("summaries") else {}
+        return super().defaults(format, values) | former
 
 
 def add_to(commands: Commands) -> None:
@@ -117,22 +121,27 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             # The default reward and labeler judge sentiment, which says nothing of a summary.
             if settings.reward.reward or not settings.summaries:
                 reward = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
-            if labeling.labeler or not settings.summaries:
-                judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+            if reward:
+                _lm.with_all_columns(reward, all_prompts)
+            pair.check(usable := _usable_prompts(settings, all_prompts, ranks))
+            # A query has two samples of each model. No text is summarised in two queries.
+            count = min(settings.queries, len(usable)) if settings.summaries else settings.queries
+            prompts = list(itertools.islice(_data.shuffled(usable, sampling.seed), count))
+
+            if settings.reward.reward and not labeling.labeler:
+                named = dataclasses.replace(labeling, labeler=settings.reward.reward)
+                judge = _labelers.Judge(named, sampling, chat, ranks.device, reward, prompts)
+            elif labeling.labeler or not settings.summaries:
+                judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
+            for scorer in (reward, judge and judge.scorer):
+                check_readable(scorer, prompts, sampling)
             run.check_same_weights(
                 **dict(zip(_SIDES, pair.models, strict=True)),
                 reward=model_in(reward),
                 labeler=judge and judge.model,
             )
-            if reward:
-                _lm.with_all_columns(reward, all_prompts)
-        usable = _usable_prompts(settings, all_prompts, ranks)
-        pair.text.check(usable)
 
-        # A query has two samples of each model. No text is summarised in two queries.
-        count = min(settings.queries, len(usable)) if settings.summaries else settings.queries
-        prompts = list(itertools.islice(_data.shuffled(usable, sampling.seed), count))
         twice = [prompt for prompt in prompts for _ in range(2)]
         ranks.say(f"Sampling {len(twice)} responses of each model.")
         sampled = [pair.sample(side, twice, "evaluation") for side in range(2)]

@@ -1,9 +1,12 @@
 """`rlhf-ext sft`: supervised fine-tuning on prompts and completions, or on a book."""
 
+import contextlib
 import math
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import Commands, add_model_command, say_example
@@ -12,7 +15,6 @@ from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
     CommandSettings,
     ComputeSettings,
-    PromptFormat,
     SamplingSettings,
     group,
     setting,
@@ -48,15 +50,13 @@ class SftSettings(CommandSettings):
     )
     block_tokens: int = setting(256, "the number of tokens in an example cut from a book", low=2)
     training: _lm.SupervisedSettings = group()
-    format: PromptFormat = group(
-        max_response_tokens=setting(
-            256,
-            "the most tokens of a completion, and at most half the model's context. A longer one "
-            "keeps its start",
-            low=1,
-        )
-    )
+    format: _lm.ExampleFormat = group()
     compute: ComputeSettings = group()
+
+    @classmethod
+    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        former = {"max_response_tokens": 256} if format < 3 else {}
+        return super().defaults(format, values) | former
 
 
 def add_to(commands: Commands) -> None:
@@ -70,6 +70,13 @@ def _opening(prompt: str) -> str:
     turns = _data.turns_of(prompt)
     asked = next((at for at, one in enumerate(turns) if one["role"] == "user"), len(turns))
     return _data.transcript(turns[: asked + 1])
+
+
+def _remove_checkpoints(folder: Path) -> None:
+    for checkpoint in folder.glob("checkpoint-*"):
+        shutil.rmtree(checkpoint, ignore_errors=True)
+    with contextlib.suppress(OSError):  # The user may have put something else there.
+        folder.rmdir()
 
 
 def sft(settings: SftSettings, ranks: Ranks) -> int:
@@ -92,7 +99,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         run.check_same("data", pairs or [book])
         folder = run.out / _CHECKPOINTS
         if run.is_finished():
-            ranks.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
+            ranks.on_main(lambda: _remove_checkpoints(folder))
             return 0
         with ranks.together():
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
@@ -131,7 +138,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
             _lm.export(trainer.model, tokenizer, run.out / MODEL, ranks)
             sizes = {"examples": len(examples), "held_out": len(validation)}
             run.write_summary({**sizes, "validation_loss_before": before, "validation_loss": after})
-            ranks.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
+            ranks.on_main(lambda: _remove_checkpoints(folder))
     if validation:
         ranks.say(f"Validation loss, in nats a token: {before:.3f} before, {after:.3f} after.")
     ranks.say(f"To start RL from it: rlhf-ext train --model {run.out}")

@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, model_in, printable, say_example
+from rlhf_ext._cli._common import (
+    Commands,
+    add_model_command,
+    check_readable,
+    model_in,
+    printable,
+    say_example,
+)
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
 from rlhf_ext._settings import (
     MOST_ROWS,
     PRESETS,
-    STOP_AT_SENTENCE_ENDS,
     CommandSettings,
     PromptSource,
     RewardSource,
@@ -36,7 +42,7 @@ class TrainSettings(CommandSettings):
 
     source: PromptSource = group()
     reward: RewardSource = group()
-    ppo: PPOConfig = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+    ppo: PPOConfig = group()
     save_every: int = setting(50, "the number of steps between checkpoints", low=1, may_change=True)
     eval_episodes: int = setting(
         192,
@@ -98,6 +104,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
             _lm.with_all_columns(reward, all_prompts)
+            check_readable(online.judge.scorer if online else reward, all_prompts, config)
             run.check_same_weights(model=model, reward=model_in(reward))
         if (columns := _lm.columns_for(reward, all_prompts)) and not settings.source.verbatim:
             run.check_same("columns", columns.items())

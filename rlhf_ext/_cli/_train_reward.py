@@ -11,7 +11,6 @@ from rlhf_ext._cli._common import Commands, add_model_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks
 from rlhf_ext._settings import (
-    STOP_AT_SENTENCE_ENDS,
     CommandSettings,
     SamplingSettings,
     group,
@@ -39,7 +38,7 @@ class TrainRewardSettings(CommandSettings):
         500, "the number of steps between checkpoints", low=1, may_change=True
     )
     training: _reward.RewardSettings = group()
-    sampling: SamplingSettings = group(stop_strings=STOP_AT_SENTENCE_ENDS)
+    sampling: SamplingSettings = group()
 
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
@@ -71,10 +70,15 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         with ranks.together():
             sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
         prompts = [label.prompt for label in labels]
+        sampler.text.check_seen_whole(prompts)
         samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
         del sampler  # Frees its memory for the reward model.
         with ranks.together():
             reward = _reward.RewardModel.untrained(name, sampling, ranks.device)
+        if sampling.strict and sampling.max_prompt_tokens is None:
+            for index, label in enumerate(labels):
+                for response in label.responses:
+                    reward.check_fits(label.prompt, index, response)
         first = next((label for label in labels if label.best is not None), labels[0])
         best = reward.encode(first.prompt, first.responses[first.best or 0])
         say_example(ranks, reward.tokenizer, "The first label", best=best)

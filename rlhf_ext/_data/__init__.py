@@ -5,12 +5,21 @@ from rlhf_ext._data._conversations import (
     Prompt,
     Turn,
     parsed,
+    place_of,
     text_or_turns,
     transcript,
     turn,
     turns_of,
 )
-from rlhf_ext._data._files import check_version, read_json, read_text, replacing, write_text
+from rlhf_ext._data._files import (
+    check_version,
+    read_json,
+    read_text,
+    replacing,
+    staging,
+    write_text,
+    writing,
+)
 from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
 from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
@@ -31,6 +40,7 @@ __all__ = [
     "paragraphs",
     "parsed",
     "passages",
+    "place_of",
     "read_completions",
     "read_json",
     "read_prompts",
@@ -40,10 +50,12 @@ __all__ = [
     "replacing",
     "sentences",
     "shuffled",
+    "staging",
     "text_or_turns",
     "transcript",
     "turn",
     "turns_of",
     "wrapped_at",
     "write_text",
+    "writing",
 ]

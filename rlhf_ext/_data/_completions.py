@@ -27,9 +27,7 @@ def read_completions(
     present = [n for n in ((column_name(column),) if column else _USUAL) if n in first.cells]
     whole = [name] if _has_reply(first_cell) else [n for n in CONVERSATIONS if n in first.cells]
     if whole and not column and (not present or _has_reply(first_cell)):
-        pairs = [pair for row, _ in rows for pair in _replies(reader, row, whole[0])]
-        reader.warn_of_left_out()
-        return pairs
+        return [pair for row, _ in rows for pair in _replies(reader, row, whole[0])]
     if not present and not required and not column:
         return []
     if not present or (len(present) > 1 and present[0] != _USUAL[0]):
@@ -47,8 +45,9 @@ def read_completions(
             raise row.error(f"{present[0]} must be one reply, got {len(answer)} messages")
         if not (completion := answer if isinstance(answer, str) else transcript(answer)).strip():
             raise row.error(f"{present[0]} is missing")
-        pairs.append((reader.prompt(row, name, cell), completion))
-    reader.warn_of_left_out(used=present[0])
+        prompt = reader.prompt(row, name, cell)
+        prompt.unread = [other for other in prompt.unread if other != present[0]]
+        pairs.append((prompt, completion))
     return pairs
 
 
@@ -60,8 +59,9 @@ def _replies(reader: RowReader, row: Row, name: str) -> list[tuple[Prompt, str]]
     """Each of the assistant's turns in a whole conversation, after all that came before it."""
     cell = reader.cell(row, name)
     turns = reader.conversation(row, name, cell)
+    unread = reader.unread(row, name, turns)
     pairs = [
-        (Prompt.of(turns[:at]), one["content"])
+        (Prompt.of(turns[:at]).at(row.place, unread), one["content"])
         for at, one in enumerate(turns)
         if at and one["role"] == "assistant" and one["content"].strip()
     ]

@@ -24,6 +24,8 @@ class Prompt(str):
     turns: Sequence[Turn]  # What the model gets.
     given: str | list[Turn]  # What a reward function gets.
     columns: Mapping[str, Any]  # The row's other cells, under their names as written.
+    place: str = ""  # Where the row is in its file, for messages.
+    unread: Sequence[str] = ()  # The row's columns that seem part of the prompt, and are not in it.
 
     @classmethod
     def of(
@@ -36,6 +38,17 @@ class Prompt(str):
         prompt.turns, prompt.columns = turns, columns
         prompt.given = transcript(turns) if given is None else given
         return prompt
+
+    def at(self, place: str, unread: Sequence[str] = ()) -> "Prompt":
+        """Notes the row that this prompt is from, and returns it."""
+        self.place, self.unread = place, unread
+        return self
+
+
+def place_of(prompt: str, index: int | None = None) -> str:
+    """Names a prompt in a message: by its row, or else by its index and its first words."""
+    name = "the prompt" if index is None else f"prompt {index}"
+    return getattr(prompt, "place", "") or f"{name} ({prompt[:40]!r})"
 
 
 def turn(role: str, content: str) -> Turn:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext._data import _files, _prose, _tables
-from rlhf_ext._data._conversations import Turn, transcript
+from rlhf_ext._data._conversations import Prompt, Turn, transcript, turn
 from rlhf_ext._data._rows import USUAL, RowReader
 from rlhf_ext._data._tables import Row
 from rlhf_ext._errors import UserTypeError, UserValueError
@@ -69,7 +69,11 @@ def _from_lines(path: Path, may_be_wrapped: bool, verbatim: bool) -> list[str]:
             f"{path}, line {number}: the sentence runs on into the next line, as in a book. Pass "
             "--book to cut it into prompts, or --no-book if each line is one"
         )
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    lines: list[str] = [
+        Prompt.of([turn("user", line.strip())]).at(f"{path}, line {number}")
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    ]
     return lines[1:] if lines and lines[0].rstrip(":").casefold() in USUAL else lines
 
 
@@ -100,7 +104,6 @@ def filled_rows(path: Path, reader: RowReader) -> tuple[str, list[tuple[Row, str
 def _from_table(path: Path, reader: RowReader) -> list[str]:
     name, rows = filled_rows(path, reader)
     prompts = [reader.prompt(row, name, cell) for row, cell in rows]
-    reader.warn_of_left_out()
     # A reward gets the same type for every row of a file.
     if all(isinstance(cell, str) or len(cell) == 1 for _, cell in rows):
         for prompt in prompts:
@@ -138,5 +141,4 @@ def as_prompts(prompts: Sequence[Any]) -> list[str]:
         listed.append(prompt)
     if not listed:
         raise UserValueError("prompts must not be empty")
-    reader.warn_of_left_out()
     return listed

@@ -1,7 +1,5 @@
 """Turns a row of a table into a conversation: for prompts, supervised examples and labels alike."""
 
-import collections
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +27,6 @@ class RowReader:
         self.verbatim = verbatim
         usual = (*USUAL, *_TEXTS) if verbatim else PROMPT_COLUMNS
         self.known = usual if column is None else (column_name(column),)
-        self._left_out: dict[str, list[str]] = collections.defaultdict(list)
 
     def candidates(self, row: Row) -> list[str]:
         """The columns that may hold the row's prompt. It is clear which if there is just one."""
@@ -70,30 +67,23 @@ class RowReader:
         system = next(filter(str.strip, (self._text(row, n) for n in _SYSTEM if n != name)), "")
         if system and turns[0]["role"] != "system":
             turns.insert(0, turn("system", system))
-        for other in _OF_THE_PROMPT:
-            if other != name and not _is_within(row, other, turns):
-                self._left_out[other].append(row.place)
         return turns
+
+    def unread(self, row: Row, name: str, turns: list[Turn]) -> list[str]:
+        """The row's columns beside `name` that seem part of the prompt, and are not in `turns`."""
+        others = () if self.verbatim else _OF_THE_PROMPT
+        return [other for other in others if other != name and not _is_within(row, other, turns)]
 
     def prompt(self, row: Row, name: str, cell: str | list[Turn]) -> Prompt:
         """The row's conversation without the reply that may end it, and with its other cells."""
         turns = self.conversation(row, name, cell)
+        unread = self.unread(row, name, turns)
         if turns[-1]["role"] == "assistant" and name in USUAL:
             raise row.error(f"{name} ends with the assistant's turn, so there is nothing to answer")
         while turns[1:] and turns[-1]["role"] == "assistant":
             turns.pop()
         given = turns[-1]["content"] if isinstance(cell, str) else turns
-        return Prompt.of(turns, given, _other_cells(row, name))
-
-    def warn_of_left_out(self, used: str = "") -> None:
-        """Warns of each column but `used` that seems part of the prompts, and is not in them."""
-        for name, places in self._left_out.items():
-            if name != used:
-                warnings.warn(
-                    f"The column {name} is not in the prompt, so the model does not see it. Rows: "
-                    f"{len(places)}, the first at {places[0]}.",
-                    stacklevel=1,
-                )
+        return Prompt.of(turns, given, _other_cells(row, name)).at(row.place, unread)
 
     def _text(self, row: Row, name: str) -> str:
         """A cell's text. It is blank if the cell is missing, or holds anything else."""

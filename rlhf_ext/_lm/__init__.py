@@ -6,14 +6,15 @@ from rlhf_ext._lm._classifier import SENTIMENT, STORED, Classifier
 from rlhf_ext._lm._episodes import Episodes, by_length
 from rlhf_ext._lm._frozen import FrozenCopy
 from rlhf_ext._lm._heads import load_with_one_output
-from rlhf_ext._lm._loading import default_model, load_causal_lm, load_tokenizer, trainable
+from rlhf_ext._lm._loading import default_model, load_causal_lm, load_tokenizer, trainable, widen
 from rlhf_ext._lm._model import LanguageModel, PolicyOutput
 from rlhf_ext._lm._rewards import Reward, columns_for, scores_of, with_all_columns
 from rlhf_ext._lm._running import layers_of
 from rlhf_ext._lm._sampling import Sample, Sampler
-from rlhf_ext._lm._saving import check_can_save, export, write_model
+from rlhf_ext._lm._saving import check_can_export, check_can_save, export, write_model
 from rlhf_ext._lm._sources import load_scorer, prompt_reader
 from rlhf_ext._lm._supervised import (
+    ExampleFormat,
     SupervisedSettings,
     SupervisedTrainer,
     book_examples,
@@ -27,6 +28,7 @@ __all__ = [
     "STORED",
     "Classifier",
     "Episodes",
+    "ExampleFormat",
     "FrozenCopy",
     "LanguageModel",
     "PolicyOutput",
@@ -41,6 +43,7 @@ __all__ = [
     "add_adapter",
     "book_examples",
     "by_length",
+    "check_can_export",
     "check_can_save",
     "columns_for",
     "completion_examples",
@@ -57,6 +60,7 @@ __all__ = [
     "scores_of",
     "trainable",
     "uses_chat",
+    "widen",
     "with_adapter",
     "with_all_columns",
     "write_model",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import as_prompts, turn, turns_of
+from rlhf_ext._data import as_prompts, place_of, turn, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import _heads, _loading
 from rlhf_ext._lm._chat import rendered
@@ -75,15 +75,26 @@ class Classifier:
             model, tokenizer = _loading.load(_loading.CLASSIFIER, name, device)
         return cls(model, tokenizer, config, label, chat)
 
-    def encode(self, prompt: str, response: str) -> list[int]:
-        """Tokenises a prompt and its response as one text. A long one keeps its end."""
+    def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
         templated = self.chat and bool(self.tokenizer.chat_template)
         text = prompt + "\n" * self.chat + response
         if templated:
             text = rendered(self.tokenizer, [*turns_of(prompt), turn("assistant", response)])
-        options = {"truncation": True, "max_length": self.longest}
-        ids = self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
+        return self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
+
+    def encode(self, prompt: str, response: str) -> list[int]:
+        """Tokenises a prompt and its response as one text. A long one keeps its end."""
+        ids = self._tokens(prompt, response, truncation=True, max_length=self.longest)
         return ids or [self.padding]
+
+    def check_fits(self, prompt: str, index: int, response: str = "", room: int = 0) -> None:
+        """Raises unless the model reads all of `prompt` and `response`, and `room` tokens more."""
+        if (needed := len(self._tokens(prompt, response, verbose=False)) + room) > self.longest:
+            raise UserValueError(
+                f"{place_of(prompt, index)}: with its response it takes {needed} tokens, and "
+                f"{self.model.name_or_path or 'the classifier'} reads {self.longest}. Shorten "
+                "it, or set max_prompt_tokens to have it cut"
+            )
 
     def _logits(self, rows: list[list[int]]) -> Tensor:
         tokens, mask = padded(rows, self.model.device, "right")

@@ -1,7 +1,6 @@
 """Loading and placing the models of transformers."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -132,15 +131,22 @@ def trainable(model: Any, ranks: Ranks) -> Any:
     """Checks that `model` can be trained, copies rank 0's weights to all ranks, and returns it."""
     if not isinstance(model, torch.nn.Module):
         raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
-    dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad}
-    if not dtypes:
+    if not any(weight.requires_grad for weight in model.parameters()):
         raise UserValueError("model must have a weight to train, but all are frozen")
-    if dtypes & {torch.bfloat16, torch.float16}:
-        warnings.warn(
-            "The model has 16-bit weights, in which most of PPO's small updates are lost. Load it "
-            "with dtype=torch.float32, and set bf16=True for the speed.",
-            stacklevel=3,
-        )
     if ranks.count > 1:
         ranks.copy_first(model.to(ranks.device))
     return model
+
+
+def widen(model: Any) -> None:
+    """Makes 16-bit weights float32 in place, as they would round Adam's small steps away.
+
+    If only a LoRA adapter is trained, the base stays as it is: peft casts between the two.
+    """
+    weights = dict(model.named_parameters())
+    trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    if any(weight.itemsize == 2 for weight in trained.values()):
+        only_lora = all(".lora_" in name for name in trained)
+        for tensor in trained.values() if only_lora else (*weights.values(), *model.buffers()):
+            if tensor.dtype in (torch.bfloat16, torch.float16):
+                tensor.data, tensor.grad = tensor.data.float(), None

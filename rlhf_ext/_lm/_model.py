@@ -1,7 +1,9 @@
 """Runs a causal language model for the log-probs and hidden states of responses."""
 
+import contextlib
 import copy
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from rlhf_ext import (
     linear_logprobs,
     linear_logprobs_and_entropy,
+    ops,
     token_logprobs,
     token_logprobs_and_entropy,
 )
@@ -40,10 +43,14 @@ class LanguageModel:
         # They are for a mixture of experts' balancing loss, which fails with a cache.
         routes = getattr(model.config.get_text_config(), "output_router_logits", False)
         self._options = {"output_router_logits": False} if routes else {}
+        # While it is set, this makes the logits in place of the model's output layer.
+        self._logits_of: Callable[[Tensor], Tensor] | None = None
+        self._caches_past_window: bool | None = None
         with without_cudnn_attention():
             self.head_options, self.width = _probing.head_of(model)
+            _probing.check_positions(model, self.run)
             shortcuts = _probing.shortcuts_of(self.run, model.device)
-        self.takes_padding, self.has_cache, self.drops_rows = shortcuts
+        self.takes_padding, self._has_cache, self.drops_rows = shortcuts
         if not self.takes_padding:
             warnings.warn(
                 f"Padding changes the results of {type(model).__name__}, so it will run one row at "
@@ -69,9 +76,10 @@ class LanguageModel:
             hidden, logits, _ = self.run(tokens, seen, last, skip_head=fused, use_cache=False)
             op: Any
             if self.head_options is not None:
-                head = self.model.get_output_embeddings()
                 op = linear_logprobs_and_entropy if with_entropy else linear_logprobs
-                options = {"bias": head.bias, "allow_sync": True, **self.head_options}
+                head = self.model.get_output_embeddings()
+                options = {"bias": head.bias, **self.head_options}
+                options |= {"allow_sync": True, "float32_logits": True}
                 result = op(hidden, head.weight, *targets, temperature=temperature, **options)
             else:
                 op = token_logprobs_and_entropy if with_entropy else token_logprobs
@@ -87,6 +95,27 @@ class LanguageModel:
             result[at] = self.forward(some).logprobs.float()
         return result
 
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Inside the block, `run` gives the very logits that `forward` takes its log-probs from."""
+        with running(self.model, self.config.bf16):
+            if self.head_options is not None:
+                head, softcap = self.model.get_output_embeddings(), self.head_options["softcap"]
+                self._logits_of = ops._logits_function(head.weight, head.bias, softcap)
+            try:
+                yield
+            finally:
+                self._logits_of = None
+
+    def has_cache(self, length: int) -> bool:
+        """Whether the key-value cache leaves the results unchanged in a row of that length."""
+        window = _probing.window_of(self.model)
+        if not self._has_cache or window is None or length <= window:
+            return self._has_cache
+        if self._caches_past_window is None:
+            self._caches_past_window = _probing.caches_past(window, self.model, self.run)
+        return self._caches_past_window
+
     def rows_at_once(self, wanted: int | None) -> int | None:
         """The rows to run in one pass: `wanted`, or 1 if padding changes the model's results."""
         return wanted if self.takes_padding else 1
@@ -99,14 +128,22 @@ class LanguageModel:
         The first two are for the `last` positions only. `seen` is the attention mask, which covers
         the cached positions too.
         """
-        inputs = []
+        head, inputs = self.model.get_output_embeddings(), []
+        logits_of = None if skip_head else self._logits_of
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            inputs.append(args[0][:, -last:])
-            return inputs[0][:, :0] if skip_head else inputs[0]
+            inputs.append(hidden := args[0][:, -last:])
+            if skip_head or logits_of:
+                return hidden[:, :0]
+            # Logits that are not centred lose too much in 16 bits.
+            stack.enter_context(torch.autocast(hidden.device.type, enabled=False))
+            return hidden.to(self.model.dtype)
 
         positions = (seen.cumsum(-1) - 1).clamp(min=0)  # Left padding must not shift them.
-        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(head.register_forward_pre_hook(narrow))
+            if logits_of:  # The model still applies its own scale and cap to the result.
+                stack.enter_context(head.register_forward_hook(lambda *_: logits_of(inputs[0])))
             output = self.model(
                 input_ids=tokens,
                 attention_mask=seen.long(),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm._cache import Cache, keep_rows
 from rlhf_ext._lm._running import without_cudnn_attention
+from rlhf_ext._lm._text import context_of
 
 # The type of `LanguageModel.run`.
 _Run = Callable[..., tuple[Tensor, Tensor, Cache]]
@@ -80,6 +81,30 @@ def _fit_scale_and_cap(products: Tensor, logits: Tensor) -> dict[str, Any] | Non
 
 
 @torch.no_grad()
+def check_positions(model: Any, run: _Run) -> None:
+    """Refuses a model that does not number a row's positions from 0, as `run` does."""
+    tokens = torch.tensor([[2, 1, 2]], device=model.device)
+    with torch.autocast(model.device.type, enabled=False):
+        own = model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
+        if not _agree(run(tokens, tokens > 0, 3, use_cache=False)[1], own):
+            raise UserValueError(
+                f"model must number its positions from 0, but {type(model).__name__} does not"
+            )
+
+
+def _uncached(run: _Run, tokens: Tensor) -> Tensor:
+    return run(tokens, tokens > 0, 1, use_cache=False)[0]
+
+
+def _cached(run: _Run, tokens: Tensor) -> Tensor:
+    """The last row's final state, using the cache. Other rows leave before the last token."""
+    cache = run(tokens[:, :-1], tokens[:, :-1] > 0, 1, use_cache=True)[2]
+    if len(tokens) > 1:
+        keep_rows(cache, tokens.new_tensor([len(tokens) - 1]))
+    return run(tokens[-1:, -1:], tokens[-1:] > 0, 1, use_cache=True, **cache)[0]
+
+
+@torch.no_grad()
 def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
     """Tests which shortcuts leave the model's results unchanged.
 
@@ -88,27 +113,33 @@ def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
     padded = torch.tensor([[0, 0, 0, 1, 2, 1]], device=device)
     bare = padded[:, 3:]
 
-    def uncached(tokens: Tensor) -> Tensor:
-        return run(tokens, tokens > 0, 1, use_cache=False)[0]
-
-    def cached(tokens: Tensor) -> Tensor:
-        """The last row's final state, using the cache. Other rows leave before the last token."""
-        cache = run(tokens[:, :-1], tokens[:, :-1] > 0, 1, use_cache=True)[2]
-        if len(tokens) > 1:
-            keep_rows(cache, tokens.new_tensor([len(tokens) - 1]))
-        return run(tokens[-1:, -1:], tokens[-1:] > 0, 1, use_cache=True, **cache)[0]
-
-    def agrees(last_state: Callable[[Tensor], Tensor], tokens: Tensor) -> bool:
+    def agrees(last_state: Callable[[_Run, Tensor], Tensor], tokens: Tensor) -> bool:
         try:
-            found = last_state(tokens)
+            found = last_state(run, tokens)
         except (RuntimeError, ValueError, IndexError, AttributeError, TypeError):
             return False
         return _agree(found, plain)
 
     with torch.autocast(device.type, enabled=False):
-        plain = uncached(bare)
-        takes_padding = agrees(uncached, padded)
+        plain = _uncached(run, bare)
+        takes_padding = agrees(_uncached, padded)
         row = padded if takes_padding else bare
-        has_cache = agrees(cached, row)
-        drops_rows = not has_cache or agrees(cached, torch.cat([torch.full_like(row, 2), row]))
+        has_cache = agrees(_cached, row)
+        drops_rows = not has_cache or agrees(_cached, torch.cat([torch.full_like(row, 2), row]))
         return takes_padding, has_cache, drops_rows
+
+
+def window_of(model: Any) -> int | None:
+    """The number of tokens past which the model's cache drops the oldest, if it does."""
+    config = model.config.get_text_config()
+    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+@torch.no_grad()
+def caches_past(window: int, model: Any, run: _Run) -> bool:
+    """Tests the cache on a row longer than `window`. Moshi has a window only with its cache."""
+    length = min(2 * window + 2, context_of(model) or 2**31)
+    tokens = 1 + torch.arange(length, device=model.device)[None] * 2 // length
+    with torch.autocast(model.device.type, enabled=False):
+        return _agree(_cached(run, tokens), _uncached(run, tokens))

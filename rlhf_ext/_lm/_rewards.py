@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhf_ext._data import Prompt
 from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext._runs import users_code
 
 # Called with a list of prompts, a list of responses, and lists of other columns by keyword.
 Reward = Callable[..., Tensor | Sequence[float]]
@@ -59,7 +60,9 @@ def scores_of(reward: Reward, prompts: list[str], responses: list[str]) -> Tenso
     shown = [p.given if as_given and isinstance(p, Prompt) else p for p in prompts]
     # Copies, as the reward may change what it gets.
     shown = [p if isinstance(p, str) else list(map(dict, p)) for p in shown]
-    given = reward(shown, list(responses), **columns_for(reward, prompts))
+    columns = columns_for(reward, prompts)
+    with users_code("the reward"):
+        given = reward(shown, list(responses), **columns)
     try:
         scores = torch.as_tensor(given, dtype=torch.float32).detach().clone()
     except (TypeError, ValueError, RuntimeError) as error:

@@ -19,7 +19,6 @@ from rlhf_ext._errors import NotFiniteError
 from rlhf_ext._lm._cache import Cache, keep_rows, skip_padding_check
 from rlhf_ext._lm._episodes import Episodes, by_length, padded
 from rlhf_ext._lm._model import LanguageModel
-from rlhf_ext._lm._running import running
 from rlhf_ext._lm._text import TextCodec
 
 # On a device, ended rows are looked for only once in this many tokens, as each look waits for it.
@@ -92,7 +91,7 @@ class Sampler:
 
         drawn: dict[int, tuple[Tensor, ...]] = {}
         size = self.policy.rows_at_once(config.sampling_batch_size)
-        with running(self.policy.model, config.bf16):
+        with self.policy.sampling():
             for group in by_length([len(row) for row in rows], size):
                 start = padded([rows[i] for i in group], device, "left")
                 results = self._continue(*start, uniforms[group], grouped)
@@ -115,22 +114,23 @@ class Sampler:
                 stacklevel=1,
             )
         episodes = Episodes(*padded(rows, device, "left"), tokens, mask)
-        _warn_if_rope_switches(self.policy.model, max(map(len, rows)) + tokens.shape[1])
         texts = self.text.continuations(rows, ids)
         return Sample(
             episodes, texts, stops, sum(cuts), logprobs, values, truncated[:, 0], final_values[:, 0]
         )
 
     def _read_prompts(
-        self, tokens: Tensor, seen: Tensor, grouped: bool
+        self, tokens: Tensor, seen: Tensor, grouped: bool, cached: bool
     ) -> tuple[Tensor, Tensor, Cache]:
         policy = self.policy
         if not (grouped and policy.drops_rows):
-            return policy.run(tokens, seen, 1, use_cache=policy.has_cache)
+            return policy.run(tokens, seen, 1, use_cache=cached)
         distinct, rows = tokens.masked_fill(~seen, -1).unique_consecutive(
             dim=0, return_inverse=True
         )
-        hidden, logits, cache = self._read_prompts(distinct.clamp(min=0), distinct >= 0, False)
+        hidden, logits, cache = policy.run(
+            distinct.clamp(min=0), distinct >= 0, 1, use_cache=cached
+        )
         keep_rows(cache, rows)
         return hidden[rows], logits[rows], cache
 
@@ -144,7 +144,8 @@ class Sampler:
         """
         policy, config, count = self.policy, self._config, len(tokens)
         look_every = 1 if _backend.on_host(tokens) else _TOKENS_BETWEEN_WAITS
-        hidden, logits, cache = self._read_prompts(tokens, seen, grouped)
+        cached = policy.has_cache(tokens.shape[1] + uniforms.shape[1])
+        hidden, logits, cache = self._read_prompts(tokens, seen, grouped, cached)
         if look_every > 1:
             skip_padding_check(cache)
         # Lookup tables, since `isin` with many stop tokens sorts them and waits for the device.
@@ -162,9 +163,7 @@ class Sampler:
             seen = torch.cat([seen, going], -1)
             going = going & ~(early if index < config.stop_from else late)[token]
             # A model with no cache to rely on reads the whole text again.
-            tokens, cache = (
-                (token, cache) if policy.has_cache else (torch.cat([tokens, token], -1), {})
-            )
+            tokens, cache = (token, cache) if cached else (torch.cat([tokens, token], -1), {})
             if (index + 1) % look_every == 0:
                 left = going[:, 0].nonzero()[:, 0]
                 if len(left) == 0:
@@ -174,27 +173,12 @@ class Sampler:
                         x[left] for x in (rows, tokens, seen, going, uniforms)
                     )
                     keep_rows(cache, left)
-            hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=policy.has_cache, **cache)
+            hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=cached, **cache)
 
         per_token = _by_row(count, steps)
         longest = int(per_token[1].sum(-1).max())
         per_row = _by_row(count, [(rows, going, self._critic(hidden))])
         return *(x[:, :longest] for x in per_token), *per_row
-
-
-def _warn_if_rope_switches(model: Any, length: int) -> None:
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    name = "original_max_position_embeddings"
-    if rope.get("rope_type") == "longrope" and length > (
-        switch := rope.get(name) or getattr(config, name)
-    ):
-        warnings.warn(
-            f"A batch is longer than {switch} tokens, where this model's LongRoPE changes the "
-            "encoding of every position. Sampling and training then see different models, and the "
-            "KL is wrong. Lower max_prompt_tokens or max_response_tokens.",
-            stacklevel=1,
-        )
 
 
 def _by_row(count: int, steps: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from rlhf_ext._data import replacing
+from rlhf_ext._data import writing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm._adapters import has_adapter
 from rlhf_ext._lm._loading import ADAPTER_CONFIG, load_causal_lm, quietly
+from rlhf_ext._lm._model_folder import check_replaceable, folders_under, replacing_model
 from rlhf_ext._runs import Ranks, check_room, collected
 
 
@@ -49,12 +50,12 @@ def write_model(model: Any, tokenizer: Any, folder: Path, **options: Any) -> Non
 
 
 def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks) -> None:
-    """Replaces the folder `path` by the model, whole or not at all. All ranks call it."""
+    """Saves the model in the folder `path`, in place of any earlier one. All ranks call it."""
     weights = collected(model.state_dict(keep_vars=True), ranks)
 
     def write() -> None:
         detached = {name: weight.detach() for name, weight in weights.items()}
-        with replacing(path) as new:
+        with replacing_model(path) as new:
             if has_adapter(model) and (Path(model.name_or_path) / ADAPTER_CONFIG).exists():
                 # Other programs cannot load an adapter on an adapter, so both are merged.
                 with tempfile.TemporaryDirectory(dir=new.parent) as folder:
@@ -66,6 +67,14 @@ def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks) -> None:
     ranks.on_main(write)
 
 
+def check_can_export(model: Any, folder: Path) -> None:
+    """Raises if saving the model in `folder` would destroy anything but an earlier model."""
+    adapters = model.peft_config.values() if has_adapter(model) else ()
+    names = [name for one in adapters for name in (one.base_model_name_or_path, model.name_or_path)]
+    bases = (base for name in names for base in folders_under(name))
+    check_replaceable(folder, (base for base in bases if not (base / ADAPTER_CONFIG).exists()))
+
+
 def check_can_save(model: Any, tokenizer: Any, out: Path, copies: int) -> None:
     """Tries at a run's start what its end will need: saving all but the weights, and room.
 
@@ -73,7 +82,7 @@ def check_can_save(model: Any, tokenizer: Any, out: Path, copies: int) -> None:
     """
     trial = out / ".trial"  # Always the same, so that the next start clears what a kill left.
     try:
-        with quietly():
+        with quietly(), writing(out):
             write_model(model, tokenizer, trial, state_dict={})
     finally:
         shutil.rmtree(trial, ignore_errors=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rlhf_ext._data import place_of, writing
 from rlhf_ext._errors import NotFiniteError, UserValueError
 from rlhf_ext._lm._adapters import with_adapter
 from rlhf_ext._lm._episodes import padded
@@ -47,19 +48,42 @@ class SupervisedSettings(Settings):
     )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExampleFormat(PromptFormat):
+    """The model's input."""
+
+    max_response_tokens: int | None = setting(  # type: ignore[assignment]
+        None,
+        "cut a longer completion to its first tokens: this many, and at most half the model's "
+        "context (default: cut none, and refuse an example that does not fit)",
+        low=1,
+    )
+
+
 def completion_examples(
-    pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: PromptFormat
+    pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: ExampleFormat
 ) -> list[Example]:
     """Tokenises each prompt and its completion into a training example.
 
     The prompt is cut and framed as it will be for the policy. A whole completion ends as the chat
     template ends a reply, or in EOS.
     """
-    longest = min(settings.max_response_tokens, (context_of(model) or 2**31) // 2)
-    text = TextCodec(model, tokenizer, dataclasses.replace(settings, max_response_tokens=longest))
+    context, limit = context_of(model) or 2**31, settings.max_response_tokens
+    longest = min(limit, context // 2) if limit else 2**31
+    room = longest if limit and settings.max_prompt_tokens else 1
+    text = TextCodec(
+        model, tokenizer, dataclasses.replace(settings, max_response_tokens=room), False
+    )
     text.check([prompt for prompt, _ in pairs])
     whole = [text.encode_with(*pair) for pair in pairs]
     examples = [(ids[: given + longest], given) for ids, given in whole]
+    for index, (ids, _) in enumerate(examples):
+        if len(ids) > context:
+            raise UserValueError(
+                f"{place_of(pairs[index][0], index)}: the example has {len(ids)} tokens, and the "
+                f"model has {context} positions. Shorten it, or set max_prompt_tokens and "
+                "max_response_tokens to have it cut"
+            )
     long = sum(len(ids) > given + longest for ids, given in whole)
     if text.ending:  # So that `generate` stops where the model is taught to.
         others = sorted(text.eos - {text.ending.token})
@@ -117,6 +141,7 @@ class SupervisedTrainer:
         self.model.config.use_cache = False
         with (
             without_cudnn_attention(),
+            writing(self.folder),
             savable(self.model),
             recomputing(self.model, self.compute.gradient_checkpointing),
         ):

@@ -1,22 +1,31 @@
 """Converts between the user's strings and the model's tokens."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from rlhf_ext._data import Turn, transcript, turn, turns_of
+from rlhf_ext._data import Turn, place_of, transcript, turn, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import _chat
 from rlhf_ext._settings import PromptFormat
 
 _CHECKED_AT_ONCE = 1024
 _CONTEXT_TOKENS = 4
+_TURN_TOKENS = 16  # More than a chat template adds to a turn, beyond what it adds to the first.
 
 
 def context_of(model: Any) -> int | None:
     """The model's context length in tokens, or None if its config gives none."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return context if context and context > 0 else None
+
+
+def _rope_switch(model: Any) -> int | None:
+    """The length at which LongRoPE changes how every position is encoded, if the model has it."""
+    config = model.config.get_text_config()
+    rope, name = getattr(config, "rope_parameters", None) or {}, "original_max_position_embeddings"
+    return rope.get(name) or getattr(config, name) if rope.get("rope_type") == "longrope" else None
 
 
 def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
@@ -33,7 +42,10 @@ def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
 class TextCodec:
     """Turns prompts into the model's input, and its tokens back into responses."""
 
-    def __init__(self, model: Any, tokenizer: Any, config: PromptFormat) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, config: PromptFormat, sampled: bool = True
+    ) -> None:
+        """`sampled` says that responses will be drawn a token at a time."""
         self.tokenizer, self._config = tokenizer, config
         self.chat = _chat.uses_chat(tokenizer, config)
         self.ending = _chat.reply_ending(tokenizer) if self.chat else None
@@ -41,16 +53,19 @@ class TextCodec:
         eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
         eos += [self.ending.token] if self.ending else []
         self.eos: set[int] = {token for token in eos if token is not None}
-        self._longest = config.max_prompt_tokens
-        self._room = context = context_of(model)
-        if context is not None:
-            self._room = context - config.max_response_tokens
-            self._longest = min(self._longest, self._room - len(self._blank()))
-            if self._longest < 1:
+        self._longest, self._room = config.max_prompt_tokens, context_of(model)
+        self._context = f"the model's {self._room} positions"
+        # Across the switch, the sampler and the trainer would see different models.
+        if sampled and (switch := _rope_switch(model)):
+            self._room, self._context = switch, f"the {switch} positions before LongRoPE's switch"
+        if self._room is not None:
+            self._room -= config.max_response_tokens
+            if (free := self._room - len(self._blank())) < 1:
                 raise UserValueError(
-                    f"max_response_tokens must leave room for a prompt in the model's {context} "
-                    f"positions, got {config.max_response_tokens}"
+                    f"max_response_tokens must leave room for a prompt in {self._context}, "
+                    f"got {config.max_response_tokens}"
                 )
+            self._longest = self._longest and min(self._longest, free)
 
     def _tokens(self, text: str) -> list[int]:
         # A template writes its own special tokens, and so may a text that was taken from one.
@@ -84,9 +99,24 @@ class TextCodec:
         system, (last,) = self._split("")
         return self._tokens(self._text(self._framed(system, last, "")))
 
-    def _fitted(self, prompt: str) -> tuple[list[Turn], list[int], bool]:
+    def _tokens_of(self, turns: list[Turn], prompt: str) -> list[int]:
+        if not (ids := self._tokens(self._text(turns))):
+            raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+        return ids
+
+    def _fitted(self, prompt: str, index: int | None = None) -> tuple[list[Turn], list[int], bool]:
         """Cuts and frames a prompt. Returns its turns, its tokens and whether it was cut."""
         system, whole = self._split(prompt)
+        if self._longest is None:
+            turns = self._framed(system + whole[:-1], whole[-1], whole[-1]["content"])
+            ids = self._tokens_of(turns, prompt)
+            if self._room is not None and len(ids) > self._room:
+                raise UserValueError(
+                    f"{place_of(prompt, index)}: the prompt has {len(ids)} tokens, and "
+                    f"{self._context} leave {self._room} beside the response. Shorten it, or set "
+                    "max_prompt_tokens to have it cut"
+                )
+            return turns, ids, False
         starts = [at for at, one in enumerate(whole[:-1]) if at == 0 or one["role"] == "user"]
         lengths, last, limit = self._lengths(whole) if starts else [], whole[-1], self._longest
         starts = [at for at in starts if sum(lengths[at:]) <= limit]
@@ -94,8 +124,7 @@ class TextCodec:
             earlier = whole[starts.pop(0) : -1] if starts else []
             kept = cut(self.tokenizer, last["content"], limit, self._config.prompt_keep)
             turns = self._framed(system + earlier, last, kept)
-            if not (ids := self._tokens(self._text(turns))):
-                raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+            ids = self._tokens_of(turns, prompt)
             # Cut and framed, a text may come to a few more tokens than its parts did.
             if self._room is None or len(ids) <= self._room:
                 return turns, ids, kept != last["content"] or len(earlier) < len(whole) - 1
@@ -136,9 +165,11 @@ class TextCodec:
     def check(self, prompts: Sequence[str]) -> None:
         """Checks all prompts up front, so that none fails only when its batch comes up.
 
-        Warns of those that the model will not see as they were written.
+        Warns of those that `max_prompt_tokens` cuts.
         """
+        self.check_seen_whole(prompts)
         long, shapes = 0, dict[tuple[str, ...], tuple[int, int]]()
+        per_turn = len(self._blank()) + _TURN_TOKENS
         for start in range(0, len(prompts), _CHECKED_AT_ONCE):
             some = [self._split(prompt) for prompt in prompts[start : start + _CHECKED_AT_ONCE]]
             lengths = iter(self._lengths([one for own, rest in some for one in own + rest]))
@@ -147,14 +178,15 @@ class TextCodec:
                 length = sum(next(lengths) for _ in turns)
                 if not fixed + length and not self._blank():
                     raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
-                long += length > self._longest
+                if self._longest is not None:
+                    long += length > self._longest
+                elif self._room and fixed + length + per_turn * len(system + turns) > self._room:
+                    self._fitted(prompts[index], index)
                 # Of the prompts with the same roles, the longest system's turn is the worst case.
                 roles = tuple(one["role"] for one in system + turns)
                 shapes[roles] = max(shapes.get(roles, (0, 0)), (fixed, index))
         for _, index in shapes.values():
             self.encode(prompts[index])
-        if self.chat:
-            self._check_template(prompts, any(roles[0] == "system" for roles in shapes))
         if long:
             part = {"end": "last", "start": "first", "lines": "whole lines in the first"}
             warnings.warn(
@@ -163,16 +195,23 @@ class TextCodec:
                 stacklevel=3,
             )
 
-    def _check_template(self, prompts: Sequence[str], has_system: bool) -> None:
-        if has_system and not _chat.keeps_system(self.tokenizer):
-            warnings.warn("The model's chat template leaves out the system's turn.", stacklevel=1)
-        opening, bos = _chat.reply_opening(self.tokenizer), self.tokenizer.bos_token or ()
-        if count := sum(p.startswith(bos) or (len(opening) > 3 and opening in p) for p in prompts):
-            warnings.warn(
-                f"{count} of {len(prompts)} prompts seem to be in the chat template already, and "
-                "will be put in it again. To use them as they are, turn chat_template off.",
-                stacklevel=1,
-            )
+    def check_seen_whole(self, prompts: Sequence[str]) -> None:
+        """If `strict`, refuses a prompt that would lose a part, or get the chat template twice."""
+        if not self._config.strict:
+            return
+        opening = _chat.reply_opening(self.tokenizer) if self.chat else ""
+        bos = self.tokenizer.bos_token if self.chat else None
+        keeps_system = functools.cache(lambda: not self.chat or _chat.keeps_system(self.tokenizer))
+        for index, prompt in enumerate(prompts):
+            if unread := getattr(prompt, "unread", ()):
+                fault = f"the model would not see the column {unread[0]}. Move it into the prompt"
+            elif self._split(prompt)[0] and not keeps_system():
+                fault = "the chat template leaves out the system's turn. Move it into the user's"
+            elif prompt.startswith(bos or ()) or (len(opening) > 3 and opening in prompt):
+                fault = "it seems to be in the chat template already. Turn chat_template off"
+            else:
+                continue
+            raise UserValueError(f"{place_of(prompt, index)}: {fault}, or turn strict off")
 
     def decode(self, rows: list[list[int]]) -> list[str]:
         """Decodes rows. Of the special tokens, only those that end a response are left out."""

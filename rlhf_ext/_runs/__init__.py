@@ -19,10 +19,11 @@ from rlhf_ext._runs._folder import (
     MODEL,
     SUMMARY,
     check_room,
-    is_running,
     read_metrics,
 )
-from rlhf_ext._runs._functions import import_function, names_function
+from rlhf_ext._runs._functions import import_function, names_function, users_code
+from rlhf_ext._runs._launcher import without_launcher_config
+from rlhf_ext._runs._locks import is_running
 from rlhf_ext._runs._ranks import Ranks
 from rlhf_ext._runs._run import Run, claimed, saved_settings
 from rlhf_ext._runs._samples import (
@@ -33,7 +34,7 @@ from rlhf_ext._runs._samples import (
     write_samples,
 )
 from rlhf_ext._runs._sharding import collected, gathered, laid_out_as, shard
-from rlhf_ext._runs._signals import Stop, stop_requests
+from rlhf_ext._runs._signals import Stop, StoppedError, stop_requests
 from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "Response",
     "Run",
     "Stop",
+    "StoppedError",
     "batches",
     "check_room",
     "check_seal",
@@ -75,5 +77,7 @@ __all__ = [
     "seal",
     "shard",
     "stop_requests",
+    "users_code",
+    "without_launcher_config",
     "write_samples",
 ]

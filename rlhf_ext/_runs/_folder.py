@@ -1,13 +1,10 @@
-"""A run's folder: its files' names, its lock and its metrics file."""
+"""A run's folder: its files' names, and its metrics file."""
 
-import contextlib
-import fcntl
 import json
 import os
 import shutil
-import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +18,6 @@ CONFIG, METRICS, CHECKPOINT, MODEL = (
     "model",
 )
 BEFORE, AFTER, SUMMARY = "samples-before.json", "samples-after.json", "summary.json"
-_LOCK = ".lock"
-
-
-def _is_taken(file: Any, kind: int) -> bool:
-    """Whether another process has the lock on `file`. If not, this one takes it."""
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except OSError as error:  # Some network file systems have no locks.
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def is_running(out: Path) -> bool:
-    """Whether a run has locked the folder `out`."""
-    with contextlib.suppress(OSError), (out / _LOCK).open() as file:
-        return _is_taken(file, fcntl.LOCK_SH)
-    return False
-
-
-@contextlib.contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """Locks the folder `out` against other runs. The lock is freed however the process ends."""
-    if out.exists() and not out.is_dir():
-        raise UserValueError(f"--out must be a folder, but {out} is a file")
-    out.mkdir(parents=True, exist_ok=True)
-    with (out / _LOCK).open("a") as file:
-        deadline = time.monotonic() + 0.2  # `is_running` holds the lock for an instant.
-        while _is_taken(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise UserValueError(f"another run is writing to {out}")
-            time.sleep(0.01)
-        yield
 
 
 def check_unused(out: Path, names: Iterable[str] = (), advice: str = "") -> None:

@@ -1,15 +1,17 @@
 """Imports the user's own functions, named as `module:function` or `file.py:function`."""
 
+import contextlib
 import functools
 import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._runs._signals import interruptible
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
@@ -19,7 +21,17 @@ def names_function(name: str) -> bool:
     return bool(_FUNCTION.fullmatch(name)) and not Path(name).is_dir()
 
 
-def _failure(error: Exception) -> str:
+@contextlib.contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """Runs a call of the user's function `name`, which may hang but must not end the process."""
+    try:
+        with interruptible():
+            yield
+    except SystemExit as error:
+        raise UserValueError(f"{name} called sys.exit({error.code!r})") from error
+
+
+def _failure(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
@@ -53,7 +65,7 @@ def import_function(name: str) -> Callable[..., Any]:
             function = getattr(function, attribute)
     except (ImportError, AttributeError, SyntaxError, FileNotFoundError) as error:
         raise UserValueError(f"could not import {name}: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserValueError(f"could not import {name}: {_failure(error)}") from error
     if not callable(function):
         raise UserValueError(f"{name} must be a function, got {type(function).__name__}")

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
+from rlhf_ext._runs._launcher import load_in_all_ranks, without_launcher_config
+
 _T = TypeVar("_T")
 _SHARED = "_raised_in_all_ranks"
 # How long a rank waits for the others' messages. One that dies is noticed at once.
@@ -58,11 +60,13 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             from accelerate import PartialState
 
+            load_in_all_ranks()
             if not distributed.is_initialized():
                 # If imported later, it would keep the group for ever, in its default arguments.
                 importlib.import_module("torch.distributed.nn")
                 atexit.register(_end_groups)
-            state = PartialState(cpu=self.device.type == "cpu")
+            with without_launcher_config():
+                state = PartialState(cpu=self.device.type == "cpu")
             self.index, self.count = state.process_index, state.num_processes
             self.device = state.device if state.device.type != "cpu" else torch.device("cpu")
             _message_group()  # Now, while no rank is busy.

@@ -12,9 +12,10 @@ from typing import Any
 from rlhf_ext._data import write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._checkpoint import fingerprint
-from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused, locked
+from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused
+from rlhf_ext._runs._locks import locked
 from rlhf_ext._runs._ranks import Ranks
-from rlhf_ext._settings import CommandSettings, as_stored, from_toml, read_toml, to_toml
+from rlhf_ext._settings import FORMAT, CommandSettings, from_toml, read_toml, to_toml
 
 
 def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
@@ -23,7 +24,8 @@ def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
     facts = read_toml(path).get("run") if path.exists() else None
     if not isinstance(facts, dict) or facts.get("command") != kind.command:
         raise UserValueError(f"{folder} holds no run of `rlhf-ext {kind.command}`")
-    return as_stored(kind, from_toml(kind, path))
+    values = {"format": FORMAT} | from_toml(kind, path)
+    return kind.defaults(values["format"], values) | values
 
 
 @dataclass(frozen=True)

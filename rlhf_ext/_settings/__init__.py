@@ -3,7 +3,6 @@
 from rlhf_ext._settings._fields import (
     Setting,
     Settings,
-    as_stored,
     check_continues,
     flattened,
     group,
@@ -11,10 +10,10 @@ from rlhf_ext._settings._fields import (
     settings_in,
 )
 from rlhf_ext._settings._flags import add_flags, given_values
+from rlhf_ext._settings._formats import FORMAT, former_defaults
 from rlhf_ext._settings._groups import (
     MOST_ROWS,
     MOST_WEIGHT,
-    STOP_AT_SENTENCE_ENDS,
     CommandSettings,
     ComputeSettings,
     PromptFormat,
@@ -35,10 +34,10 @@ from rlhf_ext._settings._toml import from_toml, read_toml, to_toml
 
 __all__ = [
     "BOOK_PRESETS",
+    "FORMAT",
     "MOST_ROWS",
     "MOST_WEIGHT",
     "PRESETS",
-    "STOP_AT_SENTENCE_ENDS",
     "SUMMARY_PRESETS",
     "CommandSettings",
     "ComputeSettings",
@@ -50,9 +49,9 @@ __all__ = [
     "Settings",
     "adapter_defaults",
     "add_flags",
-    "as_stored",
     "check_continues",
     "flattened",
+    "former_defaults",
     "from_toml",
     "given_values",
     "group",

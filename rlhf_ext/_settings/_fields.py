@@ -35,7 +35,6 @@ class Setting:
     may_change: bool
     metavar: str | None
     keywords: Sequence[str]
-    was: Any
 
     def checked(self, value: Any) -> Any:
         """Checks `value` against this setting's type and limits, and returns it in that type."""
@@ -86,18 +85,15 @@ def setting(
     may_change: bool = False,
     metavar: str | None = None,
     keywords: Sequence[str] = (),
-    was: _T | None = None,
 ) -> _T:
     """Declares a field that is one setting.
 
     `may_change` lets a resumed run have another value than it began with. `metavar` names a flag's
     value: "TEXT" takes escapes, and any other may be a path, unless it is one of `keywords`.
-    `was` is the value of runs that were stored before the setting existed, if not the default.
     """
     limits = {"low": low, "high": high, "above_zero": above_zero, "choices": choices}
     flag = {"help": help, "metavar": metavar, "keywords": keywords}
-    resuming = {"may_change": may_change, "was": was}
-    return dataclasses.field(default=default, metadata={**resuming, **flag, **limits})
+    return dataclasses.field(default=default, metadata={"may_change": may_change, **flag, **limits})
 
 
 def group(prefix: str = "", **replaced: Any) -> Any:
@@ -180,11 +176,6 @@ def composed(kind: type[_S], values: Mapping[str, Any]) -> _S:
         )
 
     return build(kind, "")
-
-
-def as_stored(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored run's values, with those that it had for the settings that came after it."""
-    return {name: s.was for name, s in settings_in(kind).items() if s.was is not None} | {**values}
 
 
 def check_continues(settings: Settings, earlier: Mapping[str, Any]) -> None:

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._settings._fields import Settings, composed, flattened, group, setting
+from rlhf_ext._settings._fields import Settings, composed, flattened, group, setting, settings_in
+from rlhf_ext._settings._formats import FORMAT, SENTENCE_ENDS, former_defaults
 from rlhf_ext._settings._presets import PRESETS, task_of
 
 _C = TypeVar("_C", bound="CommandSettings")
 # Limits far above any real run, which make a slip of the keyboard an error and not a stall.
 MOST_ROWS, MOST_WEIGHT = 1_000_000, 1e9
-_STOP_STRINGS = "a token that contains one of these ends the response. Each must fit in one token"
-# The commands' default: a base model seldom writes EOS, so without these no response would end.
-STOP_AT_SENTENCE_ENDS = setting((".", "!", "?"), _STOP_STRINGS, metavar="TEXT")
 
 
 def lora_rank_setting() -> int | None:
@@ -30,7 +28,6 @@ def verbatim_setting() -> bool:
         False,
         "read the file as it stands: join no other column to a prompt, parse no CSV cell as a "
         "conversation, and keep a book's licence",
-        was=True,
     )
 
 
@@ -64,7 +61,12 @@ class RunSettings(Settings):
 class PromptFormat(Settings):
     """The model's input."""
 
-    max_prompt_tokens: int = setting(256, "the most tokens of a prompt. A longer one is cut", low=1)
+    max_prompt_tokens: int | None = setting(
+        None,
+        "cut a longer prompt to this many tokens, or to what fits in the model's context "
+        "(default: cut none, and refuse one that does not fit)",
+        low=1,
+    )
     prompt_keep: str = setting(
         "end",
         "which part of a long prompt is kept: its end, its start, or its first whole lines",
@@ -83,6 +85,11 @@ class PromptFormat(Settings):
     )
     chat_template: bool | None = setting(
         None, "make each prompt a user's turn in a chat (default: if the tokenizer has a template)"
+    )
+    strict: bool = setting(
+        True,
+        "refuse prompts that a model would not see as written: with a column or a system's turn "
+        "left out, already in the chat template, or too long for a classifier",
     )
     max_response_tokens: int = setting(
         20, "the most tokens of a response. One that has not ended by then is cut off", low=1
@@ -126,7 +133,12 @@ class SamplingSettings(ComputeSettings, PromptFormat):
         low=1e-30,
         high=1e30,
     )
-    stop_strings: tuple[str, ...] = setting((), _STOP_STRINGS, metavar="TEXT")
+    stop_strings: tuple[str, ...] = setting(
+        (),
+        "a token that contains one of these ends the response. Each must fit in one token "
+        "(default: . ! ? for the built-in prompts, and otherwise none)",
+        metavar="TEXT",
+    )
     stop_from: int = setting(
         0, "the first position in a response, from 0, at which a stop string ends it", low=0
     )
@@ -198,9 +210,21 @@ class CommandSettings(Settings):
 
     @classmethod
     def of(cls: type[_C], values: Mapping[str, Any]) -> _C:
-        """Builds the settings from flat values, which override those of the preset they name."""
+        """Builds the settings from flat values, which override those of the preset they name.
+
+        If they are from a file, `format` is its version, whose defaults then apply.
+        """
         preset = cls.preset_values(values["preset"]) if values.get("preset") else {}
-        return composed(cls, {**preset, **values})
+        values = {**preset, **values}
+        return composed(cls, cls.defaults(values.get("format", FORMAT), values) | values)
+
+    @classmethod
+    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on the format's version, or on the other `values`."""
+        # The built-in prompts are sentences to finish, and a base model seldom writes EOS.
+        built_in = "prompts" in settings_in(cls) and not values.get("prompts")
+        stops = {"stop_strings": SENTENCE_ENDS} if built_in or format < 3 else {}
+        return former_defaults(format, values) | stops
 
     def in_use(self) -> dict[str, Any]:
         """The flat values that the run depends on, and saves."""

@@ -7,10 +7,10 @@ from typing import Any
 from rlhf_ext._data import check_version, read_text
 from rlhf_ext._errors import UserError, UserValueError
 from rlhf_ext._settings._fields import settings_in
+from rlhf_ext._settings._formats import FORMAT
 from rlhf_ext._settings._groups import CommandSettings
 
 NONE = "none"  # TOML has no null.
-_FORMAT_VERSION = 2
 _NOT_SAVED = ("out", "resume")
 
 
@@ -22,14 +22,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         values = tomlkit.parse(read_text(path)).unwrap()
     except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
         raise UserValueError(f"{path} is not valid TOML: {error}") from error
-    check_version(path, values.pop("format", _FORMAT_VERSION), _FORMAT_VERSION)
+    check_version(path, values.get("format", FORMAT), FORMAT)
     return values
 
 
 def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
-    """Reads and checks a TOML file's settings for this command. Returns them by flat name."""
-    known, values = settings_in(kind), {}
-    for key, value in read_toml(path).items():
+    """Reads and checks a TOML file's settings for this command. Returns them by flat name.
+
+    Among them is the file's `format`, if it names one.
+    """
+    known, found = settings_in(kind), read_toml(path)
+    values = {"format": found.pop("format")} if "format" in found else {}
+    for key, value in found.items():
         name = key.replace("-", "_")
         if name not in known and name in ("run", *kind.ignored):
             continue
@@ -54,7 +58,7 @@ def to_toml(settings: CommandSettings, **facts: str) -> str:
     import tomlkit
 
     known = settings_in(type(settings))
-    values: dict[str, Any] = {"format": _FORMAT_VERSION}
+    values: dict[str, Any] = {"format": FORMAT}
     for name, value in sorted(settings.in_use().items()):
         if name not in _NOT_SAVED and (value is not None or known[name].kind in (int, float)):
             values[name] = NONE if value is None else value

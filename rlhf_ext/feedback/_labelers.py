@@ -9,8 +9,16 @@ from dataclasses import dataclass
 import torch
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import SENTIMENT, Classifier, scores_of
-from rlhf_ext._runs import CHECKPOINT, Run, Stop, import_function, names_function, stop_requests
+from rlhf_ext._lm import SENTIMENT, Classifier, Reward, scores_of
+from rlhf_ext._runs import (
+    CHECKPOINT,
+    Run,
+    Stop,
+    import_function,
+    names_function,
+    stop_requests,
+    users_code,
+)
 from rlhf_ext._settings import ComputeSettings, SamplingSettings, Settings, setting
 from rlhf_ext.feedback._labels import (
     STORE_FILE,
@@ -76,21 +84,33 @@ class Judge:
     """Picks a query's best response: the classifier, function or people that the settings name.
 
     The default is the mock, a sentiment classifier.
+
+    Args:
+        reward: one that is loaded already, under the labeler's name. Its top score is the pick.
+        prompts: each query's prompt by its id, with the columns that `reward` takes.
     """
 
     def __init__(
-        self, settings: LabelerSettings, compute: ComputeSettings, chat: bool, device: torch.device
+        self,
+        settings: LabelerSettings,
+        compute: ComputeSettings,
+        chat: bool,
+        device: torch.device,
+        reward: Reward | None = None,
+        prompts: Sequence[str] = (),
     ) -> None:
         self.name, self.instructions = settings.labeler or "mock", settings.instructions
-        self.model = None
-        if self.name == "people":
+        self.model, self.scorer, self._prompts = None, reward, prompts
+        if reward:
+            self.kind = "mock" if isinstance(reward, Classifier) else "function"
+        elif self.name == "people":
             self.kind = "person"
         elif names_function(self.name):
             self.kind, self._function = "function", import_function(self.name)
         else:
             self.kind, self.name = "mock", SENTIMENT if self.name == "mock" else self.name
             loaded = Classifier.named(self.name, device, compute, settings.labeler_label, chat)
-            self._classifier, self.model = as_trained(loaded), loaded.model
+            self.scorer, self.model = as_trained(loaded), loaded.model
 
     def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
         """Yields (query, turn, best) for each missing answer.
@@ -98,20 +118,23 @@ class Judge:
         A function is asked for one answer at a time.
         """
         queries = [query for query, _ in unfinished]
-        picks = self._classified(queries) if queries and self.kind == "mock" else {}
+        picks = self._top_scored(self.scorer, queries) if queries and self.scorer else {}
         for query, answered in unfinished:
             for turn in range(answered, query.wanted):
                 yield query, turn, picks[query.id] if picks else self._ask_function(query)
 
-    def _classified(self, queries: Sequence[Query]) -> dict[int, int]:
-        prompts = [query.prompt for query in queries for _ in query.responses]
+    def _top_scored(self, scorer: Reward, queries: Sequence[Query]) -> dict[int, int]:
+        """Of equal scores the first is picked, which is chance: the responses are shuffled."""
+        whole = self._prompts
+        prompts = [whole[q.id] if whole else q.prompt for q in queries for _ in q.responses]
         texts = [text for query in queries for text in query.responses]
         sizes = [len(query.responses) for query in queries]
-        parts = scores_of(self._classifier, prompts, texts).split(sizes)
+        parts = scores_of(scorer, prompts, texts).split(sizes)
         return {query.id: int(part.argmax()) for query, part in zip(queries, parts, strict=True)}
 
     def _ask_function(self, query: Query) -> int:
-        given = self._function(query.prompt, list(query.responses))
+        with users_code(self.name):
+            given = self._function(query.prompt, list(query.responses))
         is_index = hasattr(given, "__index__") and not isinstance(given, bool)
         try:
             if is_index and operator.index(given) in range(len(query.responses)):

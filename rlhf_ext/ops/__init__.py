@@ -4,7 +4,7 @@ Each module holds an op's public function, its checks, its plain-PyTorch version
 and its autograd. What `__all__` lists here is public, in `rlhf_ext` and in `rlhf_ext.reference`.
 """
 
-from rlhf_ext.ops import _overwriting, _reduction
+from rlhf_ext.ops import _logits, _overwriting, _reduction
 from rlhf_ext.ops._advantages import discounted_returns, gae, lambda_returns
 from rlhf_ext.ops._cispo_loss import cispo_loss
 from rlhf_ext.ops._dppo_loss import dppo_loss
@@ -49,6 +49,7 @@ __all__ = [
     "whiten",
 ]
 
-# For the benchmarks and the adapters.
+# For the trainer, the benchmarks and the adapters.
+_logits_function = _logits.logits_function
 _LOSSES = _reduction.LOSSES
 _overwriting_logprobs = _overwriting.overwriting_logprobs

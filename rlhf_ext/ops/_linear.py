@@ -16,8 +16,10 @@ from rlhf_ext._backend import has_values, serves
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 from rlhf_ext.ops import _at_once, _named_rows, _shards, _tiles
 from rlhf_ext.ops._autograd import apply, plain_gradients, save
+from rlhf_ext.ops._centring import centred, narrows
 from rlhf_ext.ops._layer import FLAT_LAYER, Layer, Method, layer_from
 from rlhf_ext.ops._plain_softmax import plain_logits, plain_token_logprobs
+from rlhf_ext.ops._products import product_dtype
 from rlhf_ext.ops._shards import check_shard, is_dtensor
 from rlhf_ext.ops._targets import Targets, check_positions, check_softmax, check_targets, flattened
 from rlhf_ext.ops._vocabulary import empty_results
@@ -43,7 +45,8 @@ def linear_logprobs(
 
     It is `token_logprobs(hidden @ weight.T + bias, ...)`, a tile of logits at a time. `hidden`,
     `weight` and `bias` all get gradients. The product runs in the dtype of `hidden`, or in
-    autocast's, and the gradients add up over the tiles in at least float32.
+    autocast's, and the gradients add up over the tiles in at least float32. Before a float32
+    weight is cast to 16 bits its mean row is taken off, unless there is a `softcap`.
 
     Args:
         hidden: `[..., H]`, the input of the model's output layer.
@@ -97,13 +100,20 @@ def _run(
         given, sharding = _local(given, sharding)
     layer = _check(given, softmax, sharding, float32_logits, allow_sync)
     hidden, weight, bias, tokens = given[:4]
+    compiled = serves(hidden)
+    if narrows(weight, layer.product):
+        if layer.targets.support is not None and not with_entropy:
+            # Only a few rows are read, so a cast would cost more than it saves.
+            layer = layer._replace(product=torch.float32, logits=torch.float32)
+        elif not layer.targets.steepness:
+            layer = layer._replace(weight=centred(weight, layer.product, layer.shard, not compiled))
     trained = torch.is_grad_enabled() and (
         hidden.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
-    method = _choose(layer, trained, with_entropy) if serves(hidden) else None
+    method = _choose(layer, trained, with_entropy) if compiled else None
     if method not in (None, Method.AT_ONCE):
         # Where the logits are kept, so is the cast weight.
-        cast = layer.operands() if method == Method.KEEP_LOGITS else (weight, bias)
+        cast = layer.operands() if method == Method.KEEP_LOGITS else (layer.weight, bias)
         layer = Layer(hidden, cast[0], cast[1], flattened(layer.targets, hidden), *layer[4:])
     if method is None:
         results = _plain(layer, with_entropy)
@@ -111,7 +121,7 @@ def _run(
         results = apply(_Differentiable, *layer[:3], (layer[3:], method, with_entropy))
     else:
         results = _forward(layer, method)
-    if method == Method.AT_ONCE:
+    if method == Method.AT_ONCE and layer.weight is weight:
         return results[0], results[1]
     dtype = result_dtype(hidden, weight, bias)
     logprobs = results[0].view(tokens.shape).to(dtype)
@@ -156,10 +166,7 @@ def _check(
         raise ArgumentValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
     shard = check_shard(sharding[0], sharding[1], shape[0])
 
-    kind, product = "cpu" if hidden.is_cpu else batch.device.type, hidden.dtype
-    # As in F.linear, autocast leaves float64 alone.
-    if kind != "meta" and torch.is_autocast_enabled(kind) and product != torch.float64:
-        product = torch.get_autocast_dtype(kind)
+    product = product_dtype(hidden)
     widened = switch("float32_logits", float32_logits) and product.itemsize < 4
     may_wait = switch("allow_sync", allow_sync) or _backend.on_host(hidden)
     logits = torch.float32 if widened else product

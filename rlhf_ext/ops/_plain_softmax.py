@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf_ext._arguments import result_dtype
+from rlhf_ext.ops._products import product_dtype
 from rlhf_ext.ops._rows import widest
 from rlhf_ext.ops._shards import Shard, check_sharded_ids, owns, shared, summed
 from rlhf_ext.ops._targets import PADDING, Targets, named_ids
@@ -96,7 +97,7 @@ def plain_logits(
     hidden = _select(shared(hidden, shard), mask).to(product).to(wide).contiguous()
     weight = weight.to(product).to(wide)
     bias = None if bias is None else bias.to(product).to(wide)
-    if product == wide:
+    if product_dtype(hidden) == wide:
         return F.linear(hidden, weight, bias)
     with torch.autocast(hidden.device.type, enabled=False):
         return F.linear(hidden, weight, bias)

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 
+def product_dtype(operand: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply `operand`: its own, or autocast's."""
+    kind = "cpu" if operand.is_cpu else operand.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and operand.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return operand.dtype
+
+
 def widens_inside(operand: Tensor) -> bool:
     """Whether a 16-bit product can give float32 itself, as cuBLAS's does from Ampere on."""
     return (

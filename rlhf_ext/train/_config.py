@@ -70,13 +70,12 @@ class PPOConfig(SamplingSettings):
         "how the critic learns: by ridge regression on recent batches, or as in the paper by "
         "gradient steps with the policy, which takes thousands of them",
         choices=("ridge", "paper"),
-        was="paper",
     )
 
     cut_off: str | None = setting(
         None,
         "what a response that is cut off is paid: the critic's value, its score or the penalty "
-        "(default: bootstrap, or score if there is no critic)",
+        "(default: bootstrap if there are stop strings and a critic, and otherwise score)",
         choices=("bootstrap", "score", "penalty"),
     )
     penalty: float = setting(
@@ -129,7 +128,9 @@ class PPOConfig(SamplingSettings):
         super().__post_init__()
         has_critic, size = self.advantage == "gae", self.samples_per_prompt
         if self.cut_off is None:
-            object.__setattr__(self, "cut_off", "bootstrap" if has_critic else "score")
+            # Without stop strings a base model's responses seldom end, so none would be paid.
+            bootstraps = has_critic and self.stop_strings
+            object.__setattr__(self, "cut_off", "bootstrap" if bootstraps else "score")
         if self.clip is None:
             object.__setattr__(self, "clip", OBJECTIVES[self.objective].usual_clip)
         if not has_critic and self.cut_off == "bootstrap":

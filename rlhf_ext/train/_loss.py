@@ -26,23 +26,34 @@ class BatchLoss:
     beta: float
     episodes: int  # Over all ranks, as `tokens` is.
     tokens: int
+    old_logprobs: Tensor  # What the ratio is taken against.
 
-    def passes(self, parts: Iterable[tuple[Any, Episodes]], ridge: Ridge | None) -> list[Pass]:
-        """A pass for each micro-batch. They show their hidden states to `ridge`, if any."""
+    def passes(
+        self, parts: Iterable[tuple[Any, Episodes]], ridge: Ridge | None, as_sampled: bool
+    ) -> list[Pass]:
+        """A pass for each micro-batch. They show their hidden states to `ridge`, if any.
+
+        `as_sampled` says that the weights are still the sampler's. Then the passes' own log-probs
+        become the old ones, so that rounding in the sampler is not taken for a change of policy.
+        """
         if ridge:
             ridge.forget_batch()
-        return [functools.partial(self._of, at, part, ridge) for at, part in parts]
+        return [functools.partial(self._of, at, part, ridge, as_sampled) for at, part in parts]
 
-    def _of(self, at: Any, part: Episodes, ridge: Ridge | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def _of(
+        self, at: Any, part: Episodes, ridge: Ridge | None, as_sampled: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         models, config, old = self.models, self.models.config, self.old
         new = models.policy.forward(part, with_entropy=config.entropy_weight > 0)
+        if as_sampled:
+            self.old_logprobs[at] = new.logprobs.detach().float()
         per_token: dict[str, Any] = {"mask": part.mask, "normalizer": self.tokens}
         per_response = {"reduction": "seq_mean_token_mean", "normalizer": self.episodes}
         objective = OBJECTIVES[config.objective]
         over: dict[str, Any] = per_token | (per_response if objective.by_response else {})
 
         loss, stats = objective.with_clip(config.clip or 0)(
-            new.logprobs, old.logprobs[at], self.advantages[at], **over
+            new.logprobs, self.old_logprobs[at], self.advantages[at], **over
         )
         metrics = {"policy_loss": loss}
         if config.advantage == "grpo" and self.beta:

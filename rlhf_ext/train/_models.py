@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlhf_ext import _lm, _runs
-from rlhf_ext._errors import UserValueError
-from rlhf_ext._settings import as_stored, check_continues
+from rlhf_ext._settings import FORMAT, check_continues, former_defaults
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._critic import Critic, Ridge
 
@@ -20,14 +20,20 @@ class Models:
 
     def __init__(self, model: Any, config: PPOConfig, ranks: _runs.Ranks) -> None:
         self.config, self._ranks = config, ranks
-        self._frozen = _lm.FrozenCopy(_lm.trainable(model, ranks), bool(config.lora_rank))
-        self.policy = _lm.LanguageModel(model, config)
+        self._defaults = FORMAT  # The version of those that the run began with.
+        came_in_bf16 = getattr(_lm.trainable(model, ranks), "dtype", None) == torch.bfloat16
+        if not config.lora_rank:
+            _lm.widen(model)
+        self._frozen = _lm.FrozenCopy(model, bool(config.lora_rank))
+        computing = dataclasses.replace(config, bf16=True) if came_in_bf16 else config
+        self.policy = _lm.LanguageModel(model, computing)
         self.reference = self.policy.running(self._frozen.model)
         # Checkpoints before version 2 count a fresh adapter's random half too.
         weights = _lm.effective_weights(self._frozen.model), self._frozen.model.parameters()
         self._fingerprints = list(map(_runs.fingerprint, weights))
         if config.lora_rank:
             _lm.add_adapter(model, config.lora_rank, config.seed)
+            _lm.widen(model)
 
         has_critic = config.advantage == "gae"
         self.critic = Critic(self.policy.width, model.device) if has_critic else None
@@ -57,30 +63,35 @@ class Models:
     def save(self, path: Path, **progress: float) -> None:
         """Writes a checkpoint, with the run's `progress`."""
         run = {"starting_model": self._fingerprints[0], "config": dataclasses.asdict(self.config)}
-        _runs.save_checkpoint(path, self.adam, self._others, **run, **progress)
+        _runs.save_checkpoint(
+            path, self.adam, self._others, defaults=self._defaults, **run, **progress
+        )
 
     def load(self, path: Path) -> Mapping[str, Any]:
         """Restores a checkpoint, and returns the run's progress."""
-        config = self.config
+        config, defaults = self.config, FORMAT
 
         def check(saved: dict[str, Any]) -> None:
-            nonlocal config
-            earlier = as_stored(PPOConfig, saved["config"])
-            if "critic" not in saved["config"]:  # The program that wrote it could not ask for one.
-                config = dataclasses.replace(config, critic=earlier["critic"])
+            nonlocal config, defaults
+            defaults = saved.get("defaults", 2 if "critic" in saved["config"] else 1)
+            former = former_defaults(defaults, saved["config"])
+            earlier = former | saved["config"]
+            # The program that began the run may leave a setting to a default that has changed.
+            usual = PPOConfig(stop_strings=config.stop_strings)
+            for name in former.keys() & vars(config).keys():
+                if getattr(config, name) == getattr(usual, name) and earlier[name] == former[name]:
+                    config = dataclasses.replace(config, **{name: former[name]})
             check_continues(config, earlier)
 
         state = _runs.load_checkpoint(path, self.adam, self._fingerprints, check, self._others)
-        self.config, self.ridge = config, self.ridge if config.critic == "ridge" else None
+        self.config, self._defaults = config, defaults
+        self.policy.config = dataclasses.replace(config, bf16=self.policy.config.bf16)
+        self.ridge = self.ridge if config.critic == "ridge" else None
         return state
 
     def export(self, tokenizer: Any, folder: Path) -> None:
-        """Writes the policy for transformers. It replaces an earlier one, but nothing else."""
-        marks = ("config.json", "adapter_config.json")
-        with self._ranks.together():
-            in_use = folder.is_file() or any(folder.glob("*"))
-            if in_use and not any((folder / mark).exists() for mark in marks):
-                raise UserValueError(f"{folder} must be new, empty or a saved model")
+        """Writes the policy for transformers. It replaces an earlier model, but nothing else."""
+        self._ranks.on_main(lambda: _lm.check_can_export(self.policy.model, folder))
         _lm.export(self.policy.model, tokenizer, folder, self._ranks)
 
     @property

@@ -1,5 +1,6 @@
 """A batch of experience, and the metrics that describe it."""
 
+import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Rollout:
     returns: Tensor
     _sample: Sample
     _ref_logprobs: Tensor
+    _adam_steps: int  # Those that the policy had taken when it was sampled.
 
     @property
     def final_values(self) -> Tensor:
@@ -42,7 +44,7 @@ def describe(
 ) -> tuple[int, int, dict[str, float]]:
     """Returns the numbers of episodes and tokens over all ranks, and the batch's metrics.
 
-    Warns if cut-off responses were paid nothing like what they are worth.
+    Warns if the paper's critic paid cut-off responses nothing like what they are worth.
     """
 
     def total(x: Tensor) -> float:
@@ -61,12 +63,6 @@ def describe(
     )
     episodes, tokens = int(sums.pop("episodes")), int(sums["response_tokens"])
 
-    def mean(x: Tensor) -> float:
-        return ranks.sums(x=total(x))["x"] / tokens
-
-    def variance(x: Tensor) -> float:
-        return mean((x - mean(x)).square())
-
     metrics = {key: value / episodes for key, value in sums.items()}
     metrics["entropy"] = sums["entropy"] / tokens
     if config.advantage != "gae":
@@ -74,28 +70,33 @@ def describe(
         tied = (groups == groups[:, :1]).all(-1).sum().item() * config.samples_per_prompt
         return episodes, tokens, metrics | ranks.sums(tied_groups=tied / episodes)
 
+    mean, variance = (functools.partial(f, rollout.mask, ranks) for f in (mean_of, variance_of))
     unexplained, whole = variance(rollout.returns - rollout.values), variance(rollout.returns)
     metrics["explained_variance"] = 1 - unexplained / whole if whole else 0.0
     metrics |= {"mean_value": mean(rollout.values), "mean_return": mean(rollout.returns)}
-    if config.cut_off == "bootstrap":
-        _check_bootstrap(metrics, math.sqrt(whole), episodes)
-    return episodes, tokens, metrics
-
-
-def _check_bootstrap(metrics: dict[str, float], spread: float, episodes: int) -> None:
-    # More than the batch's noise explains, and enough to make the length matter.
-    noise = spread * max(0.5, 3 / math.sqrt(episodes))
-    gap = abs(metrics["mean_return"] - metrics["mean_value"])
-    if metrics["cut_off"] == 1:
-        warnings.warn(
-            'No response in this batch ended, so with cut_off="bootstrap" none was paid its '
-            'score. Set stop_strings, raise max_response_tokens or use cut_off="score".',
-            stacklevel=4,
-        )
-    elif metrics["cut_off"] and gap > max(noise, abs(metrics["mean_return"]) / 4):
+    exposed = config.cut_off == "bootstrap" and config.critic == "paper" and metrics["cut_off"]
+    if exposed and is_far_off(rollout.values, rollout.returns, rollout.mask, ranks):
         warnings.warn(  # With no figures in it, Python shows it only once.
             "The critic is far off: compare the metrics mean_value and mean_return. Cut-off "
             "responses are paid its value, so the policy will learn to change their length. Use "
             'critic="ridge", a lower learning_rate or cut_off="score".',
-            stacklevel=4,
+            stacklevel=3,
         )
+    return episodes, tokens, metrics
+
+
+def mean_of(mask: Tensor, ranks: Ranks, x: Tensor) -> float:
+    """The mean of `x` over the tokens of all ranks."""
+    sums = ranks.sums(x=masked_reduce(x, mask, reduction="sum").item(), count=mask.sum().item())
+    return sums["x"] / sums["count"]
+
+
+def variance_of(mask: Tensor, ranks: Ranks, x: Tensor) -> float:
+    return mean_of(mask, ranks, (x - mean_of(mask, ranks, x)).square())
+
+
+def is_far_off(values: Tensor, returns: Tensor, mask: Tensor, ranks: Ranks) -> bool:
+    """Whether the critic's mean misses by more than noise, and enough to make the length matter."""
+    episodes, level = ranks.sums(count=len(mask))["count"], mean_of(mask, ranks, returns)
+    noise = math.sqrt(variance_of(mask, ranks, returns)) * max(0.5, 3 / math.sqrt(episodes))
+    return abs(level - mean_of(mask, ranks, values)) > max(noise, abs(level) / 4)

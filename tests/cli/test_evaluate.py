@@ -177,3 +177,18 @@ def test_a_win_by_length_alone_shows():
     query = Query(0, "p", ("a", "b", "the longest", "c"), ("policy",) * 2 + ("reference",) * 2)
     found = win_rate([Answer(query, "mock", "m", 0)], "m")
     assert (found["rate"], found["rate_by_length"]) == (1, 0)
+
+
+def test_a_runs_own_reward_judges_it_unless_a_labeler_is_named(evaluate, train):
+    write_rows("rows.jsonl", [{"prompt": p, "liked": "bad"} for p in toys.PROMPTS])
+    Path("liking.py").write_text(
+        "def score(prompts, responses, liked):\n"
+        "    return [text.count(word) for text, word in zip(responses, liked)]"
+    )
+    task = ["--prompts=rows.jsonl", "--max-response-tokens=1", "--cut-off=score", "--model=even"]
+    assert train(*task, "--reward=liking.py:score") == 0
+    usual = ["evaluate", "--from-run=run", "--model=keen", "--frontier-prompts=0"]
+    assert main([*usual, "--out=own"]) == main([*usual, "--out=named", JUDGES[0]]) == 0
+    own, named = (summary_of(out)["win_rate"] for out in ("own", "named"))
+    assert own["labeler"].endswith("liking.py:score")
+    assert own["high"] < 0.5 < named["low"]

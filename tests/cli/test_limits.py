@@ -66,6 +66,8 @@ def test_memory_that_runs_out_on_a_cpu(train, capsys, monkeypatch, greed):
     assert "out of memory: lower --micro-batch-size" in capsys.readouterr().err
 
 
-def test_rouge_warns_of_letters_that_it_cannot_read():
-    with pytest.warns(UserWarning, match="reads only the letters a to z"):
-        _summaries.rouge(["кот спит"], ["кот спит"])
+@pytest.mark.parametrize(
+    "texts", [("кот спит", "кот ест"), ("猫睡", "猫吃"), ("cats sat", "cat ran")]
+)
+def test_rouge_reads_any_script(texts):
+    assert _summaries.rouge(texts[:1], texts[1:])["rouge1"] == 50

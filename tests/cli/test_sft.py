@@ -1,4 +1,5 @@
 import math
+import resource
 import signal
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from rlhf_ext._cli import main
 from rlhf_ext._lm import _supervised
-from rlhf_ext._settings import PromptFormat
 from tests.feedback.helpers import summary_of, write_rows
 from tests.launching import run_command
 from tests.train import toys
@@ -30,7 +30,7 @@ def sft(train):
 
 
 def test_only_the_completion_and_its_end_are_learned():
-    settings = PromptFormat(prompt_suffix=" .", max_response_tokens=3)
+    settings = _supervised.ExampleFormat(prompt_suffix=" .", max_response_tokens=3)
     pairs = [("the cat", "good"), ("dog", "bad bad bad bad")]
     with pytest.warns(UserWarning, match="1 of 2 completions are cut to 3"):
         batch = _supervised._collate(
@@ -108,3 +108,27 @@ def test_bad_data(sft, capsys, name, content, message):
     assert sft(f"--data={name}") == 1
     assert message in capsys.readouterr().err
     assert not Path("tuned/config.toml").exists()
+
+
+def test_by_default_an_example_is_whole_or_refused(sft, capsys):
+    pair, model = ("the " * 7, "good " * 40), toys.model()
+    whole = _supervised.completion_examples(
+        [pair], model, toys.tokenizer(), _supervised.ExampleFormat()
+    )
+    assert whole == [([THE] * 7 + [GOOD] * 40 + [EOS], 7)]
+    write_rows("d.jsonl", [*ROWS, {"prompt": "the " * 8, "completion": pair[1]}])
+    assert sft() == 1
+    assert "d.jsonl, line 31: the example has 49 tokens" in capsys.readouterr().err
+
+
+# Room for neither, and for the weights but not for Adam's state, which torch.save writes.
+@pytest.mark.parametrize("room", [10_000, 30_000])
+def test_a_full_disk_is_named_in_one_line(sft, capsys, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        assert sft() == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "error: could not write tuned/checkpoints: " in capsys.readouterr().err.splitlines()[-1]
+    assert sft("--resume") == 0

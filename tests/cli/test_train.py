@@ -31,7 +31,7 @@ def test_a_run(train, tmp_path, capsys):
 def test_the_saved_config_repeats_the_run(train, tmp_path):
     assert train("--target-kl=none", "--prompt-suffix", r" the\n", "--seed=5") == 0
     saved = tomlkit.parse(Path("run/config.toml").read_text())
-    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 2)
+    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 3)
     assert main(["train", "--config=run/config.toml", "--out=again"]) == 0
     assert metrics_of(tmp_path / "again") == metrics_of(tmp_path / "run")
 
@@ -49,6 +49,7 @@ def test_the_saved_config_repeats_the_run(train, tmp_path):
         (["--reward", "math:sqrt"], "must take prompts and responses"),
         (["--reward", "math:pow"], "math:pow raised TypeError"),
         (["--reward", "toy"], "must be a classifier, but is a GPT2LMHeadModel"),
+        (["--max-response-tokens=45"], "prompts.txt, line 3: the prompt has 4 tokens"),
         (["--book"], "no run of whole sentences of 32 to 64 tokens"),
     ],
 )
@@ -142,3 +143,12 @@ def test_a_wrong_call_of_an_op_is_not_the_users_error(train, monkeypatch):
     monkeypatch.setattr(PPOTrainer, "update", lambda _, rollout: gae(rollout.rewards, rollout.kl))
     with pytest.raises(ValueError, match="values must have the shape of rewards"):
         train()
+
+
+def test_a_classifier_that_would_not_read_the_whole_prompt_is_refused(train, capsys):
+    judge, tokenizer = toys.save("judge", toys.classifier(["score"])), toys.tokenizer()
+    tokenizer.model_max_length = 9
+    tokenizer.save_pretrained(judge)
+    assert train("--reward=judge") == 1
+    assert "line 3: with its response it takes 10 tokens" in capsys.readouterr().err
+    assert train("--reward=judge", "--max-prompt-tokens=20") == 0

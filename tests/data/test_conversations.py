@@ -8,10 +8,16 @@ import pytest
 
 from rlhf_ext._data import as_prompts, read_completions, read_prompts, turn, turns_of
 from rlhf_ext.feedback._labels import read_labels
+from tests.train.toys import trainer_of
 
 SYSTEM, ASKED, REPLY = turn("system", "Be 'brief'."), turn("user", "Add\nthese."), "7"
 FIRST = [turn("user", "Hi"), turn("assistant", "Yes?")]
 SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+def whole_turns(prompt):
+    assert not prompt.unread
+    return turns_of(prompt)
 
 
 def sharegpt(turns):
@@ -54,19 +60,19 @@ def saved(request, tmp_path):
     ],
 )
 def test_a_row_is_the_same_conversation_to_every_reader(saved, row, turns):
-    assert list(map(turns_of, read_prompts(saved(row)))) == [turns]
-    assert list(map(turns_of, as_prompts([row]))) == [turns]
+    assert list(map(whole_turns, read_prompts(saved(row)))) == [turns]
+    assert list(map(whole_turns, as_prompts([row]))) == [turns]
     ((prompt, completion),) = read_completions(saved(row | {"output": REPLY}), None, None)
-    assert (turns_of(prompt), completion) == (turns, REPLY)
+    assert (whole_turns(prompt), completion) == (turns, REPLY)
     (label,) = read_labels(saved(row | {"chosen": "the good cat", "rejected": "the cat"}), str)
-    assert (turns_of(label.prompt), label.responses) == (turns, ("the good cat", "the cat"))
+    assert (whole_turns(label.prompt), label.responses) == (turns, ("the good cat", "the cat"))
 
 
 @pytest.mark.parametrize(("name", "form"), [("messages", list), ("conversations", sharegpt)])
 def test_a_whole_conversation_holds_its_replies(saved, name, form):
     path = saved({name: form([*FIRST, ASKED, turn("assistant", REPLY)])})
-    assert list(map(turns_of, read_prompts(path))) == [[*FIRST, ASKED]]
-    pairs = [(turns_of(prompt), reply) for prompt, reply in read_completions(path, None, None)]
+    assert list(map(whole_turns, read_prompts(path))) == [[*FIRST, ASKED]]
+    pairs = [(whole_turns(prompt), reply) for prompt, reply in read_completions(path, None, None)]
     assert pairs == [(FIRST[:1], "Yes?"), ([*FIRST, ASKED], REPLY)]
 
 
@@ -78,8 +84,14 @@ def test_verls_rows_keep_their_answers(saved):
 
 
 def test_a_column_that_seems_part_of_the_prompt_is_not_dropped_without_a_word(saved):
-    with pytest.warns(UserWarning, match="column context is not in the prompt.* Rows: 1,"):
-        read_prompts(saved({"prompt": "Who?", "context": "A cat."}, {"prompt": "a", "context": ""}))
+    rows = {"prompt": "a", "context": ""}, {"prompt": "Who?", "context": "A cat."}
+    assert [list(p.unread) for p in read_prompts(saved(*rows))] == [[], ["context"]]
+    with pytest.raises(ValueError, match="prompt 1: the model would not see the column context"):
+        trainer_of().rollout(rows)
+    assert trainer_of(strict=False).rollout(rows).prompts == ["a", "Who?"]
+    with pytest.warns(UserWarning, match="Labels with no prompt"):
+        (label,) = read_labels(saved({"problem": "Who is?", "chosen": "a", "rejected": "b"}), str)
+    assert label.prompt.unread == ["problem"]
     (prompt,) = read_prompts(saved({"instruction": "Add.", "input": "2 and 5"}), "instruction")
     assert prompt == "Add.\n\n2 and 5"
 

@@ -9,7 +9,7 @@ from rlhf_ext._cli import main
 from rlhf_ext._lm import Classifier
 from rlhf_ext._settings import ComputeSettings
 from rlhf_ext.feedback import _labelers, _online
-from rlhf_ext.feedback._labels import Store
+from rlhf_ext.feedback._labels import Store, version_of
 from rlhf_ext.feedback._schedule import Schedule
 from tests.feedback import helpers
 from tests.feedback.helpers import summary_of
@@ -120,7 +120,7 @@ def test_training_waits_for_one_person_who_skips_some(online, tmp_path):
 
     def person():
         while not done.wait(0.005):
-            if Path("run/labels.db").exists() and (
+            if version_of(Path("run/labels.db")) and (
                 query := (store := Store(Path("run"))).next_for("a")
             ):
                 store.answer(query.id, "person", "a", None if query.id % 3 == 0 else query.id % 4)

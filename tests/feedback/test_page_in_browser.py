@@ -9,7 +9,7 @@ import threading
 import pytest
 import waitress
 
-from rlhf_ext._runs._folder import locked
+from rlhf_ext._runs._locks import locked
 from rlhf_ext.feedback._labels import Query, Store
 from rlhf_ext.feedback._page._server import create_app, name_of
 from tests.browser import SCREENS, chromium, is_on_screen, is_too_wide

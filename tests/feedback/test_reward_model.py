@@ -193,3 +193,9 @@ def test_what_is_cut_is_counted_and_reported(fit, capsys):
     assert fit("--max-prompt-tokens=8") == 0
     assert (summary_of("rm")["cut"], summary_of("rm")["identical_as_read"]) == (2, 1)
     assert "Of 10 comparisons, 2 are cut" in capsys.readouterr().err
+
+
+def test_a_label_that_the_model_cannot_read_whole_is_refused(train, capsys):
+    write_rows("long.jsonl", [{"prompt": "the", "chosen": "good " * 48, "rejected": "bad"}] * 2)
+    assert main(["train-reward", "--labels=long.jsonl", "--model=toy", "--out=long"]) == 1
+    assert "long.jsonl, line 1: with its response it takes 49 tokens" in capsys.readouterr().err

@@ -53,15 +53,16 @@ def test_a_long_conversation_loses_its_oldest_turns_and_not_the_systems():
 
 def test_a_prompt_that_is_in_the_template_already():
     prompt = "<s><user>a<end>\n<assistant>"
-    with pytest.warns(UserWarning, match="1 of 2 prompts seem to be in the chat template"):
+    with pytest.raises(ValueError, match=r"prompt 0 .* in the chat template already"):
         text_of().check([prompt, "a"])
     assert seen(text_of(chat_template=False), prompt) == prompt
 
 
 def test_a_template_that_skips_or_refuses_the_systems_turn():
     skips = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
-    with pytest.warns(UserWarning, match="leaves out the system's turn"):
+    with pytest.raises(ValueError, match="leaves out the system's turn"):
         text_of(skips, system_prompt="c").check(["a"])
+    text_of(skips, system_prompt="c", strict=False).check(["a"])
     refuses = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + TEMPLATE
     with pytest.raises(ValueError, match="refuses the turns system, user: no system"):
         text_of(refuses).check(as_prompts(["a", {"system": "c", "prompt": "a"}]))

@@ -40,14 +40,19 @@ def test_a_mixture_of_experts_that_returns_its_routing():
     assert model.config.output_router_logits
 
 
-def test_a_batch_that_crosses_longropes_switch_is_named():
+def test_a_batch_that_crosses_longropes_switch_is_refused():
     factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 100.0}
     options = {"original_max_position_embeddings": 8, "max_position_embeddings": 64}
     model = toys.of_family("phi3", rope_parameters={"rope_type": "longrope", **factors}, **options)
     short = trainer_of(model, max_response_tokens=3).rollout(PROMPTS)
     assert short.kl.abs().max() < 1e-4
-    with pytest.warns(UserWarning, match="longer than 8 tokens, where this model's LongRoPE"):
-        trainer_of(model, stop_at_eos=False).rollout(PROMPTS)
+    with pytest.raises(ValueError, match=r"prompt 2 .* the 8 positions before LongRoPE's switch"):
+        trainer_of(model, max_response_tokens=5).train(PROMPTS)
+
+
+def test_a_model_that_counts_positions_in_its_own_way_is_refused():
+    with pytest.raises(ValueError, match="from 0, but RobertaForCausalLM does not"):
+        trainer_of(toys.of_family("roberta", is_decoder=True, pad_token_id=1))
 
 
 def test_a_compiled_forward_is_refused():

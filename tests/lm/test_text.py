@@ -23,10 +23,18 @@ def test_a_cut_spares_the_prefix_and_suffix(keep, kept):
 
 
 def test_the_models_context_lowers_the_limit_and_cuts_are_counted():
-    trainer = trainer_of(prompt_suffix=" .")
+    trainer = trainer_of(prompt_suffix=" .", max_prompt_tokens=256)
     with pytest.warns(UserWarning, match="2 of 3 prompts are too long, .* their last 27 tokens"):
         trainer.train(["the " * 100 + "dog", "a " * 27, "a " * 28])
     assert trainer._sampler.text.encode("the " * 100 + "dog")[0] == [THE] * 26 + [DOG, STOP]
+
+
+def test_by_default_a_prompt_is_whole_or_refused():
+    long = toys.of_family("llama", max_position_embeddings=1024)
+    trainer = trainer_of(long, prompt_suffix=" .")
+    assert trainer._sampler.text.encode("the " * 1003) == ([THE] * 1003 + [STOP], False)
+    with pytest.raises(ValueError, match=r"prompt 1 .* has 1005 tokens, .* leave 1004"):
+        trainer.train(["a", "the " * 1004, "a"])
 
 
 def test_a_chat_template_is_used_if_there_is_one():

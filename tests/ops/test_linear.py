@@ -41,6 +41,12 @@ def exact_sums(*shape):
     return torch.randint(-4, 5, shape) / 2
 
 
+def with_mean_0(rows, width):
+    """Exact sums in an odd number of rows, which centring leaves as they are."""
+    half = exact_sums(rows // 2, width)
+    return torch.cat([half, torch.zeros(1, width), -half[torch.randperm(len(half))]])
+
+
 # Kept for backward; recomputed in one chunk; several chunks and a ragged last one.
 @pytest.mark.parametrize("rows", [100, 40, 4])
 @pytest.mark.parametrize("seed", range(24))
@@ -52,7 +58,7 @@ def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
     hidden = batch.real(hidden)
     if batch.choose(True, False):
         hidden = torch.cat([hidden, hidden], 1)[:, :9]
-    inputs = [hidden, batch.real(exact_sums(VOCABULARY, WIDTH))]
+    inputs = [hidden, batch.real(with_mean_0(VOCABULARY, WIDTH))]
     inputs += [batch.real(exact_sums(VOCABULARY))] * batch.choose(1, 0)
     tokens, options = draw_options(batch, VOCABULARY)
     own = {"float32_logits": batch.choose(False, True), "allow_sync": batch.choose(False, True)}
@@ -107,6 +113,7 @@ def test_autocast_chooses_the_products_dtype(ops, rows_per_chunk, rows):
     name = "linear_logprobs_and_entropy"
     given = arguments(name, vocabulary=VOCABULARY)
     narrow = {key: given[key].bfloat16() for key in ("hidden", "weight", "bias")}
+    narrow["weight"] = (given["weight"] - given["weight"].mean(0).bfloat16()).bfloat16()
     expected = results(getattr(ops, name), name, {**given, **narrow})
     with torch.autocast(ops.device.type, torch.bfloat16):
         found = results(getattr(ops, name), name, given)
@@ -219,13 +226,46 @@ def test_float32_logits_are_never_rounded(ops, rows_per_chunk, rows, supported, 
     rows_per_chunk(rows, 16)
     given = arguments("linear_logprobs", dtype=torch.bfloat16, vocabulary=VOCABULARY)
     given["bias"] -= 100
+    given["weight"] = with_mean_0(VOCABULARY, WIDTH).bfloat16()
     given["support"] = torch.randint(VOCABULARY, (3, 9, 3)) if supported else None
     wide = given | {key: given[key].float() for key in ("hidden", "weight", "bias")}
     expected = rlhf_ext.reference.linear_logprobs(**wide)
     given = wide if autocast else given
     with torch.autocast(ops.device.type, torch.bfloat16, enabled=autocast):
         assert_within(ops.linear_logprobs(**given, float32_logits=True), expected, 5e-5)
-        assert (ops.linear_logprobs(**given) - expected).abs().max() > 0.05
+        rounds = (ops.linear_logprobs(**given) - expected).abs().max() > 0.05
+        assert rounds == (not (supported and autocast))  # Named float32 rows are never cast.
+
+
+@pytest.mark.parametrize("rows", [100, 4])
+@pytest.mark.parametrize("name", ["linear_logprobs", "linear_logprobs_and_entropy"])
+@pytest.mark.parametrize("supported", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_float32_weight_is_centred_before_its_cast(
+    ops, rows_per_chunk, rows, name, supported, autocast
+):
+    """bfloat16 holds this weight only once the 1,001 is taken off."""
+    rows_per_chunk(rows, 16)
+    given = arguments(name, vocabulary=VOCABULARY)
+    given |= {key: exact_sums(*given[key].shape) for key in ("hidden", "bias")}
+    given["weight"] = with_mean_0(VOCABULARY, WIDTH)
+    given["support"] = torch.randint(VOCABULARY, (3, 9, 3)) if supported else None
+    expected = results(getattr(rlhf_ext.reference, name), name, given)
+    given["weight"] = given["weight"] + 1001
+    given["hidden"] = given["hidden"] if autocast else given["hidden"].bfloat16()
+    casting = torch.autocast(ops.device.type, torch.bfloat16, enabled=autocast)
+    found = results(casting(getattr(ops, name)), name, given)
+    for x, y in zip(found[:-3], expected, strict=False):
+        assert_within(x, y, 1e-5)
+    for x, y in zip(found[-3:], expected[-3:], strict=True):
+        assert_within(x, y, 4 * torch.finfo(torch.bfloat16).eps * y.abs().max())
+
+
+def test_under_a_cap_the_weight_is_not_centred(ops):
+    hidden, weight = exact_sums(9, WIDTH), with_mean_0(VOCABULARY, WIDTH) + 1
+    expected = rlhf_ext.reference.linear_logprobs(hidden, weight, torch.arange(9), softcap=2.0)
+    found = ops.linear_logprobs(hidden.bfloat16(), weight, torch.arange(9), softcap=2.0)
+    assert_within(found, expected, 1e-5)
 
 
 @pytest.mark.parametrize("bad", [-2, VOCABULARY])
@@ -308,7 +348,7 @@ def test_a_loss_scale_saves_a_frozen_weights_small_float16_gradients(kernels, ro
 def test_a_support_casts_only_the_rows_that_it_names(kernels):
     hidden, weight, bias = exact_sums(3, WIDTH), exact_sums(999, WIDTH), exact_sums(999)
     tokens, support = torch.tensor([5, 0, 998]), torch.tensor([[5, 7], [-1, 3], [0, -1]])
-    hidden, cast = hidden.bfloat16().requires_grad_(), []
+    hidden, weight, cast = hidden.requires_grad_(), weight.bfloat16(), []
 
     class Casts(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -325,4 +365,4 @@ def test_a_support_casts_only_the_rows_that_it_names(kernels):
     with Casts():
         found = outcome(weight)
     assert max(cast) == 9 * WIDTH
-    torch.testing.assert_close(found, outcome(weight.bfloat16()), rtol=0, atol=0)
+    torch.testing.assert_close(found, outcome(weight.float()), rtol=0, atol=0)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
-from rlhf_ext._runs import _folder, checkpoint_step
+from rlhf_ext._runs import _folder, _locks, checkpoint_step
 from rlhf_ext.train import PPOTrainer
 from tests.train import toys
 from tests.train.toys import PROMPTS, metrics_of, trainer_of, weights_of
@@ -173,7 +173,7 @@ def test_another_run_is_never_overwritten(train, tmp_path, capsys):
     ]:
         assert train(*flags) == 1
         assert message in capsys.readouterr().err
-    with _folder.locked(Path("run")):
+    with _locks.locked(Path("run")):
         assert train("--resume") == 1
     assert "another run is writing" in capsys.readouterr().err
     assert contents == {path: path.read_bytes() for path in contents}
@@ -240,7 +240,7 @@ def test_half_an_update_is_not_saved(tmp_path):
         trainer.save(tmp_path / "state")
 
 
-@pytest.mark.parametrize("sample", ["run_v1", "run_v2"])
+@pytest.mark.parametrize("sample", ["run_v1", "run_v2", "run_v3"])
 def test_a_stored_run_resumes(tmp_path, monkeypatch, sample):
     monkeypatch.chdir(shutil.copytree(STORED / sample, tmp_path / "stored"))
     assert main(["report", "run"]) == 0

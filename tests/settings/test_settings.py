@@ -36,7 +36,7 @@ def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
         ("\nsteps = ", "line 2"),
         ("batch_size = 1\nbatch-size = 2", "set twice"),
         ('preset = "poetry"', "preset must be one of"),
-        ("format = 3", "format version 3"),
+        ("format = 4", "format version 4"),
     ],
 )
 def test_a_bad_config_file(train, capsys, line, message):

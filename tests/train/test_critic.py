@@ -44,7 +44,7 @@ def run(critic):
     def near_six(prompts, responses):
         return [6 + score / 4 for score in goodness(prompts, responses)]
 
-    settings = {"steps": 4, "batch_size": 64, "max_response_tokens": 8}
+    settings = {"steps": 4, "batch_size": 64, "max_response_tokens": 8, "cut_off": "bootstrap"}
     return list(trainer_of(reward=near_six, critic=critic, **settings).train(PROMPTS))
 
 
@@ -55,6 +55,21 @@ def test_the_default_critic_pays_a_cut_off_response_its_worth_from_the_first_ste
             assert metrics["cut_off"] > 0.1
             assert metrics["mean_value"] == pytest.approx(6, abs=0.3)
             assert metrics["mean_return"] == pytest.approx(6, abs=0.3)
+
+
+def test_the_default_critic_follows_a_reward_that_jumps():
+    level = iter([6, 6, 20])
+
+    def reward(prompts, _):
+        return [next(level)] * len(prompts)
+
+    settings = {"steps": 3, "batch_size": 64, "max_response_tokens": 8, "cut_off": "bootstrap"}
+    trainer = trainer_of(reward=reward, beta=0, target_kl=None, **settings)
+    for _ in range(2):
+        trainer.update(trainer.rollout(PROMPTS * 16))
+    rollout = trainer.rollout(PROMPTS * 16)
+    paid = rollout.final_values[[stop == "length" for stop in rollout.stops]]
+    assert paid.tolist() == pytest.approx([20] * len(paid), abs=0.1) != []
 
 
 def test_bootstrapping_from_a_critic_that_is_far_off_is_warned_of():

@@ -112,15 +112,26 @@ def test_the_three_treatments_of_a_cut_off_response(monkeypatch, cut_off, outcom
     assert_is(rollout.scores, [5, 2])
 
 
-def test_the_user_is_told_when_nothing_ends(monkeypatch):
-    script_samples(monkeypatch, [[A, A]])
-    trainer = trainer_of(max_response_tokens=2)
-    with pytest.warns(UserWarning, match="No response in this batch ended"):
-        trainer.update(trainer.rollout(["the"]))
+@pytest.mark.parametrize("cut_off", ["bootstrap", "penalty"])
+@pytest.mark.parametrize(("size", "steps", "taken"), [(32, 9, 0), (8, 9, 3), (1, 2, 1)])
+def test_a_run_in_which_nothing_is_paid_stops(cut_off, size, steps, taken):
+    trainer = trainer_of(cut_off=cut_off, stop_at_eos=False, batch_size=size, steps=steps)
+    with pytest.raises(ValueError, match=r"ended within 20 tokens, .* none was paid its score"):
+        list(trainer.train(PROMPTS))
+    assert (trainer.step, trainer.can_save) == (taken, True)
+
+
+def test_one_batch_with_nothing_paid_does_not_stop_a_run_that_was(monkeypatch):
+    trainer = trainer_of(cut_off="bootstrap", max_response_tokens=1, steps=20)
+    script_samples(monkeypatch, [[EOS]] * 32)
+    next(steps := trainer.train(PROMPTS))
+    script_samples(monkeypatch, [[A]] * 32)
+    with pytest.raises(ValueError, match="none of the last 512 responses"):
+        list(steps)
 
 
 def test_left_padding_changes_nothing(monkeypatch):
-    trainer = trainer_of(toys.model(spread=0.5), max_response_tokens=3)
+    trainer = trainer_of(toys.model(spread=0.5), max_response_tokens=3, critic="paper")
     torch.nn.init.normal_(trainer._models.critic.weight)
     script_samples(monkeypatch, [[GOOD, BAD, GOOD]])
     alone = trainer.rollout(["cat"])
@@ -173,6 +184,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
         ("opt", {"ffn_dim": 16, "word_embed_proj_dim": 8}),  # A head narrower than the trunk.
         ("bloom", {}),  # No positions.
         ("mistral", {"sliding_window": 3}),
+        ("moshi", {"ffn_dim": 16, "head_dim": 8, "sliding_window": 7}),  # Only in its cache.
         ("mixtral", {}),
         ("openai-gpt", {}),  # No cache.
         ("mamba", {}),
@@ -282,8 +294,6 @@ def test_a_datasets_column_gives_prompts():
 
 
 def test_a_model_that_cannot_be_trained():
-    with pytest.warns(UserWarning, match="16-bit weights"):
-        trainer_of(toys.model().bfloat16())
     with pytest.raises(TypeError, match="model must be a loaded causal LM, got str"):
         trainer_of("gpt2")
     with pytest.raises(ValueError, match="all are frozen"):

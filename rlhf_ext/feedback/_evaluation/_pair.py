@@ -26,6 +26,11 @@ class ModelPair:
         # A KL needs both to read the same tokens.
         self.share_tokens = loaded[0][1].get_vocab() == loaded[1][1].get_vocab()
 
+    def check(self, prompts: Sequence[str]) -> None:
+        """Checks that both models can take the prompts."""
+        for sampler in self._samplers:
+            sampler.text.check(prompts)
+
     def sample(self, side: int, prompts: list[str], key: str) -> list[SampledText]:
         """Samples one side's response to each prompt. Those of side 0 have their KL to side 1."""
         reference = self._samplers[1].model if side == 0 and self.share_tokens else None

@@ -1,8 +1,6 @@
 """Measures of summaries: ROUGE, the lead-3 baseline, and copying."""
 
-import re
 import statistics
-import warnings
 from collections.abc import Mapping, Sequence
 
 from rlhf_ext import _data
@@ -10,6 +8,9 @@ from rlhf_ext._lm import TextCodec
 from rlhf_ext._settings import SamplingSettings
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
+# In a script with no spaces between words, each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
 
 
 def _sentences(text: str) -> list[str]:
@@ -28,6 +29,19 @@ def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) ->
     return text.decode(rows)
 
 
+class _AnyScript:
+    """ROUGE's own tokenizer, which drops all letters but a to z, extended to every script."""
+
+    def __init__(self) -> None:
+        from rouge_score.tokenizers import DefaultTokenizer
+
+        self._english = DefaultTokenizer(use_stemmer=True)
+
+    def tokenize(self, text: str) -> list[str]:
+        parts = (self._english.tokenize(w) if w.isascii() else [w] for w in _words(text))
+        return [token for part in parts for token in part]
+
+
 def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, float]:
     """The mean ROUGE-1, -2 and -L, their mean, and ROUGE-Lsum: F1 with stemming, out of 100.
 
@@ -35,13 +49,7 @@ def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, floa
     """
     from rouge_score.rouge_scorer import RougeScorer
 
-    letters = [c for text in references for c in text if c.isalpha()]
-    if sum(not c.isascii() for c in letters) > 0.02 * len(letters):
-        warnings.warn(
-            "ROUGE reads only the letters a to z and digits, and the true summaries have others.",
-            stacklevel=1,
-        )
-    scorer = RougeScorer(names := [*_ROUGES, "rougeLsum"], use_stemmer=True)
+    scorer = RougeScorer(names := [*_ROUGES, "rougeLsum"], tokenizer=_AnyScript())
     scores = [
         scorer.score(*("\n".join(_sentences(text)) for text in pair))
         for pair in zip(references, summaries, strict=True)
@@ -51,7 +59,9 @@ def rouge(summaries: Sequence[str], references: Sequence[str]) -> dict[str, floa
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    import regex
+
+    return regex.findall(_WORD, text.casefold())
 
 
 def copying(summaries: Sequence[str], sources: Sequence[str]) -> dict[str, float | None]:

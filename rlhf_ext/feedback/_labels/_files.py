@@ -18,6 +18,7 @@ from rlhf_ext._data import (
     read_rows,
     text_or_turns,
     transcript,
+    turn,
     turns_of,
 )
 from rlhf_ext._errors import UserValueError
@@ -45,14 +46,23 @@ def read_labels(path: Path, decode: Decode, verbatim: bool = False) -> list[Labe
         else _best_of(row, reader, samples, decode)
         for row in rows
     ]
-    reader.warn_of_left_out()
-    if verbatim:
-        labels = [dataclasses.replace(label, prompt=str(label.prompt)) for label in labels]
+    labels = [_placed(label, row, verbatim) for label, row in zip(labels, rows, strict=True)]
     if bare := [row for row, label in zip(rows, labels, strict=True) if not label.prompt]:
         warnings.warn(
             f"Labels with no prompt: {len(bare)}, the first at {bare[0].place}.", stacklevel=1
         )
     return labels
+
+
+def _placed(label: Label, row: Row, verbatim: bool) -> Label:
+    """The label, with a prompt that knows its row."""
+    if isinstance(label.prompt, Prompt) and not verbatim:
+        return label
+    # With no prompt, any other text in the row may be it.
+    texts = [name for name, cell in row.cells.items() if isinstance(cell, str) and " " in cell]
+    unread = [] if label.prompt else [name for name in texts if name not in _KNOWN]
+    prompt = Prompt.of([turn("user", str(label.prompt))]).at(row.place, unread)
+    return dataclasses.replace(label, prompt=prompt)
 
 
 def _cell(row: Row, name: str, listed: str | None = None) -> Any:
@@ -99,7 +109,8 @@ def _pair(row: Row, reader: RowReader) -> Label:
         shared = min(len(chosen), len(rejected)) - 1
         shared = next((i for i in range(shared) if chosen[i] != rejected[i]), shared)
         if shared:
-            prompt = Prompt.of(reader.conversation(row, "chosen", chosen[:shared]))
+            turns = reader.conversation(row, "chosen", chosen[:shared])
+            prompt = Prompt.of(turns).at(row.place, reader.unread(row, "chosen", turns))
         else:
             prompt = _prompt(row, reader) or ""
         chosen, rejected = transcript(chosen[shared:]), transcript(rejected[shared:])

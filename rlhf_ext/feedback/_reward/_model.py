@@ -18,6 +18,7 @@ from rlhf_ext._runs import Ranks
 from rlhf_ext._settings import ComputeSettings, RewardSource, SamplingSettings
 
 _FORMAT_VERSION = 2
+_NO_LIMIT = 2**31
 
 
 def _head_of(model: Any) -> nn.Linear:
@@ -52,7 +53,7 @@ class RewardModel(Classifier):
             "format": _FORMAT_VERSION,
             "gain": 1.0,
             "offset": 0.0,
-            "max_prompt_tokens": config.max_prompt_tokens,
+            "max_prompt_tokens": config.max_prompt_tokens or _NO_LIMIT,
             "prompt_keep": config.prompt_keep,
             "chat": uses_chat(tokenizer, config),
             "added_head": model.can_generate(),  # Its type has no classifier class.
@@ -78,12 +79,12 @@ class RewardModel(Classifier):
             [turn(t["role"], cut(self.tokenizer, t["content"], *limits)) for t in turns_of(prompt)]
         )
 
-    def encode(self, prompt: str, response: str) -> list[int]:
+    def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
         prompt = self.shortened(prompt)
         # A policy's response starts with a space, and one in a file often does not.
         if not self.chat and prompt[-1:].strip() and response[:1].isalnum():
             response = " " + response
-        return super().encode(prompt, response)
+        return super()._tokens(prompt, response, **options)
 
     def scores(self, rows: list[list[int]]) -> Tensor:
         return self.stored["gain"] * super().scores(rows) + self.stored["offset"]
