@@ -18,11 +18,11 @@ def test_the_examples_run():
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     links = [
         (page, link)
         for page in pages
-        for link in re.findall(r"\]\(([\w/]+\.(?:md|svg))", page.read_text("utf-8"))
+        for link in re.findall(r"\]\(([\w/.]+\.(?:md|svg))", page.read_text("utf-8"))
     ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
