@@ -13,10 +13,10 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations lint format docs wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations lint format wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
-	$(BIN)/rlhf-ext train --out $(RUN)
+	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
 
 # The workers' threads outnumber the cores, so an idle one must sleep and not spin.
 test: $(VENV)/.test-tools
@@ -48,9 +48,6 @@ format: $(VENV)/.lint-tools
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(NATIVE)
-
-docs: $(VENV)/.installed
-	$(BIN)/python -m scripts.settings_page
 
 # For every default architecture. It is built from an sdist, so that nothing stale gets in.
 wheel: $(VENV)/.wheel-tools

@@ -9,6 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+OPENRLHF_EXPERIENCE = "openrlhf.trainer.ppo_utils.experience_maker"
+EARLIER_HOOK = "RLHF_EXT_EARLIER_SETUP_HOOK"  # Holds the name of a job's own set-up hook.
+
 
 def driver_variable(host: str) -> str:
     """The environment variable by which a Ray driver tells its workers that it patched `host`."""

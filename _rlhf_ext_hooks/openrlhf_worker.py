@@ -7,15 +7,12 @@ import importlib
 import os
 import pkgutil
 
-from _rlhf_ext_hooks import after_import
-
-EXPERIENCE = "openrlhf.trainer.ppo_utils.experience_maker"
-EARLIER_HOOK = "RLHF_EXT_EARLIER_SETUP_HOOK"
+from _rlhf_ext_hooks import EARLIER_HOOK, OPENRLHF_EXPERIENCE, after_import
 
 
 def set_up() -> None:
     """Arranges for OpenRLHF to be patched on import, then runs the job's earlier hook, if any."""
-    for module in ("openrlhf.models", EXPERIENCE):
+    for module in ("openrlhf.models", OPENRLHF_EXPERIENCE):
         after_import(module, _patch)
     if earlier := os.environ.get(EARLIER_HOOK):
         pkgutil.resolve_name(earlier)()

@@ -114,10 +114,11 @@ def _verl_patch(config: Any) -> Iterator[Row]:
     """The functions that only the patch offers."""
     from verl.utils.experimental.torch_functional import FusedLinearForPPO
 
-    from rlhf_ext.integrations._verl.probes import PROBES
+    from rlhf_ext.integrations._verl.theirs import HOST
 
     def both(name: str) -> tuple[Any, Any]:
-        return PROBES[name].ours, PROBES[name].theirs
+        (probe,) = (p for target, p in HOST.probes.items() if target.endswith(f":{name}"))
+        return probe.ours, probe.theirs
 
     a, b, c, mask = _tokens(MICRO_BATCH)
     for name in (f"compute_policy_loss_{kind}" for kind in ("gspo", "cispo", "sapo", "dppo_tv")):
@@ -202,7 +203,7 @@ def torchrl(ours: Any) -> Iterator[Row]:
     yield compare(what, shape, _backward(differentiated, value), *modules)
 
     probe, steps = (
-        ours._PROBES["vtrace_advantage_estimate"],
+        ours._HOST.probes[f"{ours._FUNCTIONAL}:vtrace_advantage_estimate"],
         (value, following, reward, *flags.values()),
     )
     call = lambda f: f(0.99, *(-x.abs() for x in (value, reward)), *steps)  # noqa: E731

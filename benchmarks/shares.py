@@ -27,14 +27,15 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
     """Adds up by how much `meter` rises in each part of the trainer's steps inside the block."""
     models, spent = trainer._models, collections.defaultdict(int)
     parts = [
-        (trainer._sampler, "_continue", "sampling"),
+        (trainer._sampler, "generator", "sampling"),
         (trainer, "_reward", "the reward model"),
         (models.reference, "logprobs", "the reference's log-probs"),
         (models.policy, "forward", "forward"),
         (Tensor, "backward", "backward"),
         (models.adam, "step", "Adam and the gradient's norm"),
     ]
-    parts += [(models.ridge, n, "the critic's fit") for n in ("observe", "fit") if models.ridge]
+    if ridge := getattr(models.estimator, "ridge", None):
+        parts += [(ridge, name, "the critic's fit") for name in ("observe", "fit")]
 
     def measured(function: Callable[..., Any], part: str) -> Callable[..., Any]:
         def wrapper(*arguments: Any, **options: Any) -> Any:

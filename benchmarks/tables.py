@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import FLOAT32
 from rlhf_ext._bench.contenders import CHUNKED, COMPILED, EAGER, FLOOR, OURS
 from rlhf_ext._bench.results import Result, figure
 
@@ -52,10 +51,8 @@ def _shape(sizes: Sequence[int]) -> str:
 
 def _op(result: Result) -> str:
     notes = ["with backward"] * result["backward"] + ["holes"] * result["holes"]
-    notes += [result["dtype"]] * (result["dtype"] != "float32" and result["table"] != "dtypes")
-    notes += [f"{result['mask_dtype']} mask"] * (
-        result["mask_dtype"] != "bool" and result["table"] != "dtypes"
-    )
+    notes += [result["dtype"]] * (result["dtype"] != "float32")
+    notes += [f"{result['mask_dtype']} mask"] * (result["mask_dtype"] != "bool")
     notes += [f"lam {result['lam']:g}"] * (result["lam"] != 0.95)
     return ", ".join([f"`{result['op']}`", *notes])
 
@@ -91,43 +88,6 @@ def _described(name: str) -> str:
     return f"{machine['gpu'] or cpu}, at commit {machine['commit']}: {versions}."
 
 
-def smallest() -> str:
-    cells: dict[tuple[str, str], list[str]] = {}
-    for result in results_in("smallest"):
-        key = (f"`{result['op']}`", _shape(result["shape"]))
-        cells.setdefault(key, []).extend([figure(median(result)), ratio(result, EAGER)])
-    rows = ([*key, *found, "", ""][:6] for key, found in cells.items())
-    return _markdown(["op", "shape", "forward, µs", "eager", "with backward, µs", "eager"], rows, 2)
-
-
-def _grouped(table: str, key: Callable[[Result], tuple[str, ...]]) -> dict[Any, list[Result]]:
-    groups: dict[Any, list[Result]] = {}
-    for result in results_in(table):
-        groups.setdefault(key(result), []).append(result)
-    return groups
-
-
-def dtypes() -> str:
-    groups = _grouped("dtypes", lambda result: (_op(result), _shape(result["shape"])))
-    rows = (
-        [*key, *(figure(median(result) / median(result, FLOAT32), 2) for result in group)]
-        for key, group in groups.items()
-    )
-    return _markdown(["op", "shape", "bfloat16", "bfloat16 and an int64 mask"], rows, 2)
-
-
-def growth() -> str:
-    found = results_in("growth")
-    series = [found[first::4] for first in range(4)]
-
-    def row(group: list[Result]) -> list[str]:
-        cells = (f"{figure(median(result))} ({figure(median(result, FLOOR))})" for result in group)
-        return [_op(group[0]), " to ".join(_shape(group[i]["shape"]) for i in (0, -1)), *cells]
-
-    headings = ["op", "shapes", "µs (the floor's)", "x 10", "x 100", "x 1,000"]
-    return _markdown(headings, map(row, series), 2)
-
-
 def memory() -> str:
     def row(run: Result) -> list[str]:
         megabytes = (f"{run[key]:,.1f}" for key in ("forward_mb", "with_backward_mb"))
@@ -155,50 +115,27 @@ def layer() -> str:
     return f"{_described('layer-cpu')}\n\n{table}"
 
 
-def step() -> str:
-    sides = load("step-cpu")["results"]
-
-    def share(side: Result, seconds: float) -> str:
-        return f"{figure(1e3 * seconds)} ({figure(100 * seconds / side['seconds'], 2)}%)"
-
-    ops = sorted(sides[0]["op_seconds"], key=sides[0]["op_seconds"].get, reverse=True)
-    rows = [[f"`{op}`", *(share(side, side["op_seconds"][op]) for side in sides)] for op in ops]
-    rest = (share(side, side["seconds"] - sum(side["op_seconds"].values())) for side in sides)
-    rows.append(["the model, sampling and Adam", *rest])
-    spans = (
-        "{} ({} to {})".format(*(figure(1e3 * s) for s in [x["seconds"], *x["range"]]))
-        for x in sides
-    )
-    rows.append(["the whole step (its range)", *spans])
-    rows.append(
-        ["peak MB beyond the models and Adam's state", *(f"{x['peak_mb']:,}" for x in sides)]
-    )
-    table = _markdown(["ms a step", "with the ops", "with log-probs from `log_softmax`"], rows, 1)
-    return f"{_described('step-cpu')}\n\n{table}"
-
-
 def _episodes_a_second(side: Result) -> float:
     return side["batch_size"] / statistics.median(side["seconds"])
 
 
-def _against_trl(name: str) -> str:
-    def row(side: Result) -> list[str]:
-        times = (f(side["seconds"]) for f in (statistics.median, min, max))
-        step = "{} ({} to {})".format(*map(figure, times))
-        name = f"{side['by']} {side.get('version', '')}".strip()
-        return [name, step, figure(_episodes_a_second(side), 2), f"{side['peak_mb']:,}"]
+def steps() -> str:
+    """Each whole step beside its rival in the same run. The times of two runs do not compare."""
+    work = {
+        "trl": "our PPO, and TRL's",
+        "grpo": "our GRPO, and TRL's",
+        "patch": "TRL's GRPO, patched and not",
+        "patch-tiny": "the same on a tiny model",
+    }
 
-    sides = load(name)["results"]
-    table = _markdown(["", "seconds a step", "episodes a second", "peak MB"], map(row, sides), 1)
-    return f"{_described(name)}\n\n{table}"
+    def row(name: str) -> list[str]:
+        run = load(f"{name}-cpu")
+        ours, theirs = run["results"]
+        gain = figure(_episodes_a_second(ours) / _episodes_a_second(theirs), 2)
+        memory = f"{ours['peak_mb']:,} against {theirs['peak_mb']:,}"
+        return [work[name], theirs["version"], run["machine"]["commit"], gain, memory]
 
-
-def profile() -> str:
-    ours = load("trl-cpu")["results"][0]
-    whole = statistics.fmean(ours["seconds"])
-    parts = ours["profile"] | {"all else": whole - sum(ours["profile"].values())}
-    rows = ([name, f"{seconds:.2f}", f"{seconds / whole:.1%}"] for name, seconds in parts.items())
-    return _markdown(["part of our step", "seconds", "share"], rows, 1)
+    return _markdown(["a step of", "TRL", "commit", "times as fast", "peak MB"], map(row, work), 3)
 
 
 def gpu() -> str:
@@ -213,12 +150,16 @@ def gpu() -> str:
 
 def hosts() -> str:
     def row(run: Result) -> list[str]:
-        times = [figure(run[side] / 1e3) for side in ("theirs_us", "ours_us")]
         gain = figure(run["theirs_us"] / run["ours_us"], 2)
-        return [f"{run['host']} {run['version']}", run["what"], _shape(run["shape"]), *times, gain]
+        return [
+            run["host"],
+            run["what"].removesuffix(", with backward"),
+            _shape(run["shape"]),
+            gain,
+        ]
 
     runs = [run for venv in ("verl", "torchrl") for run in load(f"hosts-{venv}-cpu")["results"]]
-    headings = ["host", "call", "shape", "its own, ms", "ours, ms", "gain"]
+    headings = ["host", "call", "shape", "times as fast"]
     return f"{_described('hosts-verl-cpu')}\n\n{_markdown(headings, map(row, runs), 3)}"
 
 
@@ -259,12 +200,7 @@ def headline() -> str:
 BLOCKS: dict[str, Callable[[], str]] = {
     "machine": lambda: _described("speed-cpu"),
     "scans": lambda: _against_all(results_in("scans")),
-    "losses": lambda: _against_all(results_in("losses")),
+    "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{f.__name__: f for f in (smallest, dtypes, growth, memory, step, gpu, hosts, headline)},
-    **{f.__name__: f for f in (layer, profile)},
-    "trl": lambda: _against_trl("trl-cpu"),
-    "patch": lambda: _against_trl("patch-cpu"),
-    "patch_tiny": lambda: _against_trl("patch-tiny-cpu"),
-    "grpo": lambda: _against_trl("grpo-cpu"),
+    **{f.__name__: f for f in (layer, memory, steps, gpu, hosts, headline)},
 }

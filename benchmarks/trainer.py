@@ -19,8 +19,10 @@ from benchmarks.shares import Stopwatch, now
 from rlhf_ext._bench import results
 from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext._data import OPENINGS, read_prompts
-from rlhf_ext._lm import _model, _sampling
+from rlhf_ext._lm.generation import _decode
+from rlhf_ext._lm.models import _model
 from rlhf_ext.train import PPOConfig, PPOTrainer, _loss, _objectives, _ppo
+from rlhf_ext.train._estimators import _gae
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature: float) -> Tensor:
@@ -52,7 +54,7 @@ SIDES = {
 def timed_ops(side: str) -> Iterator[Stopwatch]:
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
-        for module in (_model, _ppo, _sampling, _loss, _objectives):
+        for module in (_model, _ppo, _gae, _decode, _loss, _objectives):
             for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
                 function = SIDES[side].get(name, getattr(module, name))
                 stack.enter_context(

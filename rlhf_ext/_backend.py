@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
+
+from rlhf_ext._torch_private import is_fake, is_recording, is_transformed
 
 try:
     import rlhf_ext._cpu as cpu
@@ -73,24 +74,20 @@ def obstacle(device: torch.device) -> str | None:
 
 _served: dict[torch.device, bool] = {}
 _warned: set[str] = set()
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
-def _recording() -> bool:
-    """Whether torch.export, torch.jit.trace or make_fx is recording this call."""
-    if torch.compiler.is_compiling():
-        # In some releases of torch, `is_exporting()` is true under torch.compile too.
-        return torch.compiler._is_exporting_flag
-    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
+class _Thread(threading.local):
+    plain = False  # Set while an op of `rlhf_ext.reference` runs.
+
+
+thread = _Thread()
 
 
 def serves(tensor: torch.Tensor, differentiable: bool = True) -> bool:
     """Whether the compiled kernels can run a call on `tensor`. Warns once if its device cannot."""
     # A recording keeps the raw op and not the autograd.Function around it, so it has no gradient.
-    if differentiable and _recording():
-        return False
-    # Under torch.func or forward-mode AD the kernels would silently drop the derivative.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    # Under torch.func or forward-mode AD the kernels would silently drop the derivative too.
+    if thread.plain or (differentiable and is_recording()) or is_transformed():
         return False
     if tensor.is_cpu:
         return True
@@ -132,12 +129,13 @@ def fake(name: str) -> Callable[[_Fake], _Fake]:
     return register
 
 
-def define(schema: str, function: Callable[..., Any]) -> None:
+def define(schema: str) -> Callable[[Callable[..., Any]], None]:
     """Registers a Python function as an op that torch.compile does not trace.
 
     The op needs a `fake` too.
     """
-    _library.impl(_library.define(schema), function, "CompositeExplicitAutograd")
+    name = _library.define(schema)
+    return lambda body: _library.impl(name, torch.no_grad()(body), "CompositeExplicitAutograd")
 
 
 def on_host(tensor: torch.Tensor) -> bool:
@@ -147,7 +145,7 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on this tensor's values, which it may not in a trace."""
-    return not (torch.compiler.is_compiling() or isinstance(tensor, FakeTensor) or _recording())
+    return not (torch.compiler.is_compiling() or is_fake(tensor) or is_recording())
 
 
 def coefficient(

@@ -1,5 +1,7 @@
 """Exception classes that say whose fault an error is. Callers see the built-in classes."""
 
+import importlib.util
+
 
 class ArgumentError(Exception):
     """An op was called with an argument that it does not take."""
@@ -30,3 +32,12 @@ class UserTypeError(UserError, TypeError):
 
 class NotFiniteError(UserError, FloatingPointError):
     """Training has produced NaN or infinity."""
+
+
+def require(extra: str | None, *modules: str) -> None:
+    """Raises unless `modules` are installed. The error tells the user to install `extra`."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserValueError(
+                f"this needs {module}: in the checkout, run pip install '.[{extra}]'"
+            )

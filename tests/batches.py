@@ -178,11 +178,11 @@ def draw_options(batch, vocabulary, allowed=None):
 
 def draw_upstream(batch, tokens):
     """Gradients for the log-probs and the entropy: some 0, and NaN where they must not count."""
-    of_logprobs, of_entropy = (
+    grad_logprobs, grad_entropy = (
         torch.randn(shape, dtype=torch.float64) * (torch.rand(shape) < 0.7)
         for shape in (tokens.shape, batch.shape)
     )
-    return of_logprobs.masked_fill(tokens < 0, NAN), of_entropy.masked_fill(~batch.keep, NAN)
+    return grad_logprobs.masked_fill(tokens < 0, NAN), grad_entropy.masked_fill(~batch.keep, NAN)
 
 
 def assert_within(actual, expected, bound):

@@ -91,10 +91,10 @@ def masked_reduce(x):
 
 
 def masked_kl(logprob, ref, estimator="k3", gradient=None, clamp=None):
-    value, slope = kl(estimator, logprob - ref)
+    value, derivative = kl(estimator, logprob - ref)
     if clamp is not None and abs(value) > clamp:
-        value, slope = math.copysign(clamp, value), 0
-    return value, kl(gradient, logprob - ref)[1] if gradient else slope, {}
+        value, derivative = math.copysign(clamp, value), 0
+    return value, kl(gradient, logprob - ref)[1] if gradient else derivative, {}
 
 
 def ppo_loss(logprob, old, advantage, weight=1, clip=0.2, clip_high=None, dual_clip=None):
@@ -120,28 +120,28 @@ def limited(log_ratio):
     return min(max(log_ratio, -20), 20)
 
 
-def _policy(term, slope, weight, clipped, d):
+def _policy(term, derivative, weight, clipped, d):
     stats = {"approx_kl": exp_excess(limited(d)), "mean_log_ratio": limited(d)}
-    return term * weight, slope * weight, {"clip_fraction": clipped, **stats}
+    return term * weight, derivative * weight, {"clip_fraction": clipped, **stats}
 
 
 def gspo_loss(logprob, old, advantage, weight=1, *, row_mean, **clips):
-    term, slope, stats = ppo_loss(row_mean, 0, advantage, **clips)
-    return _policy(term, slope, weight, stats["clip_fraction"], logprob - old)
+    term, derivative, stats = ppo_loss(row_mean, 0, advantage, **clips)
+    return _policy(term, derivative, weight, stats["clip_fraction"], logprob - old)
 
 
 def cispo_loss(logprob, old, advantage, weight=1, *, max_ratio, min_ratio=0):
     ratio = math.exp(limited(logprob - old))
-    slope = -advantage * min(max(ratio, min_ratio), max_ratio)
+    derivative = -advantage * min(max(ratio, min_ratio), max_ratio)
     clamped = not min_ratio <= ratio <= max_ratio
-    return _policy(slope * logprob, slope, weight, clamped, logprob - old)
+    return _policy(derivative * logprob, derivative, weight, clamped, logprob - old)
 
 
 def sapo_loss(logprob, old, advantage, weight=1, tau_positive=1, tau_negative=1.05):
     tau, ratio = tau_positive if advantage > 0 else tau_negative, math.exp(limited(logprob - old))
     odds = math.exp(-tau * (ratio - 1))
-    slope = -advantage * 4 * odds / (1 + odds) ** 2 * ratio * (abs(logprob - old) <= 20)
-    return _policy(-advantage * 4 / tau / (1 + odds), slope, weight, False, logprob - old)
+    derivative = -advantage * 4 * odds / (1 + odds) ** 2 * ratio * (abs(logprob - old) <= 20)
+    return _policy(-advantage * 4 / tau / (1 + odds), derivative, weight, False, logprob - old)
 
 
 def dppo_loss(
@@ -154,8 +154,8 @@ def dppo_loss(
     high = clip if clip_high is None else clip_high
     dropped = p > q and distance > high if advantage > 0 else p < q and distance > clip
     ratio = min(math.exp(limited(logprob - old)), max_ratio or math.inf)
-    slope = 0 if dropped else -advantage * ratio
-    return _policy(slope * logprob, slope, weight, dropped, logprob - old)
+    derivative = 0 if dropped else -advantage * ratio
+    return _policy(derivative * logprob, derivative, weight, dropped, logprob - old)
 
 
 def value_loss(value, old, target, clip=0.2):
@@ -177,10 +177,12 @@ def token_logprobs(logits, token, temperature):
     """(log-prob, entropy, each one's derivatives by the logits)."""
     log_p = log_softmax(logits, temperature)
     entropy = -math.fsum(math.exp(x) * x for x in log_p if x > -math.inf)
-    of_logprob = [-math.exp(x) / temperature for x in log_p]
-    of_logprob[token] = -math.expm1(log_p[token]) / temperature
-    of_entropy = [-math.exp(x) * (x + entropy) / temperature if x > -math.inf else 0 for x in log_p]
-    return log_p[token], entropy, of_logprob, of_entropy
+    grad_logprob = [-math.exp(x) / temperature for x in log_p]
+    grad_logprob[token] = -math.expm1(log_p[token]) / temperature
+    grad_entropy = [
+        -math.exp(x) * (x + entropy) / temperature if x > -math.inf else 0 for x in log_p
+    ]
+    return log_p[token], entropy, grad_logprob, grad_entropy
 
 
 def output_layer(logits, tokens, upstream, support=None, temperature=1, scale=1, softcap=None):
@@ -188,15 +190,15 @@ def output_layer(logits, tokens, upstream, support=None, temperature=1, scale=1,
 
     `upstream` has a number for each token, and last the entropy's.
     """
-    slopes = [scale] * len(logits)
+    derivatives = [scale] * len(logits)
     logits = [scale * x for x in logits]
     if softcap:
         logits = [x if x == -math.inf else softcap * math.tanh(x / softcap) for x in logits]
-        slopes = [scale * max(1 - (x / softcap) ** 2, 0) for x in logits]
-    _, entropy, _, of_entropy = token_logprobs(logits, logits.index(max(logits)), temperature)
+        derivatives = [scale * max(1 - (x / softcap) ** 2, 0) for x in logits]
+    _, entropy, _, grad_entropy = token_logprobs(logits, logits.index(max(logits)), temperature)
     p = [math.exp(x) * (1 + entropy) / temperature for x in log_softmax(logits, temperature)]
-    gradient = [upstream[-1] * x for x in of_entropy]
-    size = [abs(upstream[-1]) * (abs(x) + y) for x, y in zip(of_entropy, p, strict=True)]
+    gradient = [upstream[-1] * x for x in grad_entropy]
+    size = [abs(upstream[-1]) * (abs(x) + y) for x, y in zip(grad_entropy, p, strict=True)]
     if support is not None:
         named = {*support, *tokens}
         logits = [x if i in named else -math.inf for i, x in enumerate(logits)]
@@ -206,7 +208,7 @@ def output_layer(logits, tokens, upstream, support=None, temperature=1, scale=1,
             logprobs[k], _, own, _ = token_logprobs(logits, token, temperature)
             gradient = [g + upstream[k] * x for g, x in zip(gradient, own, strict=True)]
             size = [g + abs(upstream[k] * x) for g, x in zip(size, own, strict=True)]
-    gradient = [g * slope for g, slope in zip(gradient, slopes, strict=True)]
+    gradient = [g * derivative for g, derivative in zip(gradient, derivatives, strict=True)]
     return logprobs, entropy, gradient, [scale * x for x in size]
 
 
@@ -215,8 +217,8 @@ def exact_kl(logits, ref_logits, temperature):
     pairs = zip(log_softmax(logits, temperature), log_softmax(ref_logits, temperature), strict=True)
     terms = [(math.exp(x), x - y) if math.exp(x) > 0 else (0, 0) for x, y in pairs]
     kl = math.fsum(p * d for p, d in terms)
-    slopes = [p * (d - kl) / temperature for p, d in terms]
-    return kl, math.fsum(p * abs(d) for p, d in terms), slopes, [p for p, _ in terms]
+    derivatives = [p * (d - kl) / temperature for p, d in terms]
+    return kl, math.fsum(p * abs(d) for p, d in terms), derivatives, [p for p, _ in terms]
 
 
 def row_weights(counts, reduction, normalizer=None):

@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlhf_ext
-from rlhf_ext.ops import _reduction
+from rlhf_ext.ops.losses import _run
+from tests.batches import REDUCTIONS
 from tests.calls import LOSSES, VOCABULARY, arguments, results, tensors
 from tests.recording import recorded_calls
 
@@ -88,10 +89,10 @@ def test_fake_tensors_give_shapes(name):
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
 
 
-@pytest.mark.parametrize("reduction", _reduction.REDUCTIONS)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_only_the_last_backward_overwrites_the_slopes(reduction, dtype, monkeypatch):
-    monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
+def test_only_the_last_backward_overwrites_the_derivatives(reduction, dtype, monkeypatch):
+    monkeypatch.setattr(_run, "OVERWRITE_FROM", 0)
     given = arguments("ppo_loss", (3, 700), dtype) | {"reduction": reduction}
     x, found = given["logprobs"].requires_grad_(), []
     loss = rlhf_ext.ppo_loss(**given)[0]
@@ -110,7 +111,7 @@ def test_only_the_last_backward_overwrites_the_slopes(reduction, dtype, monkeypa
 
 
 def test_backward_leaves_a_saved_tensor_hooks_memory_alone(monkeypatch):
-    monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
+    monkeypatch.setattr(_run, "OVERWRITE_FROM", 0)
     given, stored = arguments("ppo_loss", (3, 700)), []
 
     def pack(x):

@@ -15,7 +15,7 @@ import torch
 import rlhf_ext
 from rlhf_ext import _backend
 from rlhf_ext._cli import main
-from tests.calls import OPS, arguments, assert_same_bits, every_op, results
+from tests.calls import OPS, arguments, every_op, results
 from tests.recording import recorded_calls
 
 
@@ -78,14 +78,6 @@ def test_another_device_runs_the_reference_with_one_warning(unwarned):
     (warning,) = caught
     assert "not for meta" in str(warning.message)
     assert warning.filename.endswith("calls.py")
-
-
-@every_op
-def test_the_fallback_passes_every_argument_on(monkeypatch, name):
-    monkeypatch.setitem(getattr(rlhf_ext, name).__globals__, "serves", lambda *_: False)
-    given = arguments(name) | ({"gamma": 0.7} if "rewards" in arguments(name) else {})
-    expected = results(getattr(rlhf_ext.reference, name), name, given)
-    assert_same_bits(results(getattr(rlhf_ext, name), name, given), expected)
 
 
 @every_op

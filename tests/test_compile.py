@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import rlhf_ext
 from rlhf_ext import _backend
-from rlhf_ext.ops import _linear, _reduction, _tiles
+from rlhf_ext.ops.losses import _run as _losses
+from rlhf_ext.ops.output_layer import _run, _ways
 from tests.batches import REDUCTIONS, relaid
 from tests.calls import (
     FROM_HIDDEN,
@@ -22,7 +24,7 @@ from tests.recording import recorded_calls
 
 # A public function that reaches each private op with another name.
 CALLED_BY = {"loss": "ppo_loss", "moments": "whiten"}
-CALLED_BY |= dict.fromkeys(["row_dots", "row_sums"], "linear_logprobs")
+CALLED_BY |= dict.fromkeys(["row_dots", "row_sums", "output_layer"], "linear_logprobs")
 
 
 @pytest.fixture(autouse=True)
@@ -54,11 +56,11 @@ def test_opcheck(private, device, monkeypatch):
     name = CALLED_BY.get(name, "linear_logprobs" if private.endswith("_") else name)
     if private == "loss_backward_":  # It is for large tensors, and for the CPU alone.
         device = "cpu"
-        monkeypatch.setattr(_reduction, "OVERWRITE_FROM", 0)
+        monkeypatch.setattr(_losses, "OVERWRITE_FROM", 0)
     function = getattr(rlhf_ext, name)
-    monkeypatch.setattr(_tiles, "HELD_BYTES", 100)
-    if private.startswith("linear"):  # An eager call would skip the op, and run its Python.
-        monkeypatch.setattr(_linear, "has_values", lambda _: False)
+    monkeypatch.setattr(_ways, "HELD_BYTES", 100)
+    if private.startswith("output_layer"):  # An eager call would skip the op, and run its Python.
+        monkeypatch.setattr(_run, "has_values", lambda _: False)
     calls = [(op, (torch.randn(3, 4, device=device), None))] * (private == "moments")
     for given in forms(name, device):
         calls += recorded_calls(lambda g=given: results(function, name, g))
@@ -140,3 +142,15 @@ def test_a_frozen_output_layer_compiles(device):
         for function in (compiled, rlhf_ext.linear_logprobs)
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_a_twin_compiles_inside_a_checkpoint_and_beside_its_op():
+    def both(x):
+        plain = checkpoint(rlhf_ext.reference.masked_reduce, x, use_reentrant=False)
+        return plain + rlhf_ext.masked_reduce(x)
+
+    compiled, x = torch.compile(both, fullgraph=True, backend="aot_eager"), torch.ones(2, 2)
+    assert compiled(x.requires_grad_()) == 2
+    assert [op.name() for op, _ in recorded_calls(lambda: both(x.detach()))] == [
+        "rlhf_ext::masked_reduce"
+    ]

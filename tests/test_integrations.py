@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from build_tools.graph import ROOT
 from rlhf_ext import _backend, integrations, token_logprobs
 from rlhf_ext.integrations import _host, _serving
-from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._serving import or_host, require, require_plain, softmax_dtype
 from tests import oracle
 
@@ -52,7 +51,6 @@ def mean(x, mask, eps=1e-8):
         raise ValueError(f"got {x!r:>8}")
     return (x * mask).sum() / (mask.sum() + eps)
 """
-FINGERPRINT = "c424c15b"  # Under every version of Python.
 
 
 def our_mean(x, mask, eps=1e-8):
@@ -74,36 +72,19 @@ def load(tmp_path, monkeypatch):
         (tmp_path / "trainer" / f"{module}.py").write_text(source)
         importlib.invalidate_caches()
         host = _host.Host("trainer", "trainer", "1.0")
-        found = host.load({"trainer.formulas:mean": FINGERPRINT})
-        ours = or_host(found["mean"])(our_mean)
-        host.verify({"mean": Probe(ours, found["mean"], cases, **probing)})
-        return found | {"ours": ours}
+        ours = host.replaces("trainer.formulas:mean", cases, **probing)(our_mean)
+        host.verify()
+        return ours
 
     yield load_from
     for name in ("trainer", "trainer.formulas"):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("", ""),
-        ("):\n", '):\n    """A docstring."""  # And a comment.\n'),
-        ("(x, mask, eps=1e-8)", "(\n    x: int, mask, eps: float = 0.00000001,\n) -> float"),
-        ('"empty"', '"no token"'),
-        ("got", "was given"),
-    ],
-)
-def test_a_function_that_only_reads_differently_is_accepted(load, capsys, old, new):
-    assert load(SOURCE.replace(old, new))["mean"](torch.ones(2), torch.ones(2)) == 1
-    assert not capsys.readouterr().err
-
-
-def test_new_code_with_the_same_results_is_accepted_with_one_line(load, capsys):
+def test_other_code_with_the_same_results_is_accepted_in_silence(load, capsys):
     with torch.inference_mode():
-        load(SOURCE.replace("x * mask", "mask * x"))
-    said = "rlhf_ext: trainer has code that is new to us, and agrees on a probe: mean\n"
-    assert capsys.readouterr().err == said
+        assert load(SOURCE.replace("x * mask", "mask * x"))(torch.ones(2), torch.ones(2)) == 1
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -128,17 +109,16 @@ def test_a_changed_function_is_refused(load, old, new, cause):
 
 
 def test_an_optional_function_that_differs_is_left_to_the_trainer(load, capsys):
-    ours = load(SOURCE.replace(" + eps", " - eps"), optional=True)["ours"]
+    ours = load(SOURCE.replace(" + eps", " - eps"), optional=True)
     assert "mean is left to the trainer" in capsys.readouterr().err
     assert ours(torch.ones(2), torch.ones(2), 1) == 2
 
 
-def test_a_stranger_s_wrapper_is_a_change(load):
-    mean = load(SOURCE)["mean"]
-    sys.modules["trainer.formulas"].mean = torch.no_grad()(mean)
-    assert load(SOURCE)["mean"].__wrapped__ is mean
-    sys.modules["trainer.formulas"].mean = functools.wraps(mean)(lambda *args: 2 * mean(*args))
-    with pytest.raises(ImportError, match="does not have the mean"):
+def test_a_stranger_s_wrapper_is_probed_too(load):
+    load(SOURCE)
+    mean = sys.modules["trainer.formulas"].mean
+    sys.modules["trainer.formulas"].mean = functools.wraps(mean)(lambda **given: 2 * mean(**given))
+    with pytest.raises(ImportError, match=r"does not have the mean .*other results"):
         load(SOURCE)
 
 

@@ -138,7 +138,7 @@ struct Loss;
 
 template <class F, class... Own, F (*kRead)(Call&, LossArgs&, const Tensor&, Own...)>
 struct Loss<kRead> {
-  static constexpr bool kHasSlopes = !std::is_same_v<F, MaskedReduce>;  // Its are all 1.
+  static constexpr bool kHasDerivatives = !std::is_same_v<F, MaskedReduce>;  // Its are all 1.
 
   // Every tensor returned costs a microsecond, so each form returns only those it has a use for.
   template <bool kTraining>
@@ -159,8 +159,8 @@ struct Loss<kRead> {
     Output scales;
     auto saved_scales =
         only_if<kTraining>([&] { return call.vector(scales, scales_size(args), Dtype::kFloat64); });
-    auto slopes =
-        only_if<(kTraining && kHasSlopes)>([&] { return call.per_token_output(args.slopes); });
+    auto derivatives = only_if<(kTraining && kHasDerivatives)>(
+        [&] { return call.per_token_output(args.derivatives); });
     args.scales = scales.as<double>();
     join_rows(args, std::ranges::any_of(args.inputs, [](const LossInput& input) {
                 return input.per_row || input.tokens.gap != 0;
@@ -169,14 +169,14 @@ struct Loss<kRead> {
     call.finish();
     if constexpr (kTraining || F::kStats > 0) {
       return std::tuple_cat(std::tuple{std::move(loss)}, std::move(stats), std::move(saved_scales),
-                            std::move(slopes));
+                            std::move(derivatives));
     } else {
       return loss;
     }
   }
 
   // `own` lists the reader's arguments. The plain op gives the loss and any statistics, and
-  // NAME_training adds what loss_backward takes: the scales, and any slopes.
+  // NAME_training adds what loss_backward takes: the scales, and any derivatives.
   static void add(const Registry& registry, const std::string& name, const std::string& own) {
     const auto signature = [&](int results) {
       std::string tensors = "Tensor";
@@ -187,7 +187,7 @@ struct Loss<kRead> {
     constexpr int kResults = 1 + (F::kStats > 0);
     registry.add(name, signature(kResults), TORCH_BOX(&forward<false>));
     if constexpr (!std::is_same_v<F, ImportanceWeights>) {
-      registry.add(name + "_training", signature(kResults + 1 + kHasSlopes),
+      registry.add(name + "_training", signature(kResults + 1 + kHasDerivatives),
                    TORCH_BOX(&forward<true>));
     }
   }
@@ -195,13 +195,13 @@ struct Loss<kRead> {
 
 LossGradientArgs read_backward(Call& call, const MaybeTensor& mask, const MaybeTensor& cu_seqlens,
                                int64_t reduction, const Tensor& upstream, const Tensor& scales,
-                               const MaybeTensor& slopes) {
+                               const MaybeTensor& derivatives) {
   LossGradientArgs args{};
   static_cast<Reducing&>(args) = read_rows(call, mask, cu_seqlens, reduction);
   const Operand saved = call.contiguous("scales", scales, Kind::kNumber, scales_size(args));
   if (saved.dtype != Dtype::kFloat64) reject("scales", "must be float64");
   args.scales = const_cast<double*>(saved.as<double>());
-  args.slopes = call.per_token("slopes", slopes);
+  args.derivatives = call.per_token("derivatives", derivatives);
   args.upstream = args.per_token() ? call.per_token("upstream", upstream)
                                    : call.contiguous("upstream", upstream, Kind::kReal, 1);
   return args;
@@ -209,28 +209,30 @@ LossGradientArgs read_backward(Call& call, const MaybeTensor& mask, const MaybeT
 
 void run_backward(Call& call, LossGradientArgs& args) {
   args.compute = call.compute();
-  join_rows(args, args.slopes.gap != 0 || args.upstream.gap != 0);
+  join_rows(args, args.derivatives.gap != 0 || args.upstream.gap != 0);
   if (args.rows.tokens > 0 && args.rows.count > 0) call.kernels.loss_backward(args, call);
   call.finish();
 }
 
 // `first` gives the gradient's shape and dtype.
 Tensor loss_backward(Tensor first, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
-                     Tensor upstream, Tensor scales, MaybeTensor slopes) {
+                     Tensor upstream, Tensor scales, MaybeTensor derivatives) {
   Call call(first);
-  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, slopes);
+  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, derivatives);
   Tensor gradient = call.output(args.gradient, first.sizes(), call.real_dtype("first", first));
   run_backward(call, args);
   return gradient;
 }
 
-// Turns the slopes into the gradient. CUDA reads them through a cache that is for constant data.
-void loss_backward_(Tensor slopes, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
+// Turns the derivatives into the gradient. CUDA reads them through a cache that is for constant
+// data.
+void loss_backward_(Tensor derivatives, MaybeTensor mask, MaybeTensor cu_seqlens, int64_t reduction,
                     Tensor upstream, Tensor scales) {
-  Call call(slopes);
-  if (!slopes.is_cpu() || !slopes.is_contiguous()) reject("slopes", "must be contiguous, on CPU");
-  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, slopes);
-  args.gradient = {slopes.mutable_data_ptr(), slopes.numel(), args.slopes.dtype};
+  Call call(derivatives);
+  if (!derivatives.is_cpu() || !derivatives.is_contiguous())
+    reject("derivatives", "must be contiguous, on CPU");
+  auto args = read_backward(call, mask, cu_seqlens, reduction, upstream, scales, derivatives);
+  args.gradient = {derivatives.mutable_data_ptr(), derivatives.numel(), args.derivatives.dtype};
   run_backward(call, args);
 }
 
@@ -257,9 +259,10 @@ void add_losses(const Registry& registry) {
   Loss<&masked_reduce>::add(registry, "masked_reduce", "Tensor x");
   const std::string backward =
       "Tensor? mask, Tensor? cu_seqlens, int reduction, Tensor upstream, Tensor scales";
-  registry.add("loss_backward", "(Tensor first, " + backward + ", Tensor? slopes=None) -> Tensor",
+  registry.add("loss_backward",
+               "(Tensor first, " + backward + ", Tensor? derivatives=None) -> Tensor",
                TORCH_BOX(&loss_backward));
-  registry.add("loss_backward_", "(Tensor(a!) slopes, " + backward + ") -> ()",
+  registry.add("loss_backward_", "(Tensor(a!) derivatives, " + backward + ") -> ()",
                TORCH_BOX(&loss_backward_));
 }
 

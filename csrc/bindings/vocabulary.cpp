@@ -10,24 +10,24 @@ template <class F>
 constexpr int64_t kSavedSize = sizeof(typename F::Saved) / sizeof(double);
 
 VocabularyArgs read_logits(Call& call, const Tensor& logits, const MaybeTensor& mask, double scale,
-                           double steepness) {
+                           double tanh_scale) {
   VocabularyArgs args{};
   args.rows = call.rows_along(-1);
   args.logits[0] = call.logits("logits", logits);
   args.mask = call.per_row("mask", mask, Kind::kFlag);
   args.scale = scale;
-  args.steepness = steepness;
+  args.tanh_scale = tanh_scale;
   args.compute = call.compute();
   return args;
 }
 
 void read_reference(Call& call, VocabularyArgs& args, const Tensor& ref_logits) {
-  if (args.rows.length == 0) reject("logits", "must have a vocabulary of at least 1");
+  args.has_reference = true;
   args.logits[1] = call.logits("ref_logits", ref_logits);
   args.compute = call.compute();
 }
 
-// The messages are those of `check_ids` in rlhf_ext/ops/_targets.py.
+// The messages are those of `check_ids` in rlhf_ext/ops/vocabulary/_targets.py.
 void check_ids(const VocabularyArgs& args) {
   const Ids& ids = args.ids;
   for (int64_t row = 0; row < args.rows.count; ++row) {
@@ -76,6 +76,13 @@ void* read_saved(Call& call, const char* name, const Tensor& saved, int64_t rows
   return const_cast<void*>(view.data);
 }
 
+template <class F>
+void read_earlier(Call& call, VocabularyArgs& args, const MaybeTensor& earlier) {
+  if (!earlier) return;
+  args.earlier_count = earlier->dim() == 3 ? earlier->sizes().front() : 1;
+  args.earlier = read_saved<F>(call, "earlier", *earlier, args.earlier_count * args.rows.count);
+}
+
 Operand read_reals(Call& call, const char* name, const MaybeTensor& tensor, int64_t size) {
   return tensor ? call.contiguous(name, *tensor, Kind::kReal, size) : Operand{};
 }
@@ -94,19 +101,16 @@ Tensor differentiate(Call& call, VocabularyArgs& args, const Tensor& logits, boo
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> token_logprobs(Tensor logits, Tensor tokens,
                                                           MaybeTensor support, MaybeTensor mask,
-                                                          double scale, double steepness,
+                                                          double scale, double tanh_scale,
                                                           Start start, bool with_entropy,
                                                           MaybeTensor earlier,
                                                           MaybeTensor earlier_picked) {
   Call call(logits);
-  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
   read_ids(call, args, logits, tokens, support, start);
   const int64_t rows = args.rows.count, shape[] = {rows, args.ids.count};
   args.reads_rows = args.rows.length > 0 && (with_entropy || !support);
-  if (earlier) {
-    args.earlier_count = earlier->dim() == 3 ? earlier->sizes().front() : 1;
-    args.earlier = read_saved<TokenLogprobs>(call, "earlier", *earlier, args.earlier_count * rows);
-  }
+  read_earlier<TokenLogprobs>(call, args, earlier);
   args.earlier_picked = read_reals(call, "earlier_picked", earlier_picked, rows * args.ids.count);
 
   const Tensor logprobs = call.output(args.results[0], tokens.sizes(), args.compute);
@@ -120,26 +124,28 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> token_logprobs(Tensor logits, Tensor 
 template <bool kInPlace>
 std::conditional_t<kInPlace, void, Tensor> token_logprobs_backward(
     Tensor logits, Tensor tokens, MaybeTensor support, MaybeTensor mask, double scale,
-    double steepness, Start start, Tensor saved, Tensor picked, MaybeTensor of_logprobs,
-    MaybeTensor of_entropy) {
+    double tanh_scale, Start start, Tensor saved, Tensor picked, MaybeTensor grad_logprobs,
+    MaybeTensor grad_entropy) {
   Call call(logits);
-  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
   read_ids(call, args, logits, tokens, support, start.value_or(0));
   const int64_t rows = args.rows.count;
   args.saved = read_saved<TokenLogprobs>(call, "saved", saved, rows);
   const Operand view = read_reals(call, "picked", picked, rows * args.ids.count);
   args.picked = {const_cast<void*>(view.data), picked.numel(), view.dtype};
-  args.upstream[0] = read_reals(call, "upstream", of_logprobs, rows * args.ids.token_count);
-  args.upstream[1] = call.per_row("upstream", of_entropy);
+  args.upstream[0] = read_reals(call, "upstream", grad_logprobs, rows * args.ids.token_count);
+  args.upstream[1] = call.per_row("upstream", grad_entropy);
   [[maybe_unused]] Tensor gradient = differentiate(call, args, logits, kInPlace);
   if constexpr (!kInPlace) return gradient;
 }
 
 std::tuple<Tensor, Tensor> exact_kl(Tensor logits, Tensor ref_logits, MaybeTensor mask,
-                                    double scale, double steepness) {
+                                    double scale, double tanh_scale, MaybeTensor earlier) {
   Call call(logits);
-  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
   read_reference(call, args, ref_logits);
+  read_earlier<ExactKl>(call, args, earlier);
+  args.reads_rows = args.rows.length > 0;
   const Tensor kl = call.per_row_output(args.results[0]);
   const Tensor saved = make_saved<ExactKl>(call, args);
   if (args.rows.count > 0) call.kernels.vocabulary(args, call);
@@ -147,25 +153,25 @@ std::tuple<Tensor, Tensor> exact_kl(Tensor logits, Tensor ref_logits, MaybeTenso
 }
 
 Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, double scale,
-                         double steepness, Tensor saved, MaybeTensor of_kl) {
+                         double tanh_scale, Tensor saved, MaybeTensor grad_kl) {
   Call call(logits);
-  VocabularyArgs args = read_logits(call, logits, mask, scale, steepness);
+  VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
   read_reference(call, args, ref_logits);
   args.saved = read_saved<ExactKl>(call, "saved", saved, args.rows.count);
-  args.upstream[0] = call.per_row("upstream", of_kl);
+  args.upstream[0] = call.per_row("upstream", grad_kl);
   return differentiate(call, args, logits, false);
 }
 
 }  // namespace
 
-// Forward returns its results, and then what backward takes before their gradients. For
-// token_logprobs that is `saved` and `picked`. Handed to the call on another slice of the
+// Forward returns its results, and then what backward takes before their gradients. That is
+// `saved`, and for token_logprobs `picked`. Handed to the call on another slice of the
 // vocabulary as `earlier` and `earlier_picked`, they make its results those of both slices.
 void add_vocabulary(const Registry& registry) {
-  const std::string softmax = "Tensor? mask, float scale, float steepness";
+  const std::string softmax = "Tensor? mask, float scale, float tanh_scale";
   const std::string tokens = " logits, Tensor tokens, Tensor? support, " + softmax + ", int? start";
   const std::string gradients =
-      ", Tensor saved, Tensor picked, Tensor? of_logprobs, Tensor? of_entropy)";
+      ", Tensor saved, Tensor picked, Tensor? grad_logprobs, Tensor? grad_entropy)";
   registry.add("token_logprobs",
                "(Tensor" + tokens +
                    ", bool with_entropy, Tensor? earlier, Tensor? earlier_picked) -> "
@@ -177,8 +183,8 @@ void add_vocabulary(const Registry& registry) {
   registry.add("token_logprobs_backward_", "(Tensor(a!)" + tokens + gradients + " -> ()",
                TORCH_BOX(&token_logprobs_backward<true>));
   const std::string pair = "(Tensor logits, Tensor ref_logits, " + softmax;
-  registry.add("exact_kl", pair + ") -> (Tensor, Tensor)", TORCH_BOX(&exact_kl));
-  registry.add("exact_kl_backward", pair + ", Tensor saved, Tensor? of_kl) -> Tensor",
+  registry.add("exact_kl", pair + ", Tensor? earlier) -> (Tensor, Tensor)", TORCH_BOX(&exact_kl));
+  registry.add("exact_kl_backward", pair + ", Tensor saved, Tensor? grad_kl) -> Tensor",
                TORCH_BOX(&exact_kl_backward));
 }
 

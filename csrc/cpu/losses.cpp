@@ -27,7 +27,7 @@ template <class T, class F>
 __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs& args, int64_t row,
                                                 Span span) {
   using V = Vector<T>;
-  Buffer<T> input_buffers[F::kInputs], loss_buffer, slope_buffer;
+  Buffer<T> input_buffers[F::kInputs], loss_buffer, derivative_buffer;
   Buffer<uint8_t> mask_buffer;
   for (int k = 0; k < F::kInputs; ++k) {
     if (!args.inputs[k].per_row) continue;
@@ -49,13 +49,13 @@ __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs&
                                 : kOnes<T>.at;
     }
     T* losses = per_token ? tile.target(per_token, loss_buffer) : nullptr;
-    T* slopes = args.slopes ? tile.target(args.slopes, slope_buffer) : nullptr;
+    T* derivatives = args.derivatives ? tile.target(args.derivatives, derivative_buffer) : nullptr;
 
     // Vectors at either end that are all padding are not computed.
     const uint8_t* mask = tile.read_mask(args.mask, mask_buffer);
     const Extent kept = extent_of(mask, tile.size).in_whole<V>();
     if (losses) kept.clear_around(losses, tile.padded);
-    if (slopes) kept.clear_around(slopes, tile.padded);
+    if (derivatives) kept.clear_around(derivatives, tile.padded);
     // Memory is kept busy with the next tile meanwhile.
     const Lookahead mask_ahead(args.mask, tile);
     Totals<V> lanes;
@@ -70,7 +70,7 @@ __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs&
       const Term<V> term = formula(in);
       lanes.template add<F::kStats>(term, keep);
       if (losses) store(losses + i, keep ? term.value : V{});
-      if (slopes) store(slopes + i, keep ? term.slope : V{});
+      if (derivatives) store(derivatives + i, keep ? term.derivative : V{});
     };
     if (kept.count == kept.end - kept.begin) {
       for (int i = kept.begin; i < kept.end; i += kLanes<V>) add(i, ~Mask<V>{});
@@ -78,7 +78,7 @@ __attribute__((flatten)) Totals<> forward_piece(const F formula, const LossArgs&
       for (int i = kept.begin; i < kept.end; i += kLanes<V>) add(i, load_flags<V>(mask + i));
     }
     tile.commit(per_token, loss_buffer);
-    tile.commit(args.slopes, slope_buffer);
+    tile.commit(args.derivatives, derivative_buffer);
     lanes.tokens = V{};  // The extent has counted them, so the loop need not.
     totals.tokens += kept.count;
     totals.absorb<F::kStats>(lanes, [](V x) { return sum_lanes(x); });
@@ -113,20 +113,20 @@ void forward(const F& formula, const LossArgs& args, Context& context) {
 template <class T>
 __attribute__((flatten)) void backward_piece(const LossGradientArgs& args, int64_t row, Span span) {
   using V = Vector<T>;
-  Buffer<T> slope_buffer, upstream_buffer, gradient_buffer;
+  Buffer<T> derivative_buffer, upstream_buffer, gradient_buffer;
   Buffer<uint8_t> mask_buffer;
   const bool per_token = args.per_token();
   const V row_upstream = splat<V>(per_token ? 0 : args.row_upstream(row));
   const Operand mask = args.has_gradient() ? args.mask_beside(row_upstream[0]) : Operand{};
   const Buffer<uint8_t>& unmasked = args.has_gradient() ? kOnes<uint8_t> : kZeros<uint8_t>;
   for_each_tile<kLanes<V>>(row, span, [&](const Tile& tile) {
-    const T* slopes = tile.read(args.slopes, slope_buffer, kOnes<T>);
+    const T* derivatives = tile.read(args.derivatives, derivative_buffer, kOnes<T>);
     const T* upstream = per_token ? tile.read(args.upstream, upstream_buffer) : nullptr;
     const uint8_t* keep = tile.read(mask, mask_buffer, unmasked);
     T* gradient = tile.target(args.gradient, gradient_buffer);
     for (int i = 0, end = tile.padded; i < end; i += kLanes<V>) {
       const V factor = upstream ? load<V>(upstream + i) : row_upstream;
-      store(gradient + i, load_flags<V>(keep + i) ? load<V>(slopes + i) * factor : V{});
+      store(gradient + i, load_flags<V>(keep + i) ? load<V>(derivatives + i) * factor : V{});
     }
     tile.commit(args.gradient, gradient_buffer);
   });

@@ -17,7 +17,7 @@ class Reader {
  public:
   using V = Vector<T>;
 
-  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) : steepness_(args.steepness) {
+  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) : tanh_scale_(args.tanh_scale) {
     for (int k = 0; k < F::kInputs; ++k) rows_[k] = args.logits[k].row(row);
   }
 
@@ -29,9 +29,9 @@ class Reader {
       T* copy = buffers_[k].at;
       tiles_[k] = tile.read(rows_[k], buffers_[k]);
       if (tile.padded != tile.size) store(copy + tile.size, splat<V>(-INFINITY));
-      if (steepness_ == 0) continue;
+      if (tanh_scale_ == 0) continue;
       for (int i = 0; i < tile.padded; i += kLanes<V>) {
-        store(copy + i, capped(load<V>(tiles_[k] + i), splat<V>(steepness_)));
+        store(copy + i, capped(load<V>(tiles_[k] + i), splat<V>(tanh_scale_)));
       }
       tiles_[k] = copy;
     }
@@ -64,7 +64,7 @@ class Reader {
   }
 
  private:
-  const double steepness_;
+  const double tanh_scale_;
   Operand rows_[F::kInputs];
   const T* tiles_[F::kInputs];
   const char* ahead_[F::kInputs];
@@ -150,11 +150,11 @@ __attribute__((flatten)) void differentiate(const VocabularyArgs& args, int64_t 
       const Tile out{0, row * args.rows.length + tile.first, tile.size, tile.padded};
       T* to = out.target(args.gradient, buffer);
       reader.read(tile);
-      if (args.steepness == 0) {
+      if (args.tanh_scale == 0) {
         reader.for_each(tile, [&](int i, const auto& x) { store(to + i, gradient(x)); });
       } else {
         reader.for_each(
-            tile, [&](int i, const auto& x) { store(to + i, gradient(x) * cap_slope(x[0])); });
+            tile, [&](int i, const auto& x) { store(to + i, gradient(x) * cap_derivative(x[0])); });
       }
       out.commit(args.gradient, buffer);
     });

@@ -68,14 +68,14 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLoss<F>) loss_kernel(
     share.loss = share.tokens = share.rows = 0;
     group.for_each_pack(piece, [&](const Pack& pack) {
       Totals<T> few;
-      Vector<T, kPack> losses, slopes;
+      Vector<T, kPack> losses, derivatives;
       terms.for_each(formula, args, pack, [&](int i, const Term<T>& term, bool keep) {
         few.template add<F::kStats>(term, keep);
         losses.at[i] = keep ? term.value : 0;
-        slopes.at[i] = keep ? term.slope : 0;
+        derivatives.at[i] = keep ? term.derivative : 0;
       });
       if (args.per_token()) store(args.loss.as<T>(), pack, losses);
-      if (args.slopes) store(args.slopes.as<T>(), pack, slopes);
+      if (args.derivatives) store(args.derivatives.as<T>(), pack, derivatives);
       share.absorb<F::kStats>(few, [](T x) { return x; });
     });
     if (args.counts_rows() && gridDim.y == 1) {
@@ -121,17 +121,18 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLossBackward) loss_backward_kernel
   const bool live = args.has_gradient();
   const Operand mask = args.mask_beside(row_upstream);
   group.for_each_pack(piece, [&](const Pack& pack) {
-    Fetched<T> fetched_slopes(args.slopes, pack);
+    Fetched<T> fetched_derivatives(args.derivatives, pack);
     Fetched<T> fetched_upstream = per_token ? Fetched<T>(args.upstream, pack) : Fetched<T>();
     const unsigned keep = Fetched<Flag>(mask, pack).kept(mask, pack.inside);
-    T slopes[kPack], upstream[kPack];
-    fetched_slopes.decode(args.slopes, slopes);
+    T derivatives[kPack], upstream[kPack];
+    fetched_derivatives.decode(args.derivatives, derivatives);
     fetched_upstream.decode(args.upstream, upstream);
     Vector<T, kPack> gradient;
     RLHF_UNROLL
     for (int i = 0; i < kPack; ++i) {
       const T factor = per_token ? upstream[i] : row_upstream;
-      gradient.at[i] = live && (keep >> i & 1) ? (args.slopes ? slopes[i] : 1) * factor : 0;
+      gradient.at[i] =
+          live && (keep >> i & 1) ? (args.derivatives ? derivatives[i] : 1) * factor : 0;
     }
     store_narrowed(args.gradient, pack, gradient);
   });

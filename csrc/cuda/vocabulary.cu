@@ -21,7 +21,7 @@ struct Variant {
   static constexpr bool kCapped = kCap;
 
   static __device__ __forceinline__ bool caps(const VocabularyArgs& args) {
-    return kChunked ? kCapped : args.steepness != 0;
+    return kChunked ? kCapped : args.tanh_scale != 0;
   }
 };
 
@@ -72,7 +72,7 @@ class Walker {
         RLHF_UNROLL
         for (int i = 0; i < F::kInputs * kBatch * kWidth; ++i) {
           float& one = x[i / (kBatch * kWidth)][i / kWidth % kBatch][i % kWidth];
-          one = capped(one, static_cast<float>(args_.steepness));
+          one = capped(one, static_cast<float>(args_.tanh_scale));
         }
       }
       body(x, column, stride, count);
@@ -89,7 +89,7 @@ class Walker {
       RLHF_UNROLL
       for (int k = 0; k < F::kInputs; ++k) {
         x[k] = static_cast<T>(rows_[k].real(column));
-        if (Kind::caps(args_)) x[k] = capped(x[k], static_cast<T>(args_.steepness));
+        if (Kind::caps(args_)) x[k] = capped(x[k], static_cast<T>(args_.tanh_scale));
       }
       body(x, column);
     }
@@ -246,7 +246,7 @@ __device__ __forceinline__ void differentiate(const VocabularyArgs& args, const 
             RLHF_UNROLL
             for (int i = 0; i < kWidth; ++i) {
               pick(x, j, i, one);
-              result[i] = Kind::kCapped ? gradient(one) * cap_slope(one[0]) : gradient(one);
+              result[i] = Kind::kCapped ? gradient(one) * cap_derivative(one[0]) : gradient(one);
             }
             store_chunk<typename Kind::FirstStorage>(row, column + j * stride, result);
           }
@@ -254,7 +254,7 @@ __device__ __forceinline__ void differentiate(const VocabularyArgs& args, const 
   }
   walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t column) {
     args.gradient.set(start + column,
-                      Kind::caps(args) ? gradient(x) * cap_slope(x[0]) : gradient(x));
+                      Kind::caps(args) ? gradient(x) * cap_derivative(x[0]) : gradient(x));
   });
 }
 
@@ -290,8 +290,8 @@ void dispatch(const VocabularyArgs& args, Body body) {
                  : body(Variant<TokenLogprobs, T, S, S, kCap>{});
   };
   const auto stored_as = [&](auto* storage) {
-    args.steepness != 0 ? either(0.0f, storage, std::true_type{})
-                        : either(0.0f, storage, std::false_type{});
+    args.tanh_scale != 0 ? either(0.0f, storage, std::true_type{})
+                         : either(0.0f, storage, std::false_type{});
   };
   if (args.compute == Dtype::kFloat64)
     return either(0.0, static_cast<void*>(nullptr), std::false_type{});
@@ -300,7 +300,7 @@ void dispatch(const VocabularyArgs& args, Body body) {
     if (first == Dtype::kBFloat16) return stored_as(static_cast<BFloat16*>(nullptr));
     return stored_as(static_cast<Float16*>(nullptr));
   }
-  if (first == Dtype::kFloat16 || second == Dtype::kFloat16 || args.steepness != 0) {
+  if (first == Dtype::kFloat16 || second == Dtype::kFloat16 || args.tanh_scale != 0) {
     return body(Variant<ExactKl, float>{});
   }
   if (first == Dtype::kFloat32) return body(Variant<ExactKl, float, Float32, BFloat16>{});

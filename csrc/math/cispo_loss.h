@@ -12,8 +12,8 @@ struct CispoLoss : PolicyLoss {
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
     const Ratio<V> ratio = ratio_of(in[0], in[1]);
-    const V clamped = clamp(ratio.value, min_ratio, max_ratio), slope = -in[2] * clamped;
-    return term(slope * in[0], slope, in[3], exceeds(ratio.value - clamped, 0), ratio);
+    const V clamped = clamp(ratio.value, min_ratio, max_ratio), derivative = -in[2] * clamped;
+    return term(derivative * in[0], derivative, in[3], exceeds(ratio.value - clamped, 0), ratio);
   }
 };
 

@@ -24,8 +24,9 @@ struct DppoLoss : PolicyLoss {
     const V along = gains ? ratio.log : -ratio.log;
     const V limit = gains ? splat<V>(clip_high) : splat<V>(clip);
     const Mask<V> dropped = along > V{} && in[2] == in[2] && is_far(in[0], in[1], limit);
-    const V slope = -in[2] * at_most(ratio.value, opaque(splat<V>(max_ratio)));
-    return term(dropped ? V{} : slope * in[0], dropped ? V{} : slope, in[3], dropped, ratio);
+    const V derivative = -in[2] * at_most(ratio.value, opaque(splat<V>(max_ratio)));
+    return term(dropped ? V{} : derivative * in[0], dropped ? V{} : derivative, in[3], dropped,
+                ratio);
   }
 
  private:

@@ -18,9 +18,11 @@ struct ExactKl {
   static constexpr bool kHoldsLargest = false;
   enum { kP, kQ, kWeighted, kGap };
 
+  using Sums = Partial<ExactKl, double>;
+
   struct Saved {
-    LogSoftmax<double> log_softmax;
-    double ref_max;
+    Sums sums;
+    double log_sum;
     double mean;  // Of d.
   };
 
@@ -71,17 +73,18 @@ struct ExactKl {
     sums[kQ] *= move.q;
   }
 
-  static RLHF_INLINE bool is_simple(const VocabularyArgs&) { return true; }
+  static RLHF_INLINE bool is_simple(const VocabularyArgs& args) { return args.earlier_count == 0; }
 
   template <class T, bool kSimple, class Team>
-  static RLHF_INLINE void finish(const VocabularyArgs& args, int64_t row,
-                                 const Partial<ExactKl, double>& all, const Team& team) {
+  static RLHF_INLINE void finish(const VocabularyArgs& args, int64_t row, Sums all,
+                                 const Team& team) {
     if (team.lane != 0) return;
+    args.merge_earlier<ExactKl>(all, row, kSimple ? 0 : args.earlier_count);
     const double p = all.sums[kP];
     const double mean = all.sums[kWeighted] / p;
     const double gap = all.sums[kGap] / p;
     const double kl = mean + (fabs(gap) < 0.5 ? log1p(gap) : log(all.sums[kQ] / p));
-    args.saved_of<ExactKl>(row) = {{all.max[0], log(p)}, all.max[1], mean};
+    args.saved_of<ExactKl>(row) = {all, log(p), mean};
     args.results[0].set(row, at_least(kl, 0.0));
   }
 
@@ -93,11 +96,11 @@ struct ExactKl {
   }
 
   struct Upstream {
-    double of_kl;
+    double grad_kl;
     bool any, reaches_all;
 
     RLHF_INLINE Upstream(const VocabularyArgs& args, int64_t row)
-        : of_kl(args.factor(0, row)), any(of_kl != 0), reaches_all(any) {}
+        : grad_kl(args.factor(0, row)), any(grad_kl != 0), reaches_all(any) {}
   };
 
   // d KL / d z = probability * (d - the mean of d)
@@ -107,10 +110,10 @@ struct ExactKl {
     V ref_max, mean, scale, factor;
 
     RLHF_INLINE Gradient(const VocabularyArgs& args, int64_t row, const Upstream& upstream)
-        : scale(splat<V>(args.scale)), factor(splat<V>(upstream.of_kl)) {
+        : scale(splat<V>(args.scale)), factor(splat<V>(upstream.grad_kl)) {
       const Saved& saved = args.saved_of<ExactKl>(row);
-      log_softmax = {splat<V>(saved.log_softmax.max), splat<V>(saved.log_softmax.log_sum)};
-      ref_max = splat<V>(saved.ref_max);
+      log_softmax = {splat<V>(saved.sums.max[0]), splat<V>(saved.log_sum)};
+      ref_max = splat<V>(saved.sums.max[1]);
       mean = splat<V>(saved.mean);
     }
 

@@ -1,5 +1,6 @@
 // What all losses share. A loss is a formula from kInputs numbers per token to a Term, and a
-// reduction. Forward also leaves each Term's slope, so backward only scales, whatever the formula.
+// reduction. Forward also leaves each Term's derivative, so backward only scales, whatever the
+// formula.
 #pragma once
 
 #include "common/rows.h"
@@ -13,7 +14,7 @@ constexpr int kMostStats = 4;
 template <class V>
 struct Term {
   V value;
-  V slope;  // With respect to the first input.
+  V derivative;  // With respect to the first input.
   V stats[kMostStats] = {};
 };
 
@@ -82,8 +83,8 @@ struct LossArgs : Reducing {
   bool has_normalizer;
   Coefficient normalizer;
   Output loss;
-  Output stats;   // If the formula has any: the number of tokens, then their means.
-  Output slopes;  // Optional. Those of masked tokens are 0.
+  Output stats;        // If the formula has any: the number of tokens, then their means.
+  Output derivatives;  // Optional. Those of masked tokens are 0.
 
   // Turns `share`, all or some of the totals of a row of `tokens`, into its part of the batch's.
   // Of the shares of one row, exactly one must lead.
@@ -115,7 +116,7 @@ struct LossArgs : Reducing {
 };
 
 struct LossGradientArgs : Reducing {
-  Operand slopes;  // If absent, 1.
+  Operand derivatives;  // If absent, 1.
   Operand upstream;
   Output gradient;
 
@@ -127,10 +128,10 @@ struct LossGradientArgs : Reducing {
     return upstream.real(0) * scales[0] * (weighs_rows() ? scales[1 + row] : 1);
   }
 
-  // A masked token's slope is 0, so the mask is needed only where a factor may not be finite.
+  // A masked token's derivative is 0, so the mask is needed only where a factor may not be finite.
   template <class T>
   RLHF_INLINE Operand mask_beside(T row_upstream) const {
-    return !slopes || per_token() || row_upstream - row_upstream != 0 ? mask : Operand{};
+    return !derivatives || per_token() || row_upstream - row_upstream != 0 ? mask : Operand{};
   }
 };
 

@@ -28,15 +28,17 @@ struct MaskedKl {
 
   Estimator estimator;
   Estimator gradient;
-  double limit;        // Of the value; infinity for none.
-  double slope_limit;  // Values beyond it have no gradient.
+  double limit;             // Of the value; infinity for none.
+  double derivative_limit;  // Values beyond it have no gradient.
 
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
     const V d = in[0] - in[1];
     const Term<V> own = estimate_kl(estimator, d);
-    const V slope = gradient == estimator ? own.slope : estimate_kl(gradient, d).slope;
-    return {clamp(own.value, -limit, limit), exceeds(own.value, slope_limit) ? V{} : slope};
+    const V derivative =
+        gradient == estimator ? own.derivative : estimate_kl(gradient, d).derivative;
+    return {clamp(own.value, -limit, limit),
+            exceeds(own.value, derivative_limit) ? V{} : derivative};
   }
 };
 
@@ -44,7 +46,7 @@ struct MaskedKl {
 struct MaskedK3 : MaskedKl {
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
-    return MaskedKl{Estimator::kK3, Estimator::kK3, limit, slope_limit}(in);
+    return MaskedKl{Estimator::kK3, Estimator::kK3, limit, derivative_limit}(in);
   }
 };
 

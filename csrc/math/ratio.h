@@ -34,9 +34,9 @@ struct PolicyLoss {
   static constexpr int kStats = 3;
 
   template <class V>
-  static RLHF_INLINE Term<V> term(V value, V slope, V weight, Mask<V> clipped,
+  static RLHF_INLINE Term<V> term(V value, V derivative, V weight, Mask<V> clipped,
                                   const Ratio<V>& ratio) {
-    return {value * weight, slope * weight, {indicator<V>(clipped), ratio.excess, ratio.log}};
+    return {value * weight, derivative * weight, {indicator<V>(clipped), ratio.excess, ratio.log}};
   }
 };
 

@@ -17,13 +17,13 @@ struct SapoLoss : PolicyLoss {
     const Ratio<V> ratio = ratio_of(in[0], in[1]);
     const Mask<V> gains = in[2] > V{};
     const V x = (gains ? splat<V>(positive.tau) : splat<V>(negative.tau)) * ratio.minus_one;
-    // The sigmoid at |x| and at -|x|. Their product is its slope, with nothing to cancel.
+    // The sigmoid at |x| and at -|x|. Their product is its derivative, with nothing to cancel.
     const V decayed = exp_floored(floored(-magnitude(x)));
     const V upper = splat<V>(1) / (splat<V>(1) + decayed), lower = decayed * upper;
     const V height = gains ? splat<V>(positive.height) : splat<V>(negative.height);
-    const V slope = (splat<V>(-4) * in[2]) * ratio.value * (upper * lower);
-    return term(-in[2] * height * (x < V{} ? lower : upper), ratio.limited ? V{} : slope, in[3],
-                Mask<V>{}, ratio);
+    const V derivative = (splat<V>(-4) * in[2]) * ratio.value * (upper * lower);
+    return term(-in[2] * height * (x < V{} ? lower : upper), ratio.limited ? V{} : derivative,
+                in[3], Mask<V>{}, ratio);
   }
 };
 

@@ -96,10 +96,8 @@ struct TokenLogprobs {
     const Ids& ids = args.ids;
     const bool has_support = !kSimple && ids.has_support;
     const int64_t count = kSimple ? 1 : ids.count, tokens = kSimple ? 1 : ids.token_count;
-    for (int64_t i = 0; i < (kSimple ? args.earlier_count > 0 : args.earlier_count); ++i) {
-      const Saved* earlier = static_cast<const Saved*>(args.earlier) + i * args.rows.count;
-      all.absorb(earlier[row].sums, args.scale);
-    }
+    args.merge_earlier<TokenLogprobs>(all, row,
+                                      kSimple ? args.earlier_count > 0 : args.earlier_count);
 
     Named named{Sums::empty(), args.scale, 0};
     for (int64_t i = team.lane; i < count; i += team.size) {
@@ -107,7 +105,7 @@ struct TokenLogprobs {
       double x = args.earlier_picked ? args.earlier_picked.real(row * count + i) : kNaN;
       if (column >= 0 && column < args.rows.length) {
         x = args.logits[0].row(row).real(column);
-        if (args.steepness != 0) x = capped(static_cast<T>(x), static_cast<T>(args.steepness));
+        if (args.tanh_scale != 0) x = capped(static_cast<T>(x), static_cast<T>(args.tanh_scale));
       }
       const bool padding = ids.is_padding(row, i);
       args.picked.set(row * count + i, padding ? 0 : x);
@@ -147,24 +145,24 @@ struct TokenLogprobs {
 
   // A row's upstream gradients.
   struct Upstream {
-    double of_id = 0;      // Summed over the tokens that are one given id,
-    double of_others = 0;  // and over the other tokens.
-    double of_entropy;
+    double grad_id = 0;      // Summed over the tokens that are one given id,
+    double grad_others = 0;  // and over the other tokens.
+    double grad_entropy;
     bool any;
     bool reaches_all;  // Whether ids that the row does not name get a gradient.
 
     RLHF_INLINE Upstream(const VocabularyArgs& args, int64_t row, int64_t id = INT64_MIN)
-        : of_entropy(args.factor(1, row)), any(of_entropy != 0) {
+        : grad_entropy(args.factor(1, row)), any(grad_entropy != 0) {
       RLHF_ROLLED
       for (int64_t k = 0; k < args.ids.token_count; ++k) {
         if (args.ids.is_padding(row, k)) continue;
         const double factor = args.factor(0, row * args.ids.token_count + k);
         const bool same = args.ids.at(row, k) == id;
-        of_id += same ? factor : 0;
-        of_others += same ? 0 : factor;
+        grad_id += same ? factor : 0;
+        grad_others += same ? 0 : factor;
         any |= factor != 0;
       }
-      reaches_all = args.ids.has_support ? of_entropy != 0 : any;
+      reaches_all = args.ids.has_support ? grad_entropy != 0 : any;
     }
   };
 
@@ -176,19 +174,19 @@ struct TokenLogprobs {
     LogSoftmax<V> log_softmax;
     V scale;
     V constant;
-    V slope;
+    V log_p_factor;
 
     RLHF_INLINE Gradient(const VocabularyArgs& args, int64_t row, const Upstream& upstream)
-        : scale(splat<V>(args.scale)), slope(splat<V>(-upstream.of_entropy)) {
+        : scale(splat<V>(args.scale)), log_p_factor(splat<V>(-upstream.grad_entropy)) {
       const Saved& saved = args.saved_of<TokenLogprobs>(row);
-      const double of_tokens = args.ids.has_support ? 0 : upstream.of_others;
+      const double grad_tokens = args.ids.has_support ? 0 : upstream.grad_others;
       log_softmax = {splat<V>(saved.sums.max[0]), splat<V>(saved.log_sum)};
-      constant = splat<V>(-of_tokens - upstream.of_entropy * saved.entropy);
+      constant = splat<V>(-grad_tokens - upstream.grad_entropy * saved.entropy);
     }
 
     RLHF_INLINE V operator()(const V (&x)[1]) const {
       const V log_p = floored(log_softmax(x[0], scale));
-      return exp_floored(log_p) * (constant + slope * log_p);
+      return exp_floored(log_p) * (constant + log_p_factor * log_p);
     }
   };
 
@@ -203,12 +201,12 @@ struct TokenLogprobs {
       const Upstream upstream(args, row, args.ids.at(row, i));
       const double x = picked(args, row, i), log_q = logprob(saved.of_tokens, x, args.scale);
       const Exponential<double> q = probability(log_q);
-      double result = -upstream.of_id * q.minus_one - upstream.of_others * q.value;
-      if (upstream.of_entropy != 0) {
+      double result = -upstream.grad_id * q.minus_one - upstream.grad_others * q.value;
+      if (upstream.grad_entropy != 0) {
         const double log_p = floored(logprob({saved.sums.max[0], saved.log_sum}, x, args.scale));
-        result -= upstream.of_entropy * probability(log_p).value * (log_p + saved.entropy);
+        result -= upstream.grad_entropy * probability(log_p).value * (log_p + saved.entropy);
       }
-      if (args.steepness != 0) result *= cap_slope(x);
+      if (args.tanh_scale != 0) result *= cap_derivative(x);
       args.gradient.set(row * args.rows.length + column, log_q == -INFINITY ? 0 : result);
     }
   }

@@ -53,15 +53,15 @@ struct Ids {
   }
 };
 
-// A soft cap, applied as logits are read: formulas see tanh(steepness * logit).
+// A soft cap, applied as logits are read: formulas see tanh(tanh_scale * logit).
 template <class V>
-RLHF_INLINE V capped(V logit, V steepness) {
-  return logit == splat<V>(-INFINITY) ? logit : hyperbolic_tangent(logit * steepness);
+RLHF_INLINE V capped(V logit, V tanh_scale) {
+  return logit == splat<V>(-INFINITY) ? logit : hyperbolic_tangent(logit * tanh_scale);
 }
 
 // The derivative of tanh, from its value.
 template <class V>
-RLHF_INLINE V cap_slope(V y) {
+RLHF_INLINE V cap_derivative(V y) {
   return at_least(splat<V>(1) - y * y, opaque(V{}));
 }
 
@@ -69,26 +69,29 @@ struct VocabularyArgs {
   Dtype compute;
   Rows rows;         // A row is one position's logits.
   Logits logits[2];  // The second is the reference of exact_kl.
+  bool has_reference;
   Operand mask;
-  double steepness;  // Of the soft cap, or 0.
-  double scale;      // The distribution is softmax(scale * capped logits).
-  void* saved;       // The formula's Saved, for each row.
+  double tanh_scale;  // Of the soft cap, or 0.
+  double scale;       // The distribution is softmax(scale * capped logits).
+  void* saved;        // The formula's Saved, for each row.
 
   Output results[2];    // Forward only: log-probs and entropy, or the KL.
   Operand upstream[2];  // Backward only, and optional: the gradient of each result.
   Output gradient;      // Backward only. It may be the logits' own memory.
 
-  // The rest is for token_logprobs, whose logits may be one slice of the vocabulary.
-  static constexpr int64_t kNamedOnly = -1;
-  Ids ids;
-  int64_t first_id;        // That of column 0; or kNamedOnly, if column i is the row's i-th id.
-  bool reads_rows = true;  // In forward. With a support and no entropy, the ids' logits suffice.
-  Output picked;           // [rows, ids.count]: each id's capped logit, or NaN if no slice had it.
+  // The logits may be one slice of the vocabulary.
+  bool reads_rows = true;  // In forward. Not if the slice is empty, or the ids' logits suffice.
   const void* earlier;     // [earlier_count, rows]: `saved` of other slices, to merge with this.
   int64_t earlier_count;
+
+  // The rest is for token_logprobs.
+  static constexpr int64_t kNamedOnly = -1;
+  Ids ids;
+  int64_t first_id;  // That of column 0; or kNamedOnly, if column i is the row's i-th id.
+  Output picked;     // [rows, ids.count]: each id's capped logit, or NaN if no slice had it.
   Operand earlier_picked;
 
-  RLHF_INLINE bool is_kl() const { return static_cast<bool>(logits[1].first); }
+  RLHF_INLINE bool is_kl() const { return has_reference; }
   RLHF_INLINE bool kept(int64_t row) const { return !mask || mask.flag(row); }
 
   // `span` of a row's tokens, as its own columns.
@@ -104,13 +107,21 @@ struct VocabularyArgs {
 
   // An upstream gradient, times the constant factors of the way back to a logit.
   RLHF_INLINE double factor(int result, int64_t i) const {
-    const double chain = steepness != 0 ? scale * steepness : scale;
+    const double chain = tanh_scale != 0 ? scale * tanh_scale : scale;
     return upstream[result] ? upstream[result].real(i) * chain : 0;
   }
 
   template <class F>
   RLHF_INLINE typename F::Saved& saved_of(int64_t row) const {
     return static_cast<typename F::Saved*>(saved)[row];
+  }
+
+  // Adds to a row's `sums` those of the first `count` other slices.
+  template <class F, class Sums>
+  RLHF_INLINE void merge_earlier(Sums& sums, int64_t row, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      sums.absorb(static_cast<const typename F::Saved*>(earlier)[i * rows.count + row].sums, scale);
+    }
   }
 };
 

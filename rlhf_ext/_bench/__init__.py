@@ -14,23 +14,3 @@ from rlhf_ext._bench.workloads import (
     Inputs,
     Workload,
 )
-
-__all__ = [
-    "DIFFERENTIABLE",
-    "DTYPES",
-    "LINEAR",
-    "MASK_DTYPES",
-    "OPS",
-    "OVER_BUFFERS",
-    "OVER_LOGITS",
-    "Inputs",
-    "Result",
-    "Timing",
-    "Workload",
-    "WrongResultError",
-    "built_in",
-    "heading",
-    "machine",
-    "table",
-    "write",
-]

@@ -13,7 +13,7 @@ from rlhf_ext import ops
 OVER_BUFFERS = ("rollout_gae", "vtrace", "reverse_scan")  # Timed with time as the first axis.
 SCANS = ("gae", "lambda_returns", "discounted_returns", *OVER_BUFFERS)
 TARGETS = ("whiten", "kl_rewards", "importance_weights", "group_advantages")
-LOSSES = tuple(sorted(ops._LOSSES, key=lambda name: (name == "masked_reduce", name)))
+LOSSES = tuple(sorted(ops.LOSSES, key=lambda name: (name == "masked_reduce", name)))
 OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl")
 LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy")
 OPS = (*SCANS, *TARGETS, *LOSSES, *OVER_LOGITS, *LINEAR)

@@ -1,5 +1,3 @@
 """The command line, with one module for each command."""
 
 from rlhf_ext._cli._main import main
-
-__all__ = ["main"]

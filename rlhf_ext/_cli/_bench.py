@@ -24,7 +24,6 @@ from rlhf_ext._bench import (
     WrongResultError,
     built_in,
 )
-from rlhf_ext._cli._common import Commands, add_command
 from rlhf_ext._errors import UserValueError
 
 _SECONDS, _ROUNDS = 0.3, 30
@@ -36,10 +35,8 @@ chunked   the fastest plain PyTorch we can write; it takes padding, but no holes
 floor     torch copying and summing as many numbers as the op must write and read"""
 
 
-def add_to(commands: Commands) -> None:
-    """Adds the `bench` command to the parser."""
-    summary = "time each op beside eager PyTorch and a plain copy, in about a minute"
-    add = add_command(commands, "bench", bench, summary).add_argument
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--device", help="where to run: cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add(
         "--ops",
@@ -133,7 +130,7 @@ def workloads(args: argparse.Namespace, on_gpu: bool) -> list[Workload]:
     return chosen
 
 
-def bench(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     device = _device(args.device)
     on_gpu = device.type == "cuda"
     chosen = workloads(args, on_gpu)

@@ -1,20 +1,17 @@
-"""What the commands share: adding one to the parser, and starting one that runs a model."""
+"""What the commands that run a model share: their start, and what they show and check."""
 
 import argparse
-import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Classifier, default_model
 from rlhf_ext._runs import CONFIG, Ranks, StoppedError, saved_settings, without_launcher_config
 from rlhf_ext._settings import (
     CommandSettings,
     SamplingSettings,
-    add_flags,
     check_continues,
     flattened,
     given_values,
@@ -22,28 +19,6 @@ from rlhf_ext._settings import (
 
 _C = TypeVar("_C", bound=CommandSettings)
 _SHOWN = 400  # Characters at each end of a long example.
-Commands = Any  # What `add_subparsers` returns.
-
-
-def add_command(
-    commands: Commands, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
-) -> argparse.ArgumentParser:
-    """Adds a subcommand, and returns its parser."""
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run)
-    return parser
-
-
-def require(extra: str, *modules: str) -> None:
-    """Raises unless the trainer's packages and `modules` are installed.
-
-    The error tells the user to install `extra`.
-    """
-    for module in ("transformers", "accelerate", "tomlkit", *modules):
-        if importlib.util.find_spec(module) is None:
-            raise UserValueError(
-                f"this needs {module}: in the checkout, run pip install '.[{extra}]'"
-            )
 
 
 def printable(text: str) -> str:
@@ -74,25 +49,18 @@ def check_readable(reward: object, prompts: Sequence[str], task: SamplingSetting
             reward.check_fits(prompt, index, room=task.max_response_tokens)
 
 
-def add_model_command(
-    commands: Commands,
+def run_command(
     kind: type[_C],
     work: Callable[[_C, Ranks], int],
-    summary: str,
-    extra: str = "feedback",
+    args: argparse.Namespace,
     completed: Callable[[dict[str, Any]], dict[str, Any]] = dict,
-) -> None:
-    """Adds a command that has settings and a run's folder.
+) -> int:
+    """Runs a command that has settings and a run's folder, and returns its exit status.
 
     `work` returns the signal that stopped it, or 0. `completed` may add to what the user gave.
     """
-
-    def run(args: argparse.Namespace) -> int:
-        require(extra)
-        with without_launcher_config():
-            return _execute(work, _settings_of(kind, completed(given_values(kind, args))))
-
-    add_flags(add_command(commands, kind.command, run, summary), kind)
+    with without_launcher_config():
+        return _execute(work, _settings_of(kind, completed(given_values(kind, args))))
 
 
 def _settings_of(kind: type[_C], given: dict[str, Any]) -> _C:

@@ -1,7 +1,7 @@
 """`rlhf-ext evaluate`: compares one model with another."""
 
 import dataclasses
-import importlib.util
+import functools
 import itertools
 import json
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, check_readable, model_in
+from rlhf_ext._cli._common import check_readable, model_in, run_command
 from rlhf_ext._cli._train import TrainSettings
-from rlhf_ext._errors import UserValueError
+from rlhf_ext._errors import UserValueError, require
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
     MOST_ROWS,
@@ -20,6 +20,7 @@ from rlhf_ext._settings import (
     PromptSource,
     RewardSource,
     SamplingSettings,
+    add_flags,
     group,
     setting,
     settings_in,
@@ -55,27 +56,27 @@ class EvaluateSettings(CommandSettings):
     queries: int = setting(
         256,
         "the number of comparisons, each of two responses from each model",
-        low=1,
-        high=MOST_ROWS,
+        ge=1,
+        le=MOST_ROWS,
     )
     answers: int = setting(
         1,
         "the number of different people who answer each query",
-        low=1,
-        high=MOST_ROWS,
+        ge=1,
+        le=MOST_ROWS,
         may_change=True,
     )
     frontier_prompts: int = setting(
         16,
         "the number of prompts from which the best possible score for each KL is estimated. 0 "
         "leaves that out",
-        low=0,
+        ge=0,
     )
     frontier_samples: int = setting(
         64,
         "the number of the other model's responses to each of those prompts",
-        low=2,
-        high=MOST_ROWS,
+        ge=2,
+        le=MOST_ROWS,
     )
     summaries: bool = setting(False, "report ROUGE, the lead-3 baseline and copying")
     completion_column: str | None = setting(
@@ -95,12 +96,6 @@ class EvaluateSettings(CommandSettings):
     def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
         former = {"labeler": "mock"} if format < 3 and not values.get("summaries") else {}
         return super().defaults(format, values) | former
-
-
-def add_to(commands: Commands) -> None:
-    """Adds the `evaluate` command to the parser."""
-    summary = "compare two models by win rate, score and KL, or by their summaries"
-    add_model_command(commands, EvaluateSettings, evaluate, summary, completed=_with_run)
 
 
 def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
@@ -213,10 +208,8 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
         return {}
     columns = source.prompt_column, settings.completion_column
     pairs = _data.read_completions(path, *columns, required=False, verbatim=source.verbatim)
-    if pairs and importlib.util.find_spec("rouge_score") is None:
-        raise UserValueError(
-            "ROUGE needs rouge-score: in the checkout, run pip install '.[feedback]'"
-        )
+    if pairs:
+        require("feedback", "rouge_score")
     return dict(pairs)
 
 
@@ -229,3 +222,7 @@ def _usable_prompts(settings: EvaluateSettings, prompts: list[str], ranks: Ranks
     if not (held_out := _data.hold_out(prompts, run.get("seed", settings.sampling.seed))[1]):
         ranks.say("The prompts are too few for any to be held out: using all of them.")
     return held_out or prompts
+
+
+add_arguments = functools.partial(add_flags, kind=EvaluateSettings)
+run = functools.partial(run_command, EvaluateSettings, evaluate, completed=_with_run)

@@ -7,15 +7,13 @@ import torch
 
 from rlhf_ext import __version__, _backend
 from rlhf_ext import _cpu as cpu
-from rlhf_ext._cli._common import Commands, add_command
 
 
-def add_to(commands: Commands) -> None:
-    """Adds the `info` command to the parser."""
-    add_command(commands, "info", info, "show the build, and which kernels each device gets")
+def add_arguments(_: argparse.ArgumentParser) -> None:
+    """It has none."""
 
 
-def info(_: argparse.Namespace) -> None:
+def run(_: argparse.Namespace) -> None:
     build = _backend.cuda_build
     cuda = (
         f"not built: {build['not_built']}"

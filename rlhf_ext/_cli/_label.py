@@ -4,14 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
-from rlhf_ext._cli._common import Commands, add_command, require
+from rlhf_ext._errors import require
 from rlhf_ext.feedback import _labels
 
 
-def add_to(commands: Commands) -> None:
-    """Adds the `label` command to the parser."""
-    summary = "serve the page on which people label a run's queries"
-    add = add_command(commands, "label", label, summary).add_argument
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="the folder of a run with --labeler people")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="the port, or 0 for any (default: %(default)s)")
@@ -27,7 +25,7 @@ def add_to(commands: Commands) -> None:
     add("--export", type=Path, metavar="FILE", help=help)
 
 
-def label(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     if args.export:
         print(f"Wrote {_labels.export(args.folder, args.export)} labels to {args.export}")
         return

@@ -3,19 +3,17 @@
 import argparse
 from pathlib import Path
 
-from rlhf_ext._cli._common import Commands, add_command, require
+from rlhf_ext._errors import require
 
 
-def add_to(commands: Commands) -> None:
-    """Adds the `report` command to the parser."""
-    summary = "write one HTML page about one run or several"
-    add = add_command(commands, "report", report, summary).add_argument
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="DIR", help="the folder of a run of `train`")
     help = "the page to write (default: report.html in the first DIR)"
     add("--out", type=Path, metavar="FILE", help=help)
 
 
-def report(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     require("train", "matplotlib")
     from rlhf_ext._report import write_report
 

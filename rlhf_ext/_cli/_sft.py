@@ -1,6 +1,7 @@
 """`rlhf-ext sft`: supervised fine-tuning on prompts and completions, or on a book."""
 
 import contextlib
+import functools
 import math
 import shutil
 from collections.abc import Mapping
@@ -9,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, say_example
+from rlhf_ext._cli._common import run_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
     CommandSettings,
     ComputeSettings,
     SamplingSettings,
+    add_flags,
     group,
     setting,
     settings_in,
@@ -46,9 +48,9 @@ class SftSettings(CommandSettings):
     )
     verbatim: bool = verbatim_setting()
     held_out: float = setting(
-        0.1, "the share of the data that is kept for the validation loss", low=0, high=0.9
+        0.1, "the share of the data that is kept for the validation loss", ge=0, le=0.9
     )
-    block_tokens: int = setting(256, "the number of tokens in an example cut from a book", low=2)
+    block_tokens: int = setting(256, "the number of tokens in an example cut from a book", ge=2)
     training: _lm.SupervisedSettings = group()
     format: _lm.ExampleFormat = group()
     compute: ComputeSettings = group()
@@ -57,12 +59,6 @@ class SftSettings(CommandSettings):
     def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
         former = {"max_response_tokens": 256} if format < 3 else {}
         return super().defaults(format, values) | former
-
-
-def add_to(commands: Commands) -> None:
-    """Adds the `sft` command to the parser."""
-    summary = "fine-tune on prompts and completions, or on a book"
-    add_model_command(commands, SftSettings, sft, summary)
 
 
 def _opening(prompt: str) -> str:
@@ -143,3 +139,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         ranks.say(f"Validation loss, in nats a token: {before:.3f} before, {after:.3f} after.")
     ranks.say(f"To start RL from it: rlhf-ext train --model {run.out}")
     return 0
+
+
+add_arguments = functools.partial(add_flags, kind=SftSettings)
+run = functools.partial(run_command, SftSettings, sft)

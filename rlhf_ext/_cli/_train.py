@@ -1,6 +1,7 @@
 """`rlhf-ext train`: a whole PPO run, from loading the models to saving the result."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,10 @@ from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import (
-    Commands,
-    add_model_command,
     check_readable,
     model_in,
     printable,
+    run_command,
     say_example,
 )
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
@@ -26,6 +26,7 @@ from rlhf_ext._settings import (
     PromptSource,
     RewardSource,
     adapter_defaults,
+    add_flags,
     flattened,
     group,
     setting,
@@ -43,12 +44,12 @@ class TrainSettings(CommandSettings):
     source: PromptSource = group()
     reward: RewardSource = group()
     ppo: PPOConfig = group()
-    save_every: int = setting(50, "the number of steps between checkpoints", low=1, may_change=True)
+    save_every: int = setting(50, "the number of steps between checkpoints", ge=1, may_change=True)
     eval_episodes: int = setting(
         192,
         "the number of responses to held-out prompts that are sampled before and after training",
-        low=0,
-        high=MOST_ROWS,
+        ge=0,
+        le=MOST_ROWS,
         may_change=True,
     )
     log_with: tuple[str, ...] = setting(
@@ -72,12 +73,6 @@ class TrainSettings(CommandSettings):
     def in_use(self) -> dict[str, Any]:
         unused = {} if self.online.labeling.labeler else flattened(self.online)
         return {name: value for name, value in flattened(self).items() if name not in unused}
-
-
-def add_to(commands: Commands) -> None:
-    """Adds the `train` command to the parser."""
-    summary = "tune a language model with PPO; by default, to write positive sentences"
-    add_model_command(commands, TrainSettings, train, summary, extra="train")
 
 
 def train(settings: TrainSettings, ranks: Ranks) -> int:
@@ -110,7 +105,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             run.check_same("columns", columns.items())
 
         trainer = PPOTrainer(model, tokenizer, reward, config)
-        (text := _lm.TextCodec(model, tokenizer, config)).check(all_prompts)
+        (text := _lm.TextCodec(model, tokenizer, config)).check(held_out)
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
         ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
@@ -122,12 +117,11 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         elif settings.run.resume:
             ranks.say(f"{run.out} has no checkpoint: starting from the beginning.")
 
+        batches = trainer.batches(prompts)
         outputs = Outputs(
             run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes, online
         )
         with _runs.stop_requests(ranks) as stop:
-            size = config.batch_size // config.samples_per_prompt
-            batches = _runs.batches(prompts, size, config.seed, trainer.step, ranks)
             labels = online and _online.LabelCollector(online, trainer, model, tokenizer, prompts)
 
             def prepare() -> dict[str, float]:
@@ -201,13 +195,13 @@ def _take_steps(
             with tqdm(
                 initial=trainer.step, total=config.steps, unit="step", disable=not ranks.is_main
             ) as bar:
-                while trainer.step < config.steps:
+                for batch in batches:
                     label_metrics = prepare()
                     if stop():
                         break
                     start = time.perf_counter()
                     seed_all(config, trainer.step + 1, ranks)
-                    rollout = trainer.rollout(next(batches))
+                    rollout = trainer.rollout(batch)
                     if stop():  # Skip the update: after a signal, a launcher does not wait long.
                         break
                     metrics = trainer.update(rollout) | label_metrics
@@ -226,3 +220,7 @@ def _take_steps(
                     outputs.save(latest, with_model=True)
             raise
         outputs.save(latest, with_model=True)
+
+
+add_arguments = functools.partial(add_flags, kind=TrainSettings)
+run = functools.partial(run_command, TrainSettings, train)

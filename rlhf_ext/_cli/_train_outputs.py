@@ -106,7 +106,7 @@ class Outputs:
         while left > 0:
             size = max(min(left, trainer.config.batch_size), ranks.count)
             prompts = ranks.share(list(itertools.islice(endless, size)))
-            responses += self._responses(trainer._rollout(list(prompts), group_size=1))
+            responses += self._responses(trainer.rollout(prompts, samples_per_prompt=1))
             left -= size
         return responses
 

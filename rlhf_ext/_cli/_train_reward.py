@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _lm, _runs
-from rlhf_ext._cli._common import Commands, add_model_command, say_example
+from rlhf_ext._cli._common import run_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks
 from rlhf_ext._settings import (
     CommandSettings,
     SamplingSettings,
+    add_flags,
     group,
     setting,
     task_of,
@@ -34,21 +35,13 @@ class TrainRewardSettings(CommandSettings):
         metavar="FILE",
     )
     verbatim: bool = verbatim_setting()
-    save_every: int = setting(
-        500, "the number of steps between checkpoints", low=1, may_change=True
-    )
+    save_every: int = setting(500, "the number of steps between checkpoints", ge=1, may_change=True)
     training: _reward.RewardSettings = group()
     sampling: SamplingSettings = group()
 
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
         return task_of(name) | {"batch_size": _reward.preset_batch_size(name)}
-
-
-def add_to(commands: Commands) -> None:
-    """Adds the `train-reward` command to the parser."""
-    summary = "train a reward model on preferences"
-    add_model_command(commands, TrainRewardSettings, train_reward, summary)
 
 
 def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
@@ -114,3 +107,7 @@ def _gpt2_decoder(model: str) -> Callable[[list[int]], str]:
 
     options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     return lambda ids: tokenizer().decode(ids, **options)
+
+
+add_arguments = functools.partial(add_flags, kind=TrainRewardSettings)
+run = functools.partial(run_command, TrainRewardSettings, train_reward)

@@ -11,51 +11,10 @@ from rlhf_ext._data._conversations import (
     turn,
     turns_of,
 )
-from rlhf_ext._data._files import (
-    check_version,
-    read_json,
-    read_text,
-    replacing,
-    staging,
-    write_text,
-    writing,
-)
 from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
 from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
+from rlhf_ext._data._reading import check_version, read_json, read_text
 from rlhf_ext._data._rows import RowReader
 from rlhf_ext._data._tables import Row, is_table, read_rows
-
-__all__ = [
-    "OPENINGS",
-    "Prompt",
-    "Row",
-    "RowReader",
-    "Turn",
-    "as_prompts",
-    "check_version",
-    "held_out_rows",
-    "hold_out",
-    "is_table",
-    "paragraphs",
-    "parsed",
-    "passages",
-    "place_of",
-    "read_completions",
-    "read_json",
-    "read_prompts",
-    "read_prose",
-    "read_rows",
-    "read_text",
-    "replacing",
-    "sentences",
-    "shuffled",
-    "staging",
-    "text_or_turns",
-    "transcript",
-    "turn",
-    "turns_of",
-    "wrapped_at",
-    "write_text",
-    "writing",
-]
+from rlhf_ext._data._writing import replacing, staging, write_text, writing

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import _files, _prose, _tables
+from rlhf_ext._data import _prose, _reading, _tables
 from rlhf_ext._data._conversations import Prompt, Turn, transcript, turn
 from rlhf_ext._data._rows import USUAL, RowReader
 from rlhf_ext._data._tables import Row
@@ -46,7 +46,7 @@ def read_prose(path: Path, verbatim: bool = False) -> str:
 
     Unless `verbatim`, Project Gutenberg's header and licence are left out.
     """
-    text = _files.read_text(path)
+    text = _reading.read_text(path)
     if _TABLE_START.match(text.lstrip().partition("\n")[0].rstrip()):
         number = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
         raise UserValueError(

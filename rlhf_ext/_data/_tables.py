@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf_ext._data._files import read_text
+from rlhf_ext._data._reading import read_text
 from rlhf_ext._errors import UserValueError
 
 _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")

@@ -1,7 +1,6 @@
 """What every run needs: its folder, checkpoints, processes, optimiser, signals and logs."""
 
 from rlhf_ext._runs._adam import Adam
-from rlhf_ext._runs._batches import batches
 from rlhf_ext._runs._checkpoint import (
     checkpoint_step,
     fingerprint,
@@ -36,48 +35,3 @@ from rlhf_ext._runs._samples import (
 from rlhf_ext._runs._sharding import collected, gathered, laid_out_as, shard
 from rlhf_ext._runs._signals import Stop, StoppedError, stop_requests
 from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log
-
-__all__ = [
-    "AFTER",
-    "BEFORE",
-    "CHECKPOINT",
-    "CONFIG",
-    "KEPT_RESPONSES",
-    "METRICS",
-    "MODEL",
-    "SUMMARY",
-    "Adam",
-    "Engine",
-    "Pass",
-    "Ranks",
-    "Response",
-    "Run",
-    "Stop",
-    "StoppedError",
-    "batches",
-    "check_room",
-    "check_seal",
-    "check_trackers_installed",
-    "checkpoint_step",
-    "claimed",
-    "collected",
-    "fingerprint",
-    "gathered",
-    "import_function",
-    "is_running",
-    "laid_out_as",
-    "load_checkpoint",
-    "metrics_log",
-    "names_function",
-    "read_metrics",
-    "read_samples",
-    "save_checkpoint",
-    "saved_settings",
-    "score_again",
-    "seal",
-    "shard",
-    "stop_requests",
-    "users_code",
-    "without_launcher_config",
-    "write_samples",
-]

@@ -94,9 +94,8 @@ def load_checkpoint(
     adam: Adam,
     starting_model: Collection[str],
     check: Callable[[dict[str, Any]], None] | None = None,
-    others: Mapping[str, Tensor] = {},
 ) -> dict[str, Any]:
-    """Restores the weights, Adam's state and `others` from `path`. Returns the rest of the state.
+    """Restores the weights and Adam's state from `path`. Returns the rest, with its `others`.
 
     Nothing changes unless the run began with one of the fingerprints `starting_model`, trains the
     same weights, and has a state that `check` accepts.
@@ -125,9 +124,8 @@ def load_checkpoint(
                     f"{path} has {name} in the shape {shape}, not {[*weight.shape]}"
                 )
 
-    for name, tensor in others.items():
-        if f"state/{name}" in stored:
-            tensor.copy_(file.get_tensor(f"state/{name}"))
+    others = (key for key in stored if key.startswith("state/"))
+    state["others"] = {key.removeprefix("state/"): file.get_tensor(key) for key in others}
     for name, weight in adam.weights.items():
         weight.copy_(laid_out_as(weight, file.get_tensor(f"weight/{name}")))
         held = (key for key in MOMENTS if f"{key}/{name}" in stored)

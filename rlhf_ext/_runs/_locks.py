@@ -1,56 +1,42 @@
 """The lock that keeps two runs out of one folder."""
 
 import contextlib
-import fcntl
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, SoftFileLock, Timeout
+
 from rlhf_ext._errors import UserValueError
 
-_LOCK = ".lock"
-# Some network file systems have no locks. There this file exists while a run is writing.
-_MARK = ".running"
+# Some network file systems have no locks. There the second file exists while a run is writing.
+_LOCK, _MARK = ".lock", ".running"
 
 
-def _is_taken(file: Any, kind: int) -> bool:
-    """Whether another process has the lock on `file`. If not, this one takes it."""
+def _taken(out: Path, seconds: float) -> Any:
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+        return FileLock(out / _LOCK, fallback_to_soft=False).acquire(seconds)
+    except Timeout:
+        raise
+    except OSError:
+        return SoftFileLock(out / _MARK).acquire(seconds)
 
 
 def is_running(out: Path) -> bool:
     """Whether a run has locked the folder `out`."""
-    with contextlib.suppress(OSError), (out / _LOCK).open() as file:
-        return _is_taken(file, fcntl.LOCK_SH)
-    return (out / _MARK).exists()
+    try:
+        with _taken(out, 0) if (out / _LOCK).exists() else contextlib.nullcontext():
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
 
 
-@contextlib.contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """Locks the folder `out` against other runs."""
-    from filelock import SoftFileLock, Timeout
-
+def locked(out: Path) -> contextlib.AbstractContextManager[Any]:
+    """Locks the folder `out` against other runs, until the end of a `with` block."""
     if out.exists() and not out.is_dir():
         raise UserValueError(f"--out must be a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context((out / _LOCK).open("a"))
-        deadline = time.monotonic() + 0.2  # `is_running` holds the lock for an instant.
-        try:
-            while _is_taken(file, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise UserValueError(f"another run is writing to {out}")
-                time.sleep(0.01)
-        except OSError:
-            try:
-                stack.enter_context(SoftFileLock(out / _MARK, timeout=0.2))
-            except Timeout:
-                raise UserValueError(
-                    f"another run is writing to {out}. If none is, delete {out / _MARK}"
-                ) from None
-        yield
+    try:
+        return _taken(out, 0.2)  # `is_running` holds the lock for an instant.
+    except Timeout as error:
+        advice = f". If none is, delete {out / _MARK}" * error.lock_file.endswith(_MARK)
+        raise UserValueError(f"another run is writing to {out}{advice}") from None

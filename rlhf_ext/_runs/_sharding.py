@@ -1,6 +1,5 @@
 """Weights that FSDP2 shards over the ranks. On whole weights, these functions change nothing."""
 
-import atexit
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext._runs._ranks import Ranks
+from rlhf_ext._torch_private import release_at_exit
 
 
 def shard(module: nn.Module, layers: Sequence[nn.Module], ranks: Ranks) -> None:
@@ -17,8 +17,7 @@ def shard(module: nn.Module, layers: Sequence[nn.Module], ranks: Ranks) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = DeviceMesh.from_group(ranks.group, ranks.device.type)
-    # PyTorch's caches keep the mesh for ever, and the group's threads must end before Python does.
-    atexit.register(getattr(mesh, "_pg_registry", {}).clear)
+    release_at_exit(mesh)
     for layer in reversed(layers):  # Inner ones first.
         fully_shard(layer, mesh=mesh)
     # The output layer's weight is used after the model's forward, by `linear_logprobs`.

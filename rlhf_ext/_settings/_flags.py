@@ -54,12 +54,15 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[CommandSettings]) -> None:
     """Adds a flag for each setting, under the heading of its group."""
-    help = "a TOML file, with a line for any of the flags below"
+    help = (
+        "a TOML file, with a line for any of the flags below. Those with † may change on resuming"
+    )
     parser.add_argument("--config", type=Path, metavar="FILE", help=help)
     section = functools.cache(parser.add_argument_group)
     for name, setting in settings_in(kind).items():
         shown = " ".join(setting.default) if setting.kind is tuple else setting.default
         help = setting.help + f" (default: {shown})" * (shown not in (None, ""))
+        help += " †" * setting.may_change
         section(setting.section).add_argument(
             "--" + name.replace("_", "-"),
             default=argparse.SUPPRESS,

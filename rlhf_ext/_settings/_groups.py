@@ -18,8 +18,8 @@ def lora_rank_setting() -> int | None:
     return setting(
         None,
         "train a LoRA adapter of this rank on every linear layer, and not the model",
-        low=1,
-        high=65_536,
+        ge=1,
+        le=65_536,
     )
 
 
@@ -65,7 +65,7 @@ class PromptFormat(Settings):
         None,
         "cut a longer prompt to this many tokens, or to what fits in the model's context "
         "(default: cut none, and refuse one that does not fit)",
-        low=1,
+        ge=1,
     )
     prompt_keep: str = setting(
         "end",
@@ -92,7 +92,7 @@ class PromptFormat(Settings):
         "left out, already in the chat template, or too long for a classifier",
     )
     max_response_tokens: int = setting(
-        20, "the most tokens of a response. One that has not ended by then is cut off", low=1
+        20, "the most tokens of a response. One that has not ended by then is cut off", ge=1
     )
 
 
@@ -103,14 +103,14 @@ class ComputeSettings(Settings):
     seed: int = setting(
         0,
         "the random seed for sampling, the order of the data and what is held out",
-        low=0,
-        high=2**63 - 1,
+        ge=0,
+        le=2**63 - 1,
     )
     micro_batch_size: int | None = setting(
         None,
         "the most rows in one forward and backward pass (default: all; 16 for a classifier's "
         "scores)",
-        low=1,
+        ge=1,
         may_change=True,
     )
     bf16: bool = setting(
@@ -129,9 +129,8 @@ class SamplingSettings(ComputeSettings, PromptFormat):
     temperature: float = setting(
         1.0,
         "the softmax's temperature, for sampling and for all log-probs",
-        above_zero=True,
-        low=1e-30,
-        high=1e30,
+        ge=1e-30,
+        le=1e30,
     )
     stop_strings: tuple[str, ...] = setting(
         (),
@@ -140,7 +139,7 @@ class SamplingSettings(ComputeSettings, PromptFormat):
         metavar="TEXT",
     )
     stop_from: int = setting(
-        0, "the first position in a response, from 0, at which a stop string ends it", low=0
+        0, "the first position in a response, from 0, at which a stop string ends it", ge=0
     )
     stop_at_eos: bool = setting(
         True, "end a response at an EOS token. If off, that is a token like any other"
@@ -148,7 +147,7 @@ class SamplingSettings(ComputeSettings, PromptFormat):
     sampling_batch_size: int | None = setting(
         None,
         "the most responses sampled at once (default: all; 64 for labels and evaluation)",
-        low=1,
+        ge=1,
         may_change=True,
     )
 
@@ -177,8 +176,8 @@ class PromptSource(Settings):
     )
     verbatim: bool = verbatim_setting()
     book: bool | None = setting(None, "take the text file for a book, and cut it into prompts")
-    book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", low=1)
-    book_max_tokens: int = setting(64, "the most tokens of a prompt cut from a book", low=1)
+    book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", ge=1)
+    book_max_tokens: int = setting(64, "the most tokens of a prompt cut from a book", ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)

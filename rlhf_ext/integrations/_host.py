@@ -1,16 +1,17 @@
 """Finds a trainer's functions, and checks that an adapter gives their results."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from rlhf_ext.integrations._counts import say
-from rlhf_ext.integrations._probe import Probe
-from rlhf_ext.integrations._source import fingerprint, options_read
+from rlhf_ext.integrations._probe import Case, Probe
+from rlhf_ext.integrations._serving import or_host
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def locate(target: str) -> tuple[Any, str]:
@@ -20,15 +21,18 @@ def locate(target: str) -> tuple[Any, str]:
     return functools.reduce(getattr, classes, importlib.import_module(module)), name
 
 
-@dataclasses.dataclass
 class Host:
-    """The host: the other trainer (verl, TRL...) that an adapter is for, and its tested version."""
+    """The other trainer (verl, TRL...) that an adapter is for, and its tested version."""
 
-    package: str
-    distribution: str
-    tested: str
-    # The functions whose code is not as it was tested, until `verify`. None if there is no such.
-    _unseen: dict[str, Any] = dataclasses.field(default_factory=dict)
+    def __init__(self, package: str, distribution: str, tested: str) -> None:
+        if importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(
+                f"this adapter needs {distribution}, which is not installed; it was tested with "
+                f"version {tested}",
+                name=package,
+            )
+        self.package, self.distribution, self.tested = package, distribution, tested
+        self.probes: dict[str, Probe] = {}  # By the "module:name" of the trainer's function.
 
     def __str__(self) -> str:
         try:
@@ -36,85 +40,54 @@ class Host:
         except importlib.metadata.PackageNotFoundError:
             return self.distribution
 
-    def load(self, expected: Mapping[str, str], optional: bool = False) -> dict[str, Any]:
-        """Imports the trainer's functions. Call `verify` before using the adapter.
-
-        `expected` maps each "module:name" to its known fingerprints. The result is keyed by the
-        dotted name after the colon. A function that is missing raises ImportError, or if
-        `optional` is left out.
-        """
-        if importlib.util.find_spec(self.package) is None:
-            raise ModuleNotFoundError(
-                f"this adapter needs {self.distribution}, which is not installed; it was tested "
-                f"with version {self.tested}",
-                name=self.package,
-            )
-        found, missing = {}, []
-        for target, known in expected.items():
-            name = target.partition(":")[2]
-            if function := self._find(target, optional):
-                found[name] = function
-                if fingerprint(function) not in known.split():
-                    self._unseen[name] = function
-            else:
-                missing.append(name)
-        if missing and not optional:
-            raise self.mismatch(missing)
-        self._unseen |= dict.fromkeys(missing)
-        return found
-
-    def _find(self, target: str, optional: bool) -> Any:
-        """The function, or None if it is gone, has no source, or is not the trainer's own."""
-        module = target.partition(":")[0]
+    def find(self, target: str, optional: bool = False) -> Any:
+        """Imports "module:name". If it is missing, that raises, or if `optional` gives None."""
+        module, _, name = target.partition(":")
         try:
-            function = getattr(*locate(target))
-            return function if self._owns(function) and fingerprint(function) else None
+            return getattr(*locate(target))
         except ImportError as error:
             if not (optional or f"{module}.".startswith(f"{error.name}.")):
                 raise ImportError(
                     f"{self} is installed, but {module} does not import: {error}"
                 ) from error
-        except (AttributeError, KeyError, OSError, TypeError, SyntaxError):
+        except AttributeError:
             pass
+        if not optional:
+            raise self.mismatch([name])
         return None
 
-    def _owns(self, function: Any) -> bool:
-        """Whether `function`, and all that it wraps, come from the trainer or from torch.
+    def replaces(
+        self, target: str, cases: Callable[[], Iterable[Case]], **probing: Any
+    ) -> Callable[[_F], _F]:
+        """Decorates our function to stand in for `target`, and to fall back to it.
 
-        The fingerprint is of the innermost function, and would miss a third party's wrapper.
+        `verify` will compare the two on `cases`. `probing` holds the other fields of a `Probe`.
         """
-        package = function.__globals__["__name__"].partition(".")[0]
-        inner = getattr(function, "__wrapped__", None)
-        return package in (self.package, "torch") and (inner is None or self._owns(inner))
+        theirs = self.find(target, probing.get("optional", False))
 
-    def verify(self, probes: Mapping[str, Probe]) -> None:
-        """Runs the probe of each function whose code, or whose helpers' code, is new to us.
+        def decorate(function: Any) -> Any:
+            ours = or_host(theirs)(function)
+            if theirs:
+                self.probes[target] = Probe(ours, theirs, cases, **probing)
+            return ours
+
+        return decorate
+
+    def verify(self, *targets: str) -> None:
+        """Compares each of our functions with the trainer's, or only those for `targets`.
 
         One that disagrees raises ImportError, or if it is optional is left to the trainer.
         """
-        unseen = self._unseen
-        covered = {part for name, probe in probes.items() for part in (name, *probe.helpers)}
-        if unprobed := [name for name in unseen if unseen[name] and name not in covered]:
-            raise self.mismatch(unprobed)
-
-        agreed, refused = [], []
-        for name, probe in probes.items():
-            if probe.theirs is None or unseen.keys().isdisjoint((name, *probe.helpers)):
-                continue
-            # A new option would be off in the probe, and then be ignored when it is on.
-            new = options_read(unseen[name]) - {*probe.options} if unseen.get(name) else set()
-            if not (cause := f"it reads {min(new)}" if new else probe.difference()):
-                agreed.append(name)
-            elif probe.optional:
+        refused = []
+        for target in targets or self.probes:
+            probe, name = self.probes[target], target.partition(":")[2]
+            if (cause := probe.difference()) and probe.optional:
                 probe.ours.refusal = f"in {self} it is not as it was tested ({cause})"
                 say(f"{name} is left to the trainer: {probe.ours.refusal}")
-            else:
+            elif cause:
                 refused.append(f"{name} ({cause})")
         if refused:
             raise self.mismatch(refused)
-        self._unseen = {}  # Only now: an import that was refused may be tried again.
-        if agreed:
-            say(f"{self} has code that is new to us, and agrees on a probe: {', '.join(agreed)}")
 
     def mismatch(self, names: list[str]) -> ImportError:
         """Makes the error for functions that differ from those the adapter was tested against."""

@@ -1,6 +1,6 @@
 """OpenRLHF's policy loss and value loss, as `forward` methods for its modules."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,46 +9,23 @@ import rlhf_ext
 from rlhf_ext.integrations._responses import row_sums, sequences, undivided
 from rlhf_ext.integrations._serving import require, require_flags, require_plain, require_wide
 
-# The level and the mode of each correction, by its name before 0.11.2.
-_EARLIER = {"tis": ("token", "clip"), "icepop": ("token", "mask"), "seq-mask-tis": ("seq", "mask")}
 
+@torch.no_grad()
+def _corrected(
+    module: Any, old: Tensor, rollout: Tensor, mask: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The importance weights, the sampler's KL, and the share that is out of bounds."""
+    from openrlhf.models.utils import masked_mean as mean
 
-class _Correction(NamedTuple):
-    """How a `PolicyLoss` corrects for a sampler that is off policy."""
-
-    level: str
-    mode: str
-    bounds: Any
-    gating: str = "ratio"
-
-    @classmethod
-    def of(cls, module: Any) -> "_Correction":
-        if hasattr(module, "is_correction_level"):
-            parts = ("level", "mode", "threshold", "gating")
-            return cls(*(getattr(module, f"is_correction_{part}") for part in parts))
-        require(module.vllm_is_correction_type in _EARLIER, "the correction is unknown")
-        level, mode = _EARLIER[module.vllm_is_correction_type]
-        level = level if module.enable_vllm_is_correction else "off"
-        return cls(level, mode, module.vllm_is_truncated_threshold)
-
-    @torch.no_grad()
-    def weigh(self, old: Tensor, rollout: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
-        """The importance weights, the sampler's KL, and the share that is out of bounds."""
-        from openrlhf.models.utils import masked_mean as mean
-
-        require(self.gating == "ratio", "the correction is not gated by the ratio")
-        require_wide(old, rollout)
-        log_weights, by_sequence = old - rollout, self.level == "seq"
-        weights = log_weights.exp()
-        gated = mean(log_weights, mask, -1).exp().unsqueeze(-1) if by_sequence else weights
-        bounded = gated.clamp(*self.bounds)
-        outside = bounded != gated
-        weights = bounded if self.mode == "clip" else weights.masked_fill(outside, 0)
-        return (
-            weights,
-            -mean(log_weights, mask),
-            mean(outside.float(), None if by_sequence else mask),
-        )
+    require(module.is_correction_gating == "ratio", "the correction is not gated by the ratio")
+    require_wide(old, rollout)
+    log_weights, by_sequence = old - rollout, module.is_correction_level == "seq"
+    weights = log_weights.exp()
+    gated = mean(log_weights, mask, -1).exp().unsqueeze(-1) if by_sequence else weights
+    bounded = gated.clamp(*module.is_correction_threshold)
+    outside = bounded != gated
+    weights = bounded if module.is_correction_mode == "clip" else weights.masked_fill(outside, 0)
+    return weights, -mean(log_weights, mask), mean(outside.float(), None if by_sequence else mask)
 
 
 def _row_means(log_probs: Tensor, base: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
@@ -94,15 +71,14 @@ def policy_forward(
     require_flags(action_mask)
     require(advantages.dim() == log_probs.dim(), "the advantages have fewer axes")
     weights = sampler_kl = filtered = None
-    correction, compared = _Correction.of(self), (log_probs, old_log_probs)
-    corrects = correction.level != "off"
+    corrects, compared = self.is_correction_level != "off", (log_probs, old_log_probs)
     require(not corrects or rollout_log_probs is not None, "the sampler's log-probs are missing")
     if self.policy_loss_type == "gspo":
         require_wide(log_probs, base := rollout_log_probs if corrects else old_log_probs)
         compared = _row_means(log_probs, base, action_mask)
     elif corrects:
-        weights, sampler_kl, filtered = correction.weigh(
-            old_log_probs, rollout_log_probs, action_mask
+        weights, sampler_kl, filtered = _corrected(
+            self, old_log_probs, rollout_log_probs, action_mask
         )
     total, stats = rlhf_ext.ppo_loss(
         *compared,
@@ -121,8 +97,7 @@ def policy_forward(
         old_log_probs.detach(), log_probs.detach(), action_mask, estimator="k1", reduction="sum"
     )
     clipped = stats["clip_fraction"] * (tokens / tokens)
-    results = loss, clipped.float(), unclamped / tokens, sampler_kl
-    return (*results, filtered) if hasattr(self, "is_correction_level") else results
+    return loss, clipped.float(), unclamped / tokens, sampler_kl, filtered
 
 
 def value_forward(

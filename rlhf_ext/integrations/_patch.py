@@ -1,85 +1,59 @@
 """Swaps functions into a trainer, all of them or none, and out again."""
 
-import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from rlhf_ext.integrations._counts import say
 from rlhf_ext.integrations._host import Host, locate
 
-Function = Callable[..., Any]
+Swaps = Mapping[str, tuple[Any, Any]]  # The trainer's function and ours, by "module:name".
 
 
-@dataclasses.dataclass
 class Patch:
-    """A set of replacements for a trainer's functions, which can be applied and undone."""
+    """The replacements that are in place in a trainer, and in its `registries` of functions."""
 
-    host: Host
-    originals: Mapping[str, Function]  # As Host.load gives them.
-    replacements: Mapping[str, Function]  # By "module:name".
-    registries: Sequence[dict[str, Function]] = ()  # The trainer's tables of these functions.
-    everywhere: bool = True  # Also in the trainer's modules that have imported one by name.
-    applied: bool = False
+    def __init__(self, host: Host, registries: Sequence[dict[str, Any]] = ()) -> None:
+        self._host, self._registries = host, registries
+        self.applied: dict[str, tuple[Any, Any]] = {}
 
-    def check(self) -> None:
-        """Raises if something else has already replaced one of the functions."""
-        for target, original, replacement in self._swaps():
-            if getattr(*locate(target)) not in (original, replacement):
+    def apply(self, swaps: Swaps | None = None) -> None:
+        """Makes `swaps`, by default those that the host has probes for."""
+        swaps = swaps or {target: (p.theirs, p.ours) for target, p in self._host.probes.items()}
+        for target, both in swaps.items():
+            if getattr(*locate(target)) not in both:
                 raise RuntimeError(
                     f"something else has replaced {target.replace(':', '.')}, so rlhf_ext has "
-                    f"left {self.host} as it is"
+                    f"left {self._host} as it is"
                 )
-
-    def apply(self) -> None:
-        self.check()
-        for target, original, replacement in self._swaps():
-            self._exchange(target, original, replacement)
-        self.applied = True
+        for target, (theirs, ours) in swaps.items():
+            self._exchange(target, theirs, ours)
+        self.applied |= swaps
 
     def undo(self) -> None:
-        for target, original, replacement in self._swaps():
-            self._exchange(target, replacement, original)
-        self.applied = False
+        while self.applied:
+            target, (theirs, ours) = self.applied.popitem()
+            self._exchange(target, ours, theirs)
 
-    def _swaps(self) -> list[tuple[str, Function, Function]]:
-        return [
-            (target, self.originals[target.partition(":")[2]], replacement)
-            for target, replacement in self.replacements.items()
-        ]
+    def announce(self, where: str = "") -> None:
+        """Prints to stderr which functions were patched."""
+        served = (t for t, (_, ours) in self.applied.items() if not getattr(ours, "refusal", None))
+        say(f"patched {self._host}{where}: {', '.join(t.partition(':')[2] for t in served)}")
 
-    def _exchange(self, target: str, old: Function, new: Function) -> None:
+    def _exchange(self, target: str, old: Any, new: Any) -> None:
         owner, name = locate(target)
+        # Other modules may have imported it by name. A private name is swapped only where it is.
         modules = [
             module
             for path, module in list(sys.modules.items())
-            if path.partition(".")[0] == self.host.package and isinstance(module, ModuleType)
+            if path.partition(".")[0] == self._host.package and isinstance(module, ModuleType)
         ]
-        for holder in (owner, *modules) if self.everywhere else (owner,):
+        for holder in (owner,) if name.startswith("_") else (owner, *modules):
             if vars(holder).get(name) is old:
                 setattr(holder, name, new)
         # What is registered under our own name is no part of the patch, and outlives it.
-        for registry in self.registries:
+        for registry in self._registries:
             registry.update(
                 {key: new for key, held in registry.items() if held is old and key != "rlhf_ext"}
             )
-
-
-def apply_all(*patches: Patch) -> None:
-    """Applies all of `patches`, or raises and applies none."""
-    for patch in patches:
-        patch.check()
-    for patch in patches:
-        patch.apply()
-
-
-def announce(*patches: Patch, reaches: str, where: str = "") -> None:
-    """Prints to stderr which functions were patched, and which trainers call them."""
-    names = [
-        target.partition(":")[2]
-        for patch in patches
-        for target, ours in patch.replacements.items()
-        if not getattr(ours, "refusal", None)
-    ]
-    say(f"patched {patches[0].host}{where}: {', '.join(names)}. That reaches {reaches}.")

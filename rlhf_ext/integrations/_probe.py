@@ -1,9 +1,11 @@
 """Runs a trainer's function and ours on small seeded inputs, and compares all that they do."""
 
+import ast
 import contextlib
 import copy
 import dataclasses
 import inspect
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -23,9 +25,7 @@ class Probe:
     """A comparison of two functions on the CPU: their results, gradients and changes to arguments.
 
     Attributes:
-        theirs: None in a release that lacks it.
         cases: gives calls that reach each option. A tensor that wants a gradient is given one.
-        helpers: the names of the trainer's other functions that decide the result.
         options: all that the trainer's function may read from its `self` or `config`.
         optional: a release in which it differs keeps its own, and is not refused.
         masked_by: the argument outside whose mask the results may differ.
@@ -34,7 +34,6 @@ class Probe:
     ours: Any
     theirs: Any
     cases: Callable[[], Iterable[Case]]
-    helpers: Sequence[str] = ()
     options: Sequence[str] = ()
     optional: bool = False
     masked_by: str | None = None
@@ -47,6 +46,9 @@ class Probe:
         )
         if theirs != ours[: len(theirs)]:  # An older release may lack the last few.
             return "its signature differs"
+        # A new option would be off in the cases, and then be ignored when it is on.
+        if unknown := _options_read(self.theirs) - {*self.options}:
+            return f"it reads {min(unknown)}"
         agreed, lacking = 0, []
         with _undisturbed():
             for case in (c for c in self.cases() if c.keys() <= dict(theirs).keys()):
@@ -81,6 +83,24 @@ class Probe:
             factors = [torch.arange(x.numel()).cos().view_as(x).to(x.dtype) for x in outputs]
             results += torch.autograd.grad(outputs, trained, factors, allow_unused=True)
         return [*results, *_leaves(given)]
+
+
+def _options_read(function: Callable[..., Any]) -> set[str]:
+    """The attributes and keys that a function reads from its `self` or its `config`."""
+    try:
+        found, tree = set(), ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):  # It has no source of its own.
+        return set()
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Attribute(ast.Name("self" | "config"), name)
+                | ast.Subscript(ast.Name("config"), ast.Constant(str(name)))
+                | ast.Call(ast.Attribute(ast.Name("config"), "get"), [ast.Constant(str(name)), *_])
+                | ast.Call(ast.Name(), [ast.Name("self" | "config"), ast.Constant(str(name)), *_])
+            ):
+                found.add(name)
+    return found - {"get"}
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import reverse_scan, rollout_gae, vtrace
+from rlhf_ext._torch_private import is_transformed
 from rlhf_ext.integrations._serving import require, require_ordinary, require_wide, wants_gradient
 
 
@@ -13,7 +14,7 @@ def _check(value: Tensor, next_value: Tensor, reward: Tensor, *flags: Tensor) ->
     # Reading a number from a GPU waits for it, which a CUDA graph cannot do.
     capturing = reward.is_cuda and torch.cuda.is_current_stream_capturing()
     require(not capturing, "a CUDA graph is being captured")
-    require(not torch._C._are_functorch_transforms_active(), "it runs under torch.func")
+    require(not is_transformed(), "it runs under torch.func")
     require_ordinary(reward, value, next_value, *flags)
     require(require_wide(reward, value) == value.dtype == next_value.dtype, "the dtypes differ")
     require(all(flag.dtype == torch.bool for flag in flags), "a flag is not bool")

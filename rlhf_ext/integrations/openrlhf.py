@@ -6,7 +6,8 @@
 
 import functools
 import importlib
-import inspect
+import json
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -16,10 +17,10 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
-from _rlhf_ext_hooks import inherited, openrlhf_worker
+from _rlhf_ext_hooks import EARLIER_HOOK, OPENRLHF_EXPERIENCE, driver_variable, inherited
 from rlhf_ext.integrations import _openrlhf_losses, _ray
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._patch import Patch, announce, apply_all
+from rlhf_ext.integrations._patch import Patch, Swaps
 from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._probes import openrlhf as _cases
 from rlhf_ext.integrations._responses import looped_gae
@@ -43,80 +44,27 @@ __all__ = [
     "unpatch",
 ]
 
-_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HOST = Host("openrlhf", "openrlhf", "0.11.2")
+_PATCH = Patch(_HOST)
 _LOSSES, _UTILS = "openrlhf.models.loss", "openrlhf.models.utils"
-_EXPERIENCE = openrlhf_worker.EXPERIENCE
-_GAE = "RemoteExperienceMaker.get_advantages_and_returns"
-_RETURNS = "RemoteExperienceMaker.get_cumulative_returns"
-_THEIRS = _HOST.load(
-    {
-        f"{_LOSSES}:PolicyLoss.forward": "13885cac",
-        f"{_LOSSES}:ValueLoss.forward": "aff27997",
-        f"{_LOSSES}:aggregate_loss": "c19590b5",
-        f"{_UTILS}:compute_approx_kl": "912ae3cb",
-        f"{_UTILS}:log_probs_from_logits": "0b01d685",
-        f"{_UTILS}:masked_mean": "a4c609bc",
-    }
-)
-_losses: Any = importlib.import_module(_LOSSES)
-_utils = importlib.import_module(_UTILS)
+_LOGPROBS = f"{_UTILS}:log_probs_from_logits"
+_PolicyLoss, _ValueLoss = (_HOST.find(f"{_LOSSES}:{name}") for name in ("PolicyLoss", "ValueLoss"))
+_HOOK = "worker_process_setup_hook"
+# By name: vLLM starts Ray again with an actor's environment, which must hold no function.
+_OUR_HOOK = "_rlhf_ext_hooks.openrlhf_worker.set_up"
 
 
-@functools.cache
-def _experience_patch() -> Patch:
-    """Builds the patch of OpenRLHF's experience maker.
+def _or_method(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `or_host`, for a method of the experience maker that does not use its `self`."""
 
-    It is separate because that module imports vLLM, which most of the workers should not.
-    """
-    theirs = _HOST.load(
-        {f"{_EXPERIENCE}:{_GAE}": "e5d4ec7c", f"{_EXPERIENCE}:{_RETURNS}": "cde85b41"}
-    )
-    ours: dict[str, Any] = {_GAE: get_advantages_and_returns, _RETURNS: get_cumulative_returns}
-    cases = {_GAE: _cases.advantages, _RETURNS: _cases.returns}
-    _HOST.verify(
-        {
-            name: Probe(f, functools.partial(theirs[name], None), cases[name])
-            for name, f in ours.items()
-        }
-    )
-    return Patch(
-        _HOST, theirs, {f"{_EXPERIENCE}:{name}": _as_method(f) for name, f in ours.items()}
-    )
-
-
-def _as_method(function: Any) -> Any:
-    return lambda self, *args, **kwargs: function(*args, **kwargs)
-
-
-def _or_method(name: str) -> _Decorator:
     def theirs(*args: Any, **kwargs: Any) -> Any:
-        return _experience_patch().originals[name](None, *args, **kwargs)
+        method = _experience_swaps()[f"{OPENRLHF_EXPERIENCE}:RemoteExperienceMaker.{name}"][0]
+        return method(None, *args, **kwargs)
 
-    return or_host(theirs, f"openrlhf.{name}")
-
-
-def _called_like(theirs: Any) -> _Decorator:
-    """Decorates our function to take the arguments of `theirs`, which in 0.11.0 are only some."""
-
-    def decorate(ours: Any) -> Any:
-        signature = inspect.signature(theirs)
-        given, own = (
-            {(p.name, p.default) for p in s.parameters.values()}
-            for s in (signature, inspect.signature(ours))
-        )
-
-        @functools.wraps(ours)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return ours(**signature.bind(*args, **kwargs).arguments)
-
-        call.__signature__ = signature  # type: ignore[attr-defined]
-        return call if given < own else ours
-
-    return decorate
+    return or_host(theirs, f"openrlhf.RemoteExperienceMaker.{name}")
 
 
-@_or_method(_GAE)
+@_or_method("get_advantages_and_returns")
 @torch.no_grad()
 def get_advantages_and_returns(
     values: Tensor, rewards: Tensor, action_mask: Tensor | None, gamma: float, lambd: float
@@ -131,7 +79,7 @@ def get_advantages_and_returns(
     return looped_gae(rewards, values, None, gamma, lambd)
 
 
-@_or_method(_RETURNS)
+@_or_method("get_cumulative_returns")
 @torch.no_grad()
 def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: float) -> Tensor:
     """Computes discounted returns, with masked tokens as in `get_advantages_and_returns`."""
@@ -141,8 +89,7 @@ def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: f
     return rlhf_ext.discounted_returns(kept, gamma=require_number(gamma)).to(rewards.dtype)
 
 
-@or_host(_THEIRS["compute_approx_kl"])
-@_called_like(_THEIRS["compute_approx_kl"])
+@_HOST.replaces(f"{_UTILS}:compute_approx_kl", _cases.kls)
 def compute_approx_kl(
     log_probs: Tensor,
     log_probs_base: Tensor,
@@ -161,13 +108,15 @@ def compute_approx_kl(
         return kl
     with torch.no_grad():
         weights = (
-            (log_probs.float() - log_probs_old.float()).exp_().clamp_(max=_utils.KL_IS_WEIGHT_CLIP)
+            (log_probs.float() - log_probs_old.float())
+            .exp_()
+            .clamp_(max=sys.modules[_UTILS].KL_IS_WEIGHT_CLIP)
         )
     # The same value, with its gradient weighted.
     return torch.addcmul(kl.detach(), weights, kl - kl.detach())
 
 
-@or_host(_THEIRS["log_probs_from_logits"])
+@or_host(_HOST.find(_LOGPROBS))
 def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     require_tokens(logits, labels)
     # On a GPU, OpenRLHF gives logits of over 16 bits to FlashAttention's kernel, which returns
@@ -185,11 +134,19 @@ def log_probs_from_logits(logits: Tensor, labels: Tensor, temperature: float = 1
     return _unscaled_log_probs(logits if temperature == 1 else logits.div_(temperature), labels)
 
 
-_policy_forward = or_host(_THEIRS["PolicyLoss.forward"])(_openrlhf_losses.policy_forward)
-_value_forward = or_host(_THEIRS["ValueLoss.forward"])(_openrlhf_losses.value_forward)
+_policy_forward = _HOST.replaces(
+    f"{_LOSSES}:PolicyLoss.forward",
+    lambda: _cases.policy_losses(_PolicyLoss),
+    options=_cases.POLICY_OPTIONS,
+)(_openrlhf_losses.policy_forward)
+_value_forward = _HOST.replaces(
+    f"{_LOSSES}:ValueLoss.forward",
+    lambda: _cases.value_losses(_ValueLoss),
+    options=("clip_eps", "token_level_loss"),
+)(_openrlhf_losses.value_forward)
 
 
-class PolicyLoss(_losses.PolicyLoss):  # type: ignore[misc]
+class PolicyLoss(_PolicyLoss):  # type: ignore[misc, valid-type]
     """OpenRLHF's `PolicyLoss`, computed by `ppo_loss`.
 
     Corrections gated by anything but the ratio run OpenRLHF's own code.
@@ -198,73 +155,70 @@ class PolicyLoss(_losses.PolicyLoss):  # type: ignore[misc]
     forward = _policy_forward
 
 
-class ValueLoss(_losses.ValueLoss):  # type: ignore[misc]
+class ValueLoss(_ValueLoss):  # type: ignore[misc, valid-type]
     """OpenRLHF's `ValueLoss`, computed by `value_loss`."""
 
     forward = _value_forward
 
 
-_MEANS = ("aggregate_loss", "masked_mean")
-_PROBES = {
-    "PolicyLoss.forward": Probe(
-        _policy_forward,
-        _THEIRS["PolicyLoss.forward"],
-        lambda: _cases.policy_losses(_losses.PolicyLoss),
-        _MEANS,
-        _cases.POLICY_OPTIONS,
-    ),
-    "ValueLoss.forward": Probe(
-        _value_forward,
-        _THEIRS["ValueLoss.forward"],
-        lambda: _cases.value_losses(_losses.ValueLoss),
-        _MEANS,
-        ("clip_eps", "token_level_loss"),
-    ),
-    "compute_approx_kl": Probe(compute_approx_kl, _THEIRS["compute_approx_kl"], _cases.kls),
-    "log_probs_from_logits": Probe(
-        log_probs_from_logits, _THEIRS["log_probs_from_logits"], _cases.logprobs
-    ),
-}
-_HOST.verify(_PROBES)
+_HOST.probes[_LOGPROBS] = Probe(log_probs_from_logits, _HOST.find(_LOGPROBS), _cases.logprobs)
+_HOST.verify()
+_MODEL_SWAPS = {target: (probe.theirs, probe.ours) for target, probe in _HOST.probes.items()}
 
-_MODELS_PATCH = Patch(
-    _HOST,
-    _THEIRS,
-    {
-        f"{_LOSSES}:PolicyLoss.forward": _policy_forward,
-        f"{_LOSSES}:ValueLoss.forward": _value_forward,
-        f"{_UTILS}:compute_approx_kl": compute_approx_kl,
-        f"{_UTILS}:log_probs_from_logits": log_probs_from_logits,
-    },
-)
+
+@functools.cache
+def _experience_swaps() -> Swaps:
+    """Those of the experience maker. Its module imports vLLM, which most workers should not."""
+    swaps = {}
+    for ours, cases in (
+        (get_advantages_and_returns, _cases.advantages),
+        (get_cumulative_returns, _cases.returns),
+    ):
+        theirs = _HOST.find(
+            target := f"{OPENRLHF_EXPERIENCE}:RemoteExperienceMaker.{ours.__name__}"
+        )
+        _HOST.probes[target] = Probe(ours, functools.partial(theirs, None), cases)
+        swaps[target] = theirs, lambda _, *args, ours=ours, **kwargs: ours(*args, **kwargs)
+    _HOST.verify(*swaps)
+    return swaps
 
 
 def patch() -> None:
     """Swaps these functions into OpenRLHF, here and in the workers of any later Ray job."""
-    patches = (_experience_patch(), _MODELS_PATCH)
-    if all(part.applied for part in patches):
+    swaps = {**_experience_swaps(), **_MODEL_SWAPS}
+    if _PATCH.applied.keys() == swaps.keys():
         return
-    apply_all(*patches)
-    _ray.carry("openrlhf")
+    _PATCH.apply(swaps)
+    _ray.carry("openrlhf", _add_hook)
     if not inherited("openrlhf"):
-        announce(
-            *patches, reaches="the trainers of train_ppo_ray, and any other that runs an Actor"
-        )
+        _PATCH.announce()
 
 
 def unpatch() -> None:
     """Gives OpenRLHF its own functions back. Workers that are already running keep ours."""
-    _MODELS_PATCH.undo()
-    if _experience_patch.cache_info().currsize:
-        _experience_patch().undo()
+    _PATCH.undo()
     _ray.drop("openrlhf")
+
+
+def _add_hook(job: _ray.Job) -> None:
+    """Has the job's workers run our set-up hook, and after it the job's own."""
+    # Ray refuses a driver that sets again what `ray job submit` has set.
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env")
+    if callable(earlier := job.get(_HOOK)) or (submitted or {}).get(_HOOK):
+        del job["env_vars"][driver_variable("openrlhf")]
+        _ray.warn(
+            "openrlhf", f"the job has a {_HOOK}. Give that to ray.init() instead, by its name"
+        )
+    elif earlier != _OUR_HOOK:
+        job[_HOOK] = _OUR_HOOK
+        job["env_vars"] |= {EARLIER_HOOK: earlier} if earlier else {}
 
 
 def _patch_worker() -> None:
     """Patches the parts of OpenRLHF that this worker has imported."""
-    _MODELS_PATCH.apply()
-    if hasattr(sys.modules.get(_EXPERIENCE), "RemoteExperienceMaker"):
-        _experience_patch().apply()
+    _PATCH.apply(_MODEL_SWAPS)
+    if hasattr(sys.modules.get(OPENRLHF_EXPERIENCE), "RemoteExperienceMaker"):
+        _PATCH.apply(_experience_swaps())
 
 
 if __name__ == "__main__":

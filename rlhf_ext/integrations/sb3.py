@@ -1,6 +1,5 @@
 """Stable-Baselines3's rollout buffers, for `rollout_buffer_class=`."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -8,19 +7,17 @@ from torch import Tensor
 
 from rlhf_ext import rollout_gae
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._probes import rollouts as _cases
-from rlhf_ext.integrations._serving import or_host
 
 __all__ = ["DictRolloutBuffer", "RolloutBuffer"]
 
 _BUFFERS, _METHOD = "stable_baselines3.common.buffers", "compute_returns_and_advantage"
 _HOST = Host("stable_baselines3", "stable-baselines3", "2.9.2")
-_THEIRS = _HOST.load({f"{_BUFFERS}:{name}.{_METHOD}": "7f4d4ef9" for name in __all__})
-_buffers: Any = importlib.import_module(_BUFFERS)
+_Flat, _Dict = (_HOST.find(f"{_BUFFERS}:{name}") for name in ("RolloutBuffer", "DictRolloutBuffer"))
+_OPTIONS = "buffer_size gamma gae_lambda rewards values episode_starts advantages returns"
 
 
-@or_host(_THEIRS[f"RolloutBuffer.{_METHOD}"])
+@_HOST.replaces(f"{_BUFFERS}:RolloutBuffer.{_METHOD}", _cases.sb3, options=_OPTIONS.split())
 def _compute_returns_and_advantage(self: Any, last_values: Tensor, dones: Any) -> None:
     rewards, values, starts = map(
         torch.from_numpy, (self.rewards, self.values, self.episode_starts)
@@ -34,22 +31,18 @@ def _compute_returns_and_advantage(self: Any, last_values: Tensor, dones: Any) -
     self.advantages, self.returns = advantages.numpy(), returns.numpy()
 
 
-_OPTIONS = "buffer_size gamma gae_lambda rewards values episode_starts advantages returns"
-_HOST.verify(
-    {
-        name: Probe(_compute_returns_and_advantage, theirs, _cases.sb3, options=_OPTIONS.split())
-        for name, theirs in _THEIRS.items()
-    }
-)
+if getattr(_Dict, _METHOD) is not getattr(_Flat, _METHOD):
+    raise _HOST.mismatch([f"DictRolloutBuffer.{_METHOD}"])
+_HOST.verify()
 
 
-class RolloutBuffer(_buffers.RolloutBuffer):  # type: ignore[misc]
+class RolloutBuffer(_Flat):  # type: ignore[misc, valid-type]
     """Stable-Baselines3's `RolloutBuffer`, with the advantages and returns from one kernel."""
 
     compute_returns_and_advantage = _compute_returns_and_advantage
 
 
-class DictRolloutBuffer(_buffers.DictRolloutBuffer):  # type: ignore[misc]
+class DictRolloutBuffer(_Dict):  # type: ignore[misc, valid-type]
     """The same as `RolloutBuffer`, for observations that are dictionaries."""
 
     compute_returns_and_advantage = _compute_returns_and_advantage

@@ -7,38 +7,25 @@ from typing import Any
 
 import torch
 
-from rlhf_ext.integrations import _torchrl_estimates
 from rlhf_ext.integrations._counts import say
 from rlhf_ext.integrations._host import Host
-from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._probes import rollouts as _cases
-from rlhf_ext.integrations._serving import or_host
+from rlhf_ext.integrations._torchrl_estimates import gae, v_trace
 
 __all__ = ["GAE", "VTrace"]
 
 _HOST = Host("torchrl", "torchrl", "0.14.1")
 _FUNCTIONAL = "torchrl.objectives.value.functional"
-_THEIRS = _HOST.load(
-    {
-        f"{_FUNCTIONAL}:generalized_advantage_estimate": "a6178f00",
-        f"{_FUNCTIONAL}:vec_generalized_advantage_estimate": "0da9298f",
-    }
-)
-_modules: Any = importlib.import_module("torchrl.objectives.value")
-
-
-_PROBES = {
-    name: Probe(or_host(theirs)(_torchrl_estimates.gae), theirs, _cases.torchrl_gae)
-    for name, theirs in _THEIRS.items()
-} | {
-    name: Probe(
-        or_host(theirs)(_torchrl_estimates.v_trace), theirs, _cases.torchrl_vtrace, optional=True
+_OURS = {
+    name: _HOST.replaces(f"{_FUNCTIONAL}:{name}", cases, optional=ours is v_trace)(ours)
+    for name, ours, cases in (
+        ("generalized_advantage_estimate", gae, _cases.torchrl_gae),
+        ("vec_generalized_advantage_estimate", gae, _cases.torchrl_gae),
+        ("vtrace_advantage_estimate", v_trace, _cases.torchrl_vtrace),
     )
-    for name, theirs in _HOST.load(
-        {f"{_FUNCTIONAL}:vtrace_advantage_estimate": "646b172e"}, optional=True
-    ).items()
 }
-_HOST.verify(_PROBES)
+_HOST.verify()
+_modules: Any = importlib.import_module("torchrl.objectives.value")
 
 
 def _calling_ours(function: Any) -> Any:
@@ -49,8 +36,8 @@ def _calling_ours(function: Any) -> Any:
     """
     names, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        found = not _PROBES.keys().isdisjoint(function.__code__.co_names)
-        names = names | {name: probe.ours for name, probe in _PROBES.items()}
+        found = not _OURS.keys().isdisjoint(function.__code__.co_names)
+        names = names | _OURS
     else:
         found = any(cell.cell_contents is inner for cell in cells or ())
         ours = CellType(_calling_ours(inner))

@@ -4,11 +4,12 @@ Select the policy loss alone with `actor_rollout_ref.actor.policy_loss.loss_mode
 in all with `patch()` or `RLHF_EXT_PATCH=1`. Results at masked positions are 0.
 """
 
+import sys
+
 from _rlhf_ext_hooks import asked_for, inherited
 from rlhf_ext.integrations import _ray
-from rlhf_ext.integrations._patch import Patch, announce
-from rlhf_ext.integrations._verl import probes as _probes
-from rlhf_ext.integrations._verl import theirs as _theirs
+from rlhf_ext.integrations._patch import Patch
+from rlhf_ext.integrations._probes.verl import without_flash_attention
 from rlhf_ext.integrations._verl.advantages import compute_gae_advantage_return
 from rlhf_ext.integrations._verl.logprobs import logprobs_from_logits
 from rlhf_ext.integrations._verl.losses import (
@@ -16,6 +17,7 @@ from rlhf_ext.integrations._verl.losses import (
     compute_value_loss,
     kl_penalty,
 )
+from rlhf_ext.integrations._verl.theirs import ALGORITHMS, HOST
 
 __all__ = [
     "compute_gae_advantage_return",
@@ -27,20 +29,11 @@ __all__ = [
     "unpatch",
 ]
 
-with _probes.without_flash_attention():
-    _theirs.HOST.verify(_probes.PROBES)
+with without_flash_attention():
+    HOST.verify()
 
-_algorithms = _theirs.algorithms
-_PATCH = Patch(
-    _theirs.HOST,
-    _theirs.THEIRS,
-    {
-        f"{probe.theirs.__module__}:{name}": probe.ours
-        for name, probe in _probes.PROBES.items()
-        if probe.theirs
-    },
-    [_algorithms.ADV_ESTIMATOR_REGISTRY, _algorithms.POLICY_LOSS_REGISTRY],
-)
+_algorithms = sys.modules[ALGORITHMS]
+_PATCH = Patch(HOST, [_algorithms.ADV_ESTIMATOR_REGISTRY, _algorithms.POLICY_LOSS_REGISTRY])
 
 
 def patch() -> None:
@@ -50,7 +43,7 @@ def patch() -> None:
     _PATCH.apply()
     _ray.carry("verl")
     if not inherited("verl"):
-        announce(_PATCH, reaches="the PPO and GRPO trainers of verl.trainer.main_ppo")
+        _PATCH.announce()
 
 
 def unpatch() -> None:

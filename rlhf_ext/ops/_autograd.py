@@ -7,16 +7,6 @@ import torch
 from torch import Tensor
 
 
-def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """Calls `function.apply`, skipping its torch.func handling.
-
-    That costs microseconds, and calls under torch.func never get here.
-    """
-    if torch.compiler.is_compiling():
-        return function.apply(*arguments)
-    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
-
-
 def saveable(tensor: Tensor) -> Tensor:
     """Returns `tensor`, or a copy if it was made in inference mode, which autograd cannot save."""
     return tensor.clone() if tensor.is_inference() else tensor

@@ -5,11 +5,10 @@ They run on any device, and are what the compiled ops fall back to where there a
 
 import functools
 import inspect
-import sys
-from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from rlhf_ext import ops
+from rlhf_ext import _backend, ops
 
 if TYPE_CHECKING:
     from rlhf_ext.ops import *  # noqa: F403
@@ -18,22 +17,22 @@ __all__ = []
 __all__ += ops.__all__
 
 
-def _without_kernels(op: FunctionType) -> FunctionType:
-    """A copy of `op` that always takes its plain-PyTorch branch.
+def _twin_of(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the function that calls `op` with the kernels turned off."""
 
-    An op asks `serves` whether the kernels take a call. The copy has the same code, and globals in
-    which `serves` says no. Those form a module, as torch.compile looks globals up by its name.
-    """
-    scope = ModuleType(f"{__name__}._{op.__name__}")
-    vars(scope).update(op.__globals__, __name__=scope.__name__, serves=lambda *_: False)
-    sys.modules[scope.__name__] = scope
-    # The copy needs a code object of its own, or the two would share torch.compile's cache.
-    copy = FunctionType(op.__code__.replace(), vars(scope), None, op.__defaults__)
-    functools.update_wrapper(copy, op)
-    vars(copy).clear()
-    copy.__kwdefaults__, copy.__module__ = op.__kwdefaults__, __name__
-    copy.__doc__ = f"`rlhf_ext.{op.__name__}` in plain PyTorch.\n\n{inspect.getdoc(op)}"
-    return copy
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        earlier, _backend.thread.plain = _backend.thread.plain, True
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _backend.thread.plain = earlier
+
+    functools.update_wrapper(twin, op)
+    twin.__module__ = __name__
+    twin.__doc__ = f"`rlhf_ext.{op.__name__}` in plain PyTorch.\n\n{inspect.getdoc(op)}"
+    # torch.compile keeps only a few graphs for each code object, so the twins must not share one.
+    twin.__code__ = twin.__code__.replace(co_name=op.__name__)
+    return twin
 
 
-globals().update({name: _without_kernels(getattr(ops, name)) for name in __all__})
+globals().update({name: _twin_of(getattr(ops, name)) for name in __all__})

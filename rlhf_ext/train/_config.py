@@ -15,6 +15,7 @@ from rlhf_ext._settings import (
     lora_rank_setting,
     setting,
 )
+from rlhf_ext.train._estimators import ESTIMATORS
 from rlhf_ext.train._objectives import OBJECTIVES
 
 
@@ -25,15 +26,15 @@ class PPOConfig(SamplingSettings):
     The defaults suit a small GPT-2 and scores of a few units. See docs/settings.md.
     """
 
-    steps: int = setting(16, "the number of PPO steps", low=1, may_change=True)
+    steps: int = setting(16, "the number of PPO steps", ge=1, may_change=True)
     batch_size: int = setting(
-        32, "the number of responses in a step, over all processes", low=1, high=MOST_ROWS
+        32, "the number of responses in a step, over all processes", ge=1, le=MOST_ROWS
     )
-    epochs: int = setting(2, "the number of gradient steps on each batch", low=1)
+    epochs: int = setting(2, "the number of gradient steps on each batch", ge=1)
     learning_rate: float = setting(
         5e-5,
         "the first step's learning rate. It decays linearly to 0",
-        above_zero=True,
+        gt=0,
         may_change=True,
     )
     adam: str = setting(
@@ -45,7 +46,7 @@ class PPOConfig(SamplingSettings):
     max_grad_norm: float | None = setting(
         None,
         "the largest norm of a gradient. A larger one is scaled down",
-        above_zero=True,
+        gt=0,
         may_change=True,
     )
     lora_rank: int | None = lora_rank_setting()
@@ -59,10 +60,10 @@ class PPOConfig(SamplingSettings):
         "gae",
         "where advantages come from: a critic, or with grpo and rloo the scores of the other "
         "responses to the prompt",
-        choices=("gae", "grpo", "rloo"),
+        choices=tuple(ESTIMATORS),
     )
     samples_per_prompt: int = setting(
-        1, "the number of responses to each prompt. batch_size counts them all", low=1
+        1, "the number of responses to each prompt. batch_size counts them all", ge=1
     )
     objective: str = setting("ppo", "the policy loss", choices=tuple(OBJECTIVES))
     critic: str = setting(
@@ -81,27 +82,27 @@ class PPOConfig(SamplingSettings):
     penalty: float = setting(
         -1.0,
         "the score of a response that is cut off, if cut_off is penalty",
-        low=-MOST_WEIGHT,
-        high=MOST_WEIGHT,
+        ge=-MOST_WEIGHT,
+        le=MOST_WEIGHT,
     )
 
     beta: float = setting(
-        0.5, "the coefficient of the KL penalty at the first step", low=0, high=MOST_WEIGHT
+        0.5, "the coefficient of the KL penalty at the first step", ge=0, le=MOST_WEIGHT
     )
     target_kl: float | None = setting(
         6.0,
         "the KL that beta is steered to, in nats a response. With none, beta stays fixed",
-        above_zero=True,
+        gt=0,
     )
     kl_horizon: float = setting(
         320.0,
         "the number of responses over which beta moves by 20% at most. At least batch_size",
-        above_zero=True,
+        gt=0,
     )
 
-    gamma: float = setting(1.0, "the discount factor", low=0, high=1)
+    gamma: float = setting(1.0, "the discount factor", ge=0, le=1)
     lam: float = setting(
-        0.95, "GAE's lambda: at 0 it trusts the critic, and at 1 the rewards", low=0, high=1
+        0.95, "GAE's lambda: at 0 it trusts the critic, and at 1 the rewards", ge=0, le=1
     )
     whiten_rewards: bool = setting(False, "whiten the rewards before GAE, keeping their mean")
     clip: float | None = setting(
@@ -109,24 +110,25 @@ class PPOConfig(SamplingSettings):
         "the objective's clip range. In PPO the probability ratio is limited to 1 +/- this, and in "
         "CISPO to at most 1 + this "
         "(default: 0.2; for gspo 0.0004, for cispo 4; sapo has none)",
-        low=0,
+        ge=0,
     )
     value_clip: float | None = setting(
         0.2,
         "the paper's critic's clip range: a value is limited to its old one +/- this, "
         "or with none not at all",
-        low=0,
+        ge=0,
     )
     value_weight: float = setting(
-        0.1, "the weight of the paper's critic's loss", low=0, high=MOST_WEIGHT
+        0.1, "the weight of the paper's critic's loss", ge=0, le=MOST_WEIGHT
     )
     entropy_weight: float = setting(
-        0.0, "the weight of a bonus for the mean entropy a token", low=0, high=MOST_WEIGHT
+        0.0, "the weight of a bonus for the mean entropy a token", ge=0, le=MOST_WEIGHT
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        has_critic, size = self.advantage == "gae", self.samples_per_prompt
+        estimator, size = ESTIMATORS[self.advantage], self.samples_per_prompt
+        has_critic, fewest = estimator.has_critic, estimator.smallest_group
         if self.cut_off is None:
             # Without stop strings a base model's responses seldom end, so none would be paid.
             bootstraps = has_critic and self.stop_strings
@@ -137,9 +139,9 @@ class PPOConfig(SamplingSettings):
             raise UserValueError(
                 f"cut_off must be score or penalty, as {self.advantage} has no critic"
             )
-        if not has_critic and size < 2:
+        if size < fewest:
             raise UserValueError(
-                f"samples_per_prompt must be at least 2 for {self.advantage}, got {size}"
+                f"samples_per_prompt must be at least {fewest} for {self.advantage}, got {size}"
             )
         if self.batch_size % size:
             raise UserValueError(

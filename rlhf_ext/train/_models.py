@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlhf_ext import _lm, _runs
 from rlhf_ext._settings import FORMAT, check_continues, former_defaults
 from rlhf_ext.train._config import PPOConfig
-from rlhf_ext.train._critic import Critic, Ridge
+from rlhf_ext.train._estimators import ESTIMATORS, Critic
 
 
 class Models:
@@ -35,9 +34,9 @@ class Models:
             _lm.add_adapter(model, config.lora_rank, config.seed)
             _lm.widen(model)
 
-        has_critic = config.advantage == "gae"
-        self.critic = Critic(self.policy.width, model.device) if has_critic else None
-        self.ridge = Ridge(self.critic, ranks) if self.critic and config.critic == "ridge" else None
+        kind = ESTIMATORS[config.advantage]
+        self.critic = Critic(self.policy.width, model.device) if kind.has_critic else None
+        self.estimator = kind.of(config, ranks, self.critic)
 
         if sharded := config.fsdp and ranks.count > 1:
             for own in [model] if self._frozen.shares else [model, self._frozen.model]:
@@ -64,7 +63,7 @@ class Models:
         """Writes a checkpoint, with the run's `progress`."""
         run = {"starting_model": self._fingerprints[0], "config": dataclasses.asdict(self.config)}
         _runs.save_checkpoint(
-            path, self.adam, self._others, defaults=self._defaults, **run, **progress
+            path, self.adam, self.estimator.state, defaults=self._defaults, **run, **progress
         )
 
     def load(self, path: Path) -> Mapping[str, Any]:
@@ -83,17 +82,15 @@ class Models:
                     config = dataclasses.replace(config, **{name: former[name]})
             check_continues(config, earlier)
 
-        state = _runs.load_checkpoint(path, self.adam, self._fingerprints, check, self._others)
+        state = _runs.load_checkpoint(path, self.adam, self._fingerprints, check)
         self.config, self._defaults = config, defaults
         self.policy.config = dataclasses.replace(config, bf16=self.policy.config.bf16)
-        self.ridge = self.ridge if config.critic == "ridge" else None
+        self.estimator = ESTIMATORS[config.advantage].of(config, self._ranks, self.critic)
+        for name, tensor in state["others"].items():
+            self.estimator.state[name].copy_(tensor)
         return state
 
     def export(self, tokenizer: Any, folder: Path) -> None:
         """Writes the policy for transformers. It replaces an earlier model, but nothing else."""
         self._ranks.on_main(lambda: _lm.check_can_export(self.policy.model, folder))
         _lm.export(self.policy.model, tokenizer, folder, self._ranks)
-
-    @property
-    def _others(self) -> Mapping[str, Tensor]:
-        return self.ridge.state if self.ridge else {}

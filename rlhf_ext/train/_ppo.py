@@ -1,6 +1,6 @@
 """The PPO loop. All its RL arithmetic is done by the ops."""
 
-import dataclasses
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from rlhf_ext import AdaptiveKL, _lm, _runs, gae, group_advantages, kl_rewards, whiten
-from rlhf_ext._data import as_prompts
+from rlhf_ext import AdaptiveKL, _lm, _runs, kl_rewards
+from rlhf_ext._data import as_prompts, shuffled
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._loss import BatchLoss
 from rlhf_ext.train._models import Models
-from rlhf_ext.train._rollout import Rollout, describe, is_far_off, mean_of
+from rlhf_ext.train._rollout import Rollout, describe, mean_of
 
 # A run stops after this many responses in a row that are paid no score: from its start, and later.
 _UNPAID_AT_FIRST, _UNPAID_LATER = 32, 512
@@ -69,37 +68,47 @@ class PPOTrainer:
         """How many steps have been taken."""
         return self._step
 
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this block each process can run the model and its reference, even with `fsdp`."""
+        return self._models.whole()
+
     def train(self, prompts: Sequence[Any]) -> Iterator[dict[str, float]]:
         """Takes the remaining steps as it is iterated, and gives each one's metrics."""
-        self._sampler.text.check(prompts := as_prompts(prompts))
-        _lm.with_all_columns(self._reward, prompts)
-        config, size = self.config, self.config.batch_size // self.config.samples_per_prompt
-        batches = _runs.batches(prompts, size, config.seed, self._step, self._ranks)
-        remaining = itertools.islice(batches, max(config.steps - self._step, 0))
-        self._awaits_iteration = self._step < config.steps
+        batches = self.batches(prompts)
+        self._awaits_iteration = self._step < self.config.steps
 
         def steps() -> Iterator[dict[str, float]]:
             self._awaits_iteration = False
-            for batch in remaining:
+            for batch in batches:
                 yield self.update(self.rollout(batch))
 
         return steps()
 
-    def rollout(self, prompts: Sequence[Any]) -> Rollout:
-        """Samples responses to this process's prompts, scores them, and finds the advantages."""
-        with self._ranks.together():
-            self._sampler.text.check_seen_whole(prompts := as_prompts(prompts))
-        return self._rollout(prompts, self.config.samples_per_prompt)
+    def batches(self, prompts: Sequence[Any]) -> Iterator[Sequence[str]]:
+        """Checks the prompts, and gives this process's share of them for each remaining step."""
+        self._sampler.text.check(prompts := as_prompts(prompts))
+        _lm.with_all_columns(self._reward, prompts)
+        config, ranks = self.config, self._ranks
+        if (size := config.batch_size // config.samples_per_prompt) < ranks.count:
+            raise UserValueError(
+                f"batch_size must give each of the {ranks.count} processes a prompt, but has {size}"
+            )
+        order, steps = shuffled(prompts, config.seed, self._step * size), config.steps - self._step
+        return (ranks.share(list(itertools.islice(order, size))) for _ in range(steps))
 
     @torch.no_grad()
-    def _rollout(self, prompts: list[str], group_size: int) -> Rollout:
-        ranks, models = self._ranks, self._models
-        prompts = [prompt for prompt in prompts for _ in range(group_size)]
+    def rollout(self, prompts: Sequence[Any], *, samples_per_prompt: int | None = None) -> Rollout:
+        """Samples responses to this process's prompts, scores them, and finds the advantages."""
+        config, ranks, models = self.config, self._ranks, self._models
+        group = samples_per_prompt or config.samples_per_prompt
+        with ranks.together():
+            self._sampler.text.check_seen_whole(prompts := as_prompts(prompts))
+        prompts = [prompt for prompt in prompts for _ in range(group)]
 
         # 1. Sample, score, and ask the starting model how likely it finds each token.
         first = ranks.offset(len(prompts))
         with models.whole(reference=False), ranks.together():
-            sample = self._sampler(prompts, self._rollouts, first, grouped=group_size > 1)
+            sample = self._sampler(prompts, self._rollouts, first)
         with models.whole(policy=False), ranks.together():
             mask = sample.episodes.mask
             scores = _lm.scores_of(self._reward, prompts, sample.responses).to(mask.device)
@@ -107,23 +116,18 @@ class PPOTrainer:
         self._rollouts += 1
 
         # 2. A cut-off response gets the critic's value, its score or a penalty: never two of them.
-        config, paid = self.config, scores
-        unpaid = sample.truncated & (config.cut_off == "bootstrap")
+        paid, unpaid = scores, sample.truncated & (config.cut_off == "bootstrap")
         if config.cut_off == "penalty":
             paid = scores.masked_fill(sample.truncated, config.penalty)
 
         # 3. The reward is -beta * (log pi - log rho) per token, plus the score on the last.
-        # GRPO has its KL in the loss instead.
-        beta = 0 if config.advantage == "grpo" else self._controller.beta
+        beta = 0 if models.estimator.kl_in_loss else self._controller.beta
         rewards, kl = kl_rewards(
             paid, sample.logprobs, ref_logprobs, mask, beta=beta, truncated=unpaid
         )
 
         # 4. Advantages and returns.
-        if config.advantage == "gae":
-            rewards, sample, advantages, returns = self._by_critic(rewards, sample, unpaid)
-        else:
-            advantages, returns = self._by_group(rewards, mask, group_size)
+        estimate = models.estimator.estimate(rewards, sample, unpaid, group)
         return Rollout(
             prompts=prompts,
             responses=sample.responses,
@@ -133,79 +137,36 @@ class PPOTrainer:
             tokens=sample.episodes.tokens,
             mask=mask,
             logprobs=sample.logprobs,
-            values=sample.values,
-            rewards=rewards,
-            advantages=advantages,
-            returns=returns,
-            _sample=sample,
+            values=estimate.sample.values,
+            rewards=estimate.rewards,
+            advantages=estimate.advantages,
+            returns=estimate.returns,
+            _sample=estimate.sample,
             _ref_logprobs=ref_logprobs,
+            _group=group,
             _adam_steps=models.adam.steps,
         )
-
-    def _by_critic(
-        self, rewards: Tensor, sample: _lm.Sample, unpaid: Tensor
-    ) -> tuple[Tensor, _lm.Sample, Tensor, Tensor]:
-        """GAE. Returns the rewards and the sample as it used them, its advantages and returns."""
-        config, ranks, mask = self.config, self._ranks, sample.episodes.mask
-        if config.whiten_rewards:
-            rewards = whiten(rewards, mask, keep_mean=True, correction=0, process_group=ranks.group)
-        if self._models.ridge and self._step == 0:
-            # Until the critic's first fit, the best guess is the paid responses' mean return.
-            paid = ranks.sums(total=rewards[~unpaid].sum().item(), count=(~unpaid).sum().item())
-            guess = paid["total"] / max(paid["count"], 1)
-            final = torch.full_like(sample.final_values, guess)
-            sample = dataclasses.replace(sample, values=guess * mask.float(), final_values=final)
-
-        def estimate(rewards: Tensor, values: Tensor, final: Tensor) -> tuple[Tensor, Tensor]:
-            ends = {"truncated": unpaid, "bootstrap_values": final}
-            return gae(rewards, values, mask, gamma=config.gamma, lam=config.lam, **ends)
-
-        advantages, returns = estimate(rewards, sample.values, sample.final_values)
-        exposed = self._models.ridge and ranks.sums(count=unpaid.sum().item())["count"]
-        if exposed and is_far_off(sample.values, returns, mask, ranks):
-            # The rewards have moved since the fit, and cut-off responses would be paid the old
-            # level. Advantages are linear in the level, so find the one at which their mean is 0.
-            ones = mask.float()
-            slope = mean_of(mask, ranks, estimate(0 * ones, ones, ones[:, 0])[0])
-            shift = mean_of(mask, ranks, advantages) / -slope if slope else 0
-            values, final = sample.values + shift * ones, sample.final_values + shift
-            sample = dataclasses.replace(sample, values=values, final_values=final)
-            advantages, returns = estimate(rewards, values, final)
-        return rewards, sample, advantages, returns
-
-    def _by_group(self, rewards: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        """GRPO or RLOO. Every token gets its response's advantage and return."""
-        totals, rloo = rewards.sum(-1), self.config.advantage == "rloo"
-        baseline, scale = ("leave_one_out", "none") if rloo else ("mean", "group")
-        advantages = group_advantages(totals, size, baseline=baseline, scale=scale)
-        return advantages[:, None] * mask, totals[:, None] * mask
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Takes one PPO step on the rollouts of all processes, and returns its metrics."""
         config, ranks, models = self.config, self._ranks, self._models
         if self._step >= config.steps:
             raise RuntimeError(f"all {config.steps} steps are taken: the learning rate is now 0")
-        episodes, tokens, metrics = describe(rollout, config, ranks)
+        episodes, tokens, metrics = describe(rollout, ranks)
+        metrics |= models.estimator.metrics(rollout)
         self._check_paid(metrics["cut_off"], episodes)
-        advantages, beta = rollout.advantages, self._controller.beta
-        if config.advantage == "gae":
-            advantages = whiten(advantages, rollout.mask, correction=0, process_group=ranks.group)
 
-        # 5. A few gradient steps on the whole batch, and a new fit of the critic.
+        # 5. A few gradient steps on the whole batch.
+        advantages, beta = models.estimator.begin_update(rollout), self._controller.beta
         learning_rate = config.learning_rate * (1 - self._step / config.steps)
         loss = BatchLoss(
             models, rollout, advantages, beta, episodes, tokens, rollout.logprobs.clone()
         )
-        size = models.policy.rows_at_once(config.micro_batch_size)
         models.adam.reset()
         for epoch in range(config.epochs):
-            parts = rollout._sample.episodes.split(size)
-            fits = models.ridge if epoch == config.epochs - 1 else None
-            as_sampled = models.adam.steps == rollout._adam_steps
-            metrics |= models.engine.backward(loss.passes(parts, fits, as_sampled))
+            metrics |= models.engine.backward(loss.passes(last_epoch=epoch == config.epochs - 1))
             metrics["gradient_norm"] = models.adam.step(learning_rate)
-        if models.ridge:
-            models.ridge.fit(episodes)
+        models.estimator.end_update(episodes)
         gaps = (loss.old_logprobs - rollout.logprobs).square()
         metrics["sampler_gap"] = mean_of(rollout.mask, ranks, gaps) ** 0.5
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlhf_ext._data import _files, _prose
+from rlhf_ext._data import _prose, _reading
 from rlhf_ext.feedback._evaluation import _summaries
 from rlhf_ext.train import PPOTrainer
 
@@ -28,7 +28,7 @@ def test_nesting(train, capsys, flag, name, content):
 
 
 def test_a_small_file_that_unpacks_to_a_huge_one(train, capsys, monkeypatch):
-    monkeypatch.setattr(_files, "_ANY_PACKING_UP_TO", 1 << 20)
+    monkeypatch.setattr(_reading, "_ANY_PACKING_UP_TO", 1 << 20)
     Path("p.txt.gz").write_bytes(gzip.compress(b"a" * (1 << 20)) * 4096)
     assert train("--prompts=p.txt.gz") == 1
     assert "p.txt.gz unpacks to over 250 times its size" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rlhf_ext._cli import main
-from rlhf_ext._lm import _supervised
+from rlhf_ext._lm.supervised import _examples, _trainer
 from tests.feedback.helpers import summary_of, write_rows
 from tests.launching import run_command
 from tests.train import toys
@@ -30,11 +30,11 @@ def sft(train):
 
 
 def test_only_the_completion_and_its_end_are_learned():
-    settings = _supervised.ExampleFormat(prompt_suffix=" .", max_response_tokens=3)
+    settings = _examples.ExampleFormat(prompt_suffix=" .", max_response_tokens=3)
     pairs = [("the cat", "good"), ("dog", "bad bad bad bad")]
     with pytest.warns(UserWarning, match="1 of 2 completions are cut to 3"):
-        batch = _supervised._collate(
-            _supervised.completion_examples(pairs, toys.model(), toys.tokenizer(), settings)
+        batch = _trainer._collate(
+            _examples.completion_examples(pairs, toys.model(), toys.tokenizer(), settings)
         )
     assert batch["input_ids"].tolist() == [[THE, CAT, STOP, GOOD, EOS], [DOG, STOP, BAD, BAD, BAD]]
     assert batch["labels"].tolist() == [[-100] * 3 + [GOOD, EOS], [-100] * 2 + [BAD] * 3]
@@ -64,7 +64,7 @@ def test_on_a_book(sft):
 
 def test_stopped_and_resumed(sft, monkeypatch):
     assert sft("--out=unbroken", "--epochs=2") == 0
-    collate, calls = _supervised._collate, []
+    collate, calls = _trainer._collate, []
 
     def interrupted(examples):
         calls.append(examples)
@@ -72,7 +72,7 @@ def test_stopped_and_resumed(sft, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return collate(examples)
 
-    monkeypatch.setattr(_supervised, "_collate", interrupted)
+    monkeypatch.setattr(_trainer, "_collate", interrupted)
     assert sft("--epochs=2") == 130
     Path("tuned/checkpoints/checkpoint-7").mkdir()  # As a kill during a save leaves it.
     assert sft("--epochs=2", "--resume") == 0
@@ -112,8 +112,8 @@ def test_bad_data(sft, capsys, name, content, message):
 
 def test_by_default_an_example_is_whole_or_refused(sft, capsys):
     pair, model = ("the " * 7, "good " * 40), toys.model()
-    whole = _supervised.completion_examples(
-        [pair], model, toys.tokenizer(), _supervised.ExampleFormat()
+    whole = _examples.completion_examples(
+        [pair], model, toys.tokenizer(), _examples.ExampleFormat()
     )
     assert whole == [([THE] * 7 + [GOOD] * 40 + [EOS], 7)]
     write_rows("d.jsonl", [*ROWS, {"prompt": "the " * 8, "completion": pair[1]}])

@@ -39,7 +39,7 @@ def test_the_saved_config_repeats_the_run(train, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--steps", "0"], "steps must be at least 1, got 0"),
+        (["--steps", "0"], "steps must be greater than or equal to 1, got 0"),
         (["--prompts", "missing.txt"], "missing.txt"),
         (["--out", "prompts.txt"], "--out must be a folder"),
         (["--model", "./missing/model/"], "could not load the model ./missing/model/"),

@@ -21,7 +21,7 @@ MULTIPROCESSORS = 4
 # "address" or "thread", in the processes that `sanitized` starts.
 SANITIZER = os.environ.get("RLHF_EXT_TEST_SANITIZER")
 # The linear ops are Python code, which finds the emulated kernels through `_backend.ops`.
-_IN_PYTHON = {name: op for name, op in vars(_backend.ops).items() if name.startswith("linear")}
+_IN_PYTHON = {name: op for name, op in vars(_backend.ops).items() if name.startswith("output_")}
 _OP_NAMES = [name for name in vars(_backend.ops) if name not in _IN_PYTHON]
 
 

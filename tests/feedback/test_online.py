@@ -10,7 +10,7 @@ from rlhf_ext._lm import Classifier
 from rlhf_ext._settings import ComputeSettings
 from rlhf_ext.feedback import _labelers, _online
 from rlhf_ext.feedback._labels import Store, version_of
-from rlhf_ext.feedback._schedule import Schedule
+from rlhf_ext.feedback._online._schedule import Schedule
 from tests.feedback import helpers
 from tests.feedback.helpers import summary_of
 from tests.launching import run_command

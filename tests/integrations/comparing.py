@@ -20,8 +20,6 @@ def with_ops_seen(run):
 def assert_probes_hold(probes):
     """Each agrees with the tested release, and would notice a change of 0.1% in its results."""
     for name, probe in probes.items():
-        if probe.theirs is None:
-            continue
         before = call_counts(), torch.get_rng_state().tolist()
         difference, seen = with_ops_seen(probe.difference)
         assert difference is None, f"{name}: {difference}"

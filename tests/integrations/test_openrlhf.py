@@ -102,7 +102,8 @@ def test_gspo_with_an_advantage_for_each_token(sizes, correction, dual_clip):
 
 
 def test_the_probes():
-    assert_probes_hold(ours._PROBES)
+    ours._experience_swaps()
+    assert_probes_hold(ours._HOST.probes)
 
 
 def test_the_log_ratio_s_limit():
@@ -198,7 +199,7 @@ def test_a_patch_reaches_existing_objects_and_can_be_undone(capsys):
 
 
 def test_nothing_is_patched_over_someone_else_s_patch(monkeypatch):
-    ours._experience_patch()
+    ours._experience_swaps()
     before = Maker.get_advantages_and_returns
     monkeypatch.setattr(loss.ValueLoss, "forward", lambda *args: None)
     with pytest.raises(RuntimeError, match=r"something else has replaced .*ValueLoss\.forward"):

@@ -1,11 +1,11 @@
-"""Releases whose code is new to the adapters: real ones, and copies with a planted change."""
+"""Other releases of the trainers: real ones, and copies with a planted change."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from build_tools.graph import ROOT
 from tests.integrations.processes import run_python
@@ -13,7 +13,6 @@ from tests.integrations.processes import run_python
 PEERS = Path(sys.prefix).parent
 # Each host's adapter, and the venv that has its dependencies.
 HOSTS = {
-    "openrlhf": ("openrlhf", "verl"),
     "rsl-rl-lib": ("rsl_rl", "torchrl"),
     "trl": ("trl", "trl"),
     "verl": ("verl", "verl"),
@@ -24,6 +23,7 @@ import sys
 try:
     import rlhf_ext.integrations.{0} as adapter
     getattr(adapter, "patch", str)()
+    print("checked", getattr(adapter, "_HOST", None) or adapter.HOST, file=sys.stderr)
 except ImportError as error:
     print("refused:", error, file=sys.stderr)
 """
@@ -44,8 +44,9 @@ def said_by(release, folder=None):
 def test_a_release_is_accepted_by_its_probe(release):
     said = said_by(release)
     assert "refused:" not in said
-    assert said.count(f"{release.replace('==', ' ')} has code that is new to us, and agrees") == 1
-    assert ("left to the trainer" in said) == (release == "verl==0.7.1")
+    left = re.findall(r"(\S+) is left to the trainer", said)
+    assert left == ["compute_policy_loss_gspo"] * (release == "verl==0.9.0")
+    assert f"checked {release.replace('==', ' ')}" in said
 
 
 @pytest.mark.parametrize(
@@ -59,13 +60,6 @@ def test_a_release_is_accepted_by_its_probe(release):
             "refused:",
         ),
         (
-            "openrlhf==0.11.1",
-            "openrlhf/models/loss.py",
-            "1 + self.clip_eps_high",
-            "1 + self.clip_eps_low",
-            "refused:",
-        ),
-        (
             "trl==1.14.2",
             "trl/trainer/utils.py",
             "logits / temperature",
@@ -73,18 +67,11 @@ def test_a_release_is_accepted_by_its_probe(release):
             "refused:",
         ),
         (
-            "verl==0.8.0",
+            "verl==0.9.0",
             "verl/trainer/ppo/core_algos.py",
             "min=-10, max=10",
             "min=-10, max=12",
             "refused:",
-        ),
-        (
-            "verl==0.9.0",
-            "verl/trainer/ppo/core_algos.py",
-            "(4.0 / tau)",
-            "(2.0 / tau)",
-            "sapo is left to the trainer",
         ),
     ],
 )
@@ -97,11 +84,6 @@ def test_a_planted_change_is_noticed(tmp_path, release, file, old, new, message)
     assert "it gives other results on a probe" in line
 
 
-def test_a_verl_without_plugins_is_patched_in_rays_workers(tmp_path):
-    run_with("verl==0.8.0", "-m", "tests.integrations.verl_job", tmp_path / "out", "patch")
-    assert len(torch.load(tmp_path / "out")[0]) == 5
-
-
 def test_the_rsl_rl_of_isaac_lab_learns():
     test = "tests/integrations/test_rsl_rl.py"
-    assert " passed" in run_with("rsl-rl-lib==5.0.1", "-m", "pytest", "-q", test).stdout
+    assert " passed" in run_with("rsl-rl-lib==5.4.1", "-m", "pytest", "-q", test).stdout

@@ -11,7 +11,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE as TheirGAE
 from torchrl.objectives.value import VTrace as TheirVTrace
 
-from rlhf_ext.integrations.torchrl import _PROBES, GAE, VTrace
+from rlhf_ext.integrations.torchrl import _HOST, GAE, VTrace
 from tests.integrations.comparing import assert_agrees, assert_probes_hold, with_ops_seen
 
 KEYS = ("advantage", "value_target")
@@ -120,7 +120,7 @@ def test_vtrace(differentiable, options):
 
 
 def test_the_probes():
-    assert_probes_hold(_PROBES)
+    assert_probes_hold(_HOST.probes)
 
 
 def test_it_compiles():

@@ -55,7 +55,7 @@ def test_both(options, trains_entropy):
 
 
 def test_the_probes():
-    assert_probes_hold(ours._PROBES)
+    assert_probes_hold(ours._HOST.probes)
 
 
 def test_several_indices_a_position_are_left_to_trl():

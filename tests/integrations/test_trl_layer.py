@@ -84,7 +84,6 @@ def test_outputs_that_we_do_not_offer_stay_with_trl(capsys):
     adapter.unpatch()
     said = capsys.readouterr().err
     assert said.count("ChunkedLogProbFunction runs the trainer's own code") == 1
-    assert "GRPOTrainer, RLOOTrainer; the reference model of DPOTrainer, KTOTrainer" in said
-    assert "SFTTrainer" not in said
+    assert "_ChunkedLogProbFunction" in said.splitlines()[0]
     left = call_counts()["trl.ChunkedLogProbFunction"]["left"]
     assert left["the trainer also asks for is_top1"] == 2

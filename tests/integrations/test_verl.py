@@ -192,8 +192,9 @@ def test_a_patch_says_so_once_and_can_be_undone(capsys):
     ours.patch()
     ours.patch()
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"rlhf_ext: patched verl 0.9.1: {', '.join(NAMES)}, ")
-    assert "FusedLinearForPPO.forward. That reaches the PPO and GRPO trainers" in line
+    said, _, names = line.rpartition(": ")
+    assert said == "rlhf_ext: patched verl 0.9.1"
+    assert {*NAMES, "FusedLinearForPPO.forward"} <= set(names.split(", "))
     assert verl_steps.patched_names() == NAMES
     found, seen = with_ops_seen(verl_steps.step)
     assert seen >= SERVED

@@ -9,7 +9,7 @@ from verl.utils.experimental import torch_functional as fused
 
 from rlhf_ext.integrations import call_counts
 from rlhf_ext.integrations import verl as adapter
-from rlhf_ext.integrations._verl.probes import PROBES
+from rlhf_ext.integrations._verl.theirs import HOST
 from tests.integrations import verl_steps
 from tests.integrations.comparing import (
     assert_agrees,
@@ -22,6 +22,7 @@ from tests.integrations.test_verl import COUNTS, MODES
 from tests.integrations.verl_steps import actor_config
 
 LOSSES = ["gspo", "cispo", "sapo", "dppo_tv", "dppo_kl"]
+PROBES = {target.partition(":")[2]: probe for target, probe in HOST.probes.items()}
 
 
 def pair(name):
@@ -42,7 +43,7 @@ def assert_patch_agrees(call, trained=None, **options):
 
 
 def test_the_probes():
-    assert all(probe.theirs for probe in PROBES.values())
+    assert len(PROBES) == 14
     assert_probes_hold(PROBES)
 
 

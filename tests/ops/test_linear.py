@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rlhf_ext
 from rlhf_ext._bench.memory import peak_memory
-from rlhf_ext.ops import _products, _tiles
+from rlhf_ext.ops.output_layer import _products, _tiles, _ways
 from tests.batches import NAN, Batch, assert_within, draw_options, draw_upstream, tolerance
 from tests.calls import arguments, assert_same_bits, results, tensors
 
@@ -18,7 +18,7 @@ VOCABULARY, WIDTH = 37, 4
 def shrink(monkeypatch, rows, columns=VOCABULARY):
     """Makes a chunk `rows` positions, and a full chunk's float32 tile about `columns` ids."""
     monkeypatch.setattr(_tiles, "CHUNK_ROWS", rows)
-    monkeypatch.setattr(_tiles, "HELD_BYTES", rows * VOCABULARY * 4)
+    monkeypatch.setattr(_ways, "HELD_BYTES", rows * VOCABULARY * 4)
     if columns < VOCABULARY:
         monkeypatch.setattr(_tiles, "MULTIPLE", 8)
         for kind in _tiles.TILE_BYTES:
@@ -132,6 +132,7 @@ def test_splitting_an_odd_vocabulary_changes_nothing(
 
     if kernels.name == "emulated":
         monkeypatch.setattr(_tiles, "multiply", widening)
+        monkeypatch.setattr(_ways, "multiply", widening)
     rows_per_chunk(rows)
     given = arguments("linear_logprobs", dtype=torch.bfloat16, vocabulary=VOCABULARY)
     given |= {key: exact_sums(*given[key].shape).bfloat16() for key in ("hidden", "weight", "bias")}

@@ -95,7 +95,7 @@ def check_against_loop(ops, name, batch, reduction):
     counts = [len(row) for row in rows]
     weights = batch.per_row(oracle.row_weights(counts, reduction, normalizer and float(normalizer)))
     terms = batch.join([[token[0] for token in row] for row in rows]) * weights
-    slopes = batch.join([[token[1] for token in row] for row in rows]) * weights
+    derivatives = batch.join([[token[1] for token in row] for row in rows]) * weights
 
     wide = any(t.dtype == torch.float64 for t in [*inputs, *extra.values()])
     assert loss.dtype == (torch.float64 if wide else torch.float32)
@@ -107,7 +107,7 @@ def check_against_loop(ops, name, batch, reduction):
     else:
         assert_within(loss, terms.sum(), error * terms.abs().sum())
 
-    expected = torch.where(batch.keep, slopes * upstream.double(), 0)
+    expected = torch.where(batch.keep, derivatives * upstream.double(), 0)
     storage = torch.finfo(x.dtype)
     rounding = storage.eps * (expected.abs() + storage.smallest_normal) * batch.keep
     assert gradient.dtype == x.dtype

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import tensor
 
-from rlhf_ext.ops import _rollouts
+from rlhf_ext.ops.returns import _buffers
 from tests import oracle
 from tests.batches import NAN, Batch, assert_is, assert_within, tolerance
 from tests.calls import arguments
@@ -109,7 +109,7 @@ def test_a_discount_of_zero_ends_an_episode(ops):
 
 
 def test_probabilities_as_flags_end_every_step_and_warn_once(ops, monkeypatch):
-    monkeypatch.setattr(_rollouts, "_warned_of_fractions", False)
+    monkeypatch.setattr(_buffers, "_warned_of_fractions", False)
     ones = torch.ones(3, 2)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

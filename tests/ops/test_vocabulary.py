@@ -9,6 +9,7 @@ import torch
 from torch import tensor
 
 import rlhf_ext
+from rlhf_ext.ops.vocabulary._exact_kl import ExactKl, Partial
 from tests import oracle
 from tests.batches import (
     NAN,
@@ -91,7 +92,7 @@ def test_logprobs_against_the_loop(ops, shape, seed):
 
     found = ops.token_logprobs_and_entropy(logits, tokens, batch.mask, temperature=temperature)
     upstream = [batch.tokens().to(found[0].dtype) for _ in found]
-    of_logprob, of_entropy = (
+    grad_logprob, grad_entropy = (
         torch.autograd.grad(y, logits, g, retain_graph=True)[0]
         for y, g in zip(found, upstream, strict=True)
     )
@@ -99,7 +100,7 @@ def test_logprobs_against_the_loop(ops, shape, seed):
     rows = zip(kept_rows(batch, logits), kept_rows(batch, tokens), strict=True)
     exact = [oracle.token_logprobs(row, token, temperature) for row, token in rows]
     logprobs, entropy = (spread(batch, [e[i] for e in exact], tokens) for i in (0, 1))
-    slopes = [spread(batch, [e[i] for e in exact], logits) for i in (2, 3)]
+    derivatives = [spread(batch, [e[i] for e in exact], logits) for i in (2, 3)]
     factors = [torch.where(batch.keep, g.double(), 0).unsqueeze(-1) for g in upstream]
     dtype = torch.promote_types(logits.dtype, torch.float32)
     error = tolerance(dtype)
@@ -109,12 +110,12 @@ def test_logprobs_against_the_loop(ops, shape, seed):
     floor = 1e-15 * batch.keep * (ops.name == "reference")
     assert_within(found[0], logprobs, error * logprobs.abs() + floor)
     assert_within(found[1], entropy, error * (entropy + 0.1) * batch.keep)
-    size = (factors[0] * slopes[0]).abs() + floor.unsqueeze(-1) * 1e6 * (slopes[0] > 0)
-    assert_gradient(of_logprob, factors[0] * slopes[0], size, dtype)
+    size = (factors[0] * derivatives[0]).abs() + floor.unsqueeze(-1) * 1e6 * (derivatives[0] > 0)
+    assert_gradient(grad_logprob, factors[0] * derivatives[0], size, dtype)
     # log p + entropy may cancel, so the size is that of its terms.
     p = (logits.detach().double() / temperature).softmax(-1).nan_to_num(0)
-    size = factors[1].abs() * (slopes[1].abs() + p * (1 + entropy.unsqueeze(-1)) / temperature)
-    assert_gradient(of_entropy, factors[1] * slopes[1], size, dtype)
+    size = factors[1].abs() * (derivatives[1].abs() + p * (1 + entropy.unsqueeze(-1)) / temperature)
+    assert_gradient(grad_entropy, factors[1] * derivatives[1], size, dtype)
 
 
 @pytest.mark.parametrize("seed", range(1, 13))
@@ -141,7 +142,7 @@ def test_every_option_against_the_loop(ops, shape, seed):
     columns += [] if support is None else [kept_rows(batch, support)]
     exact = [oracle.output_layer(*row, **options) for row in zip(*columns, strict=True)]
     likes = several, upstream[1], logits, logits
-    logprobs, entropy, slopes, size = (
+    logprobs, entropy, derivatives, size = (
         spread(batch, [e[i] for e in exact], like) for i, like in enumerate(likes)
     )
     error = tolerance(found[0].dtype)
@@ -151,7 +152,7 @@ def test_every_option_against_the_loop(ops, shape, seed):
     assert_within(found[0].view(several.shape), logprobs, error * logprobs.abs() + floor)
     if with_entropy:
         assert_within(found[1], entropy, error * (entropy + 0.1) * batch.keep)
-    assert_gradient(gradient, slopes, size + floor.sum(-1, True) * 1e3, found[0].dtype)
+    assert_gradient(gradient, derivatives, size + floor.sum(-1, True) * 1e3, found[0].dtype)
 
 
 @pytest.mark.parametrize("vocabulary", [5, 700, 20_000])
@@ -220,7 +221,9 @@ def check_kl(ops, batch, logits, ref):
     exact = [oracle.exact_kl(*pair, temperature) for pair in rows]
     weights = batch.per_row(oracle.row_weights([len(row) for row in batch.rows], reduction))
     terms, sizes = (spread(batch, [e[i] for e in exact], weights) * weights for i in (0, 1))
-    slopes, p = (spread(batch, [e[i] for e in exact], logits) * weights[..., None] for i in (2, 3))
+    derivatives, p = (
+        spread(batch, [e[i] for e in exact], logits) * weights[..., None] for i in (2, 3)
+    )
     assert kl.dtype == (
         torch.float64 if torch.float64 in (logits.dtype, ref.dtype) else torch.float32
     )
@@ -230,10 +233,10 @@ def check_kl(ops, batch, logits, ref):
     assert_within(kl, *((terms, bound) if reduction == "none" else (terms.sum(), bound.sum())))
     # The mean log-ratio is subtracted, and that of the logits is part of it.
     apart = (logits.detach().double() - ref.double()).nan_to_num(0, 0, 0).abs().clamp(max=30)
-    size = slopes.abs() + p * (
+    size = derivatives.abs() + p * (
         apart.amax(-1, keepdim=True) / temperature + 1e-14 / tolerance(kl.dtype)
     )
-    assert_gradient(gradient, slopes, size, kl.dtype)
+    assert_gradient(gradient, derivatives, size, kl.dtype)
 
 
 @pytest.mark.parametrize("ref_dtype", REALS, ids=str)
@@ -314,8 +317,10 @@ def test_a_near_certain_token_keeps_its_small_logprob_and_gradient(ops, softcap,
     logprob = ops.token_logprobs(logits, tensor(tokens), softcap=softcap).sum()
     logprob.backward()
     rest = 2999 * math.exp(-28)
-    slope = 1 if softcap is None else 1 - (28 / softcap) ** 2
-    assert_within(torch.stack([-logprob, logits.grad[1500] / slope]), [rest, rest], 1e-5 * rest)
+    derivative = 1 if softcap is None else 1 - (28 / softcap) ** 2
+    assert_within(
+        torch.stack([-logprob, logits.grad[1500] / derivative]), [rest, rest], 1e-5 * rest
+    )
 
 
 @pytest.mark.parametrize("vocabulary", [3, 300, 20_000])
@@ -385,3 +390,22 @@ def test_first_and_second_derivatives(ops, name, with_options):
         for g in (False, True)
     )
     torch.testing.assert_close(graphed, plain, rtol=1e-10, atol=1e-14)
+
+
+@pytest.mark.parametrize("spread", [1e-4, 3])
+def test_the_kls_sums_merge_across_tiles_and_shards(kernels, spread):
+    logits = 3 * torch.randn(5, 301, device=kernels.device) - 100
+    logits[0, :7] = -torch.inf  # All of one slice.
+    ref, mask = logits + spread * torch.randn_like(logits), logits[:, -1] < logits[:, -1].max()
+    mask[0] = True
+
+    def over(span, earlier=None):
+        return ExactKl(ref[:, span], mask, 1.0, 0.0).forward(logits[:, span], None, earlier)
+
+    spans, tiled = [slice(0, 7), slice(7, 200), slice(200, 301)], None
+    for span in spans:
+        tiled = over(span, tiled)
+    sharded = over(slice(0), Partial((), (torch.stack([over(s).state[0] for s in spans]),)))
+    exact = rlhf_ext.reference.exact_kl(logits.double(), ref.double(), mask, reduction="none")
+    for found in (tiled, sharded):
+        assert_within(found.results[0].cpu(), exact.cpu(), 1e-4 * exact.cpu())

@@ -12,7 +12,7 @@ from torch import distributed
 
 from rlhf_ext._cli import _train_outputs, main
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import _saving
+from rlhf_ext._lm.models import _saving
 from rlhf_ext.train import _ppo
 
 RANK = int(os.environ["RANK"])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rlhf_ext._cli import main
-from rlhf_ext._lm import _supervised
+from rlhf_ext._lm.supervised import _trainer
 from rlhf_ext.feedback import _labelers, _online, load_reward
 from rlhf_ext.feedback._labels import Query, Store
 from tests.runs.killing import flags_of
@@ -80,9 +80,9 @@ def test_damage_is_refused_by_the_files_name(run, capsys, name, damage):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "trainer_state.json"])
 def test_a_damaged_checkpoint_of_sft(run, capsys, monkeypatch, name):
-    collate = _supervised._collate
+    collate = _trainer._collate
     with monkeypatch.context() as patch:
-        patch.setattr(_supervised, "_collate", lambda x: signal.raise_signal(15) or collate(x))
+        patch.setattr(_trainer, "_collate", lambda x: signal.raise_signal(15) or collate(x))
         assert run("sft") == 143
     zero_the_end(path := next(Path("run").rglob(name)))
     before = path.read_bytes()

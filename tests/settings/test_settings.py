@@ -1,17 +1,20 @@
 import dataclasses
 from pathlib import Path
 
+import numpy
 import pytest
 
-from rlhf_ext._cli._main import _parser
+from rlhf_ext._cli._evaluate import EvaluateSettings
+from rlhf_ext._cli._main import parsed
+from rlhf_ext._cli._sft import SftSettings
 from rlhf_ext._cli._train import TrainSettings
+from rlhf_ext._cli._train_reward import TrainRewardSettings
 from rlhf_ext._settings import flattened, given_values, settings_in
 from rlhf_ext.train import PPOConfig
-from scripts import settings_page
 
 
 def settings_of(*flags):
-    args = _parser().parse_args(["train", "--out=run", *flags])
+    args = parsed(["train", "--out=run", *flags])
     return TrainSettings.of(given_values(TrainSettings, args))
 
 
@@ -31,11 +34,11 @@ def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
     [
         ("learning_rat = 1", "no setting learning_rat: did you mean learning_rate?"),
         ("[train]\nsteps = 1", "under no heading"),
-        ('steps = "many"', "steps must be an int, got 'many'"),
-        ('steps = "none"', "steps must be an int"),
+        ('steps = "many"', "steps must be a valid integer, got 'many'"),
+        ('steps = "none"', "steps must be a valid integer"),
         ("\nsteps = ", "line 2"),
         ("batch_size = 1\nbatch-size = 2", "set twice"),
-        ('preset = "poetry"', "preset must be one of"),
+        ('preset = "poetry"', "preset must be 'sentiment', "),
         ("format = 4", "format version 4"),
     ],
 )
@@ -69,7 +72,7 @@ def test_a_prefix_keeps_two_groups_apart():
     settings = settings_of("--epochs=3", "--reward-epochs=5")
     assert (settings.ppo.epochs, settings.online.training.epochs) == (3, 5)
     assert TrainSettings.of(flattened(settings)) == settings
-    with pytest.raises(ValueError, match="reward_epochs must be at least 1"):
+    with pytest.raises(ValueError, match="reward_epochs must be greater than or equal to 1"):
         settings_of("--reward-epochs=0")
 
 
@@ -82,11 +85,13 @@ def test_a_folder_does_not_capture_a_labelers_keyword(tmp_path, monkeypatch, wor
 
 
 def test_a_number_too_large_for_a_float():
-    with pytest.raises(ValueError, match="penalty must be finite"):
+    with pytest.raises((TypeError, ValueError), match="penalty must be a valid number"):
         PPOConfig(penalty=10**400)
 
 
-@pytest.mark.parametrize("kind", settings_page.COMMANDS)
+@pytest.mark.parametrize(
+    "kind", [TrainSettings, TrainRewardSettings, SftSettings, EvaluateSettings]
+)
 def test_no_two_groups_of_a_command_share_a_name(kind):
     def count(kind):
         fields = dataclasses.fields(kind)
@@ -95,8 +100,14 @@ def test_no_two_groups_of_a_command_share_a_name(kind):
     assert len(settings_in(kind)) == count(kind)
 
 
-def test_the_settings_page_is_that_of_the_fields():
-    """If not, `make docs` rewrites it."""
-    page = settings_page.PAGE.read_text("utf-8")
-    assert "| `value_clip` |" in page
-    assert settings_page.rewritten(page) == page
+@pytest.mark.parametrize(
+    ("setting", "kind"),
+    [({"steps": 0}, ValueError), ({"steps": True}, TypeError), ({"adam": "sgd"}, ValueError)],
+)
+def test_the_kinds_of_error(setting, kind):
+    with pytest.raises(kind, match=f"{next(iter(setting))} must"):
+        PPOConfig(**setting)
+
+
+def test_numpys_floats_are_numbers():
+    assert PPOConfig(beta=numpy.float32(0.5), lam=numpy.float64(0.5), gamma=1).beta == 0.5

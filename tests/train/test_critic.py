@@ -5,7 +5,7 @@ import torch
 
 from rlhf_ext._runs import Ranks
 from rlhf_ext.train import PPOConfig
-from rlhf_ext.train._critic import Critic, Ridge
+from rlhf_ext.train._estimators._critic import Critic, Ridge
 from tests.train.toys import PROMPTS, goodness, trainer_of
 
 

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from rlhf_ext.train._estimators._gae import PaperGAE
 from tests.batches import assert_is, assert_within
 from tests.train import toys
 from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_samples, trainer_of
@@ -11,7 +12,8 @@ from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_
 
 def critic_by_position(trainer, values):
     """Makes the critic give values[p] at position p, whatever the tokens, and never be fitted."""
-    seen, trainer._models.ridge = {}, None
+    seen, models = {}, trainer._models
+    models.estimator = PaperGAE(trainer.config, trainer._ranks, models.critic)
 
     def note(_, __, kwargs):
         seen["positions"] = kwargs["position_ids"]

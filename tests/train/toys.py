@@ -15,14 +15,14 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rlhf_ext._lm import _sampling
+from rlhf_ext._lm.generation import _decode, _generator
 from rlhf_ext._runs._sharding import whole
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
 PROMPTS = ["the cat", "a dog", "the bad bad dog", "cat"]
-_CONTINUE = _sampling.Sampler._continue
+_BATCH = _generator.ModelGenerator._batch
 
 
 def tokenizer():
@@ -70,11 +70,11 @@ def goodness(prompts, responses):
 def script_samples(monkeypatch, rows):
     """Makes the sampler draw `rows`: they take the place of its random numbers."""
 
-    def scripted(self, tokens, seen, uniforms, grouped):
-        return _CONTINUE(self, tokens, seen, tokens.new_tensor(rows), grouped)
+    def scripted(self, prompts, uniforms):
+        return _BATCH(self, prompts, torch.tensor(rows, device=uniforms.device))
 
-    monkeypatch.setattr(_sampling.Sampler, "_continue", scripted)
-    monkeypatch.setattr(_sampling, "draw", lambda logits, temperature, tokens: tokens)
+    monkeypatch.setattr(_generator.ModelGenerator, "_batch", scripted)
+    monkeypatch.setattr(_decode, "draw", lambda logits, temperature, tokens: tokens)
 
 
 def trainer_of(start=None, reward=goodness, **settings):

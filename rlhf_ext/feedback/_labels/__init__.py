@@ -6,23 +6,3 @@ from rlhf_ext.feedback._labels._export import export
 from rlhf_ext.feedback._labels._files import read_labels
 from rlhf_ext.feedback._labels._store import STORE_FILE, Answer, Counts, Mark, Query, Store
 from rlhf_ext.feedback._labels._votes import agreement, interval, wins
-
-__all__ = [
-    "KINDS",
-    "STORE_FILE",
-    "Answer",
-    "Comparison",
-    "Counts",
-    "Label",
-    "Mark",
-    "Query",
-    "Store",
-    "agreement",
-    "check_whole",
-    "comparisons_of",
-    "export",
-    "interval",
-    "read_labels",
-    "version_of",
-    "wins",
-]

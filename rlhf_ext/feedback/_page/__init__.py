@@ -1,5 +1,3 @@
 """The labelling page. Importing it needs flask and waitress."""
 
 from rlhf_ext.feedback._page._server import serve
-
-__all__ = ["serve"]

@@ -10,17 +10,3 @@ from rlhf_ext.feedback._reward._fitting import (
     starting_samples,
 )
 from rlhf_ext.feedback._reward._model import RewardModel, as_trained, load_reward, named_reward
-
-__all__ = [
-    "RewardModel",
-    "RewardSettings",
-    "Samples",
-    "SplitLabels",
-    "as_trained",
-    "described",
-    "fit",
-    "load_reward",
-    "named_reward",
-    "preset_batch_size",
-    "starting_samples",
-]

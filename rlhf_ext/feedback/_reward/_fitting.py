@@ -37,27 +37,27 @@ Samples = tuple[list[str], list[str]]  # Prompts, and the starting model's respo
 class RewardSettings(Settings):
     """Training the reward model."""
 
-    batch_size: int = setting(8, "the number of labels in a step of the reward model", low=1)
-    epochs: int = setting(1, "the number of the reward model's passes over the labels", low=1)
+    batch_size: int = setting(8, "the number of labels in a step of the reward model", ge=1)
+    epochs: int = setting(1, "the number of the reward model's passes over the labels", ge=1)
     learning_rate: float = setting(
         1.77e-5,
         "the reward model's first learning rate. It decays linearly to 0",
-        above_zero=True,
+        gt=0,
         may_change=True,
     )
     lora_rank: int | None = lora_rank_setting()
     held_out: float = setting(
         0.1,
         "the share of labels that is kept to measure the reward model's accuracy",
-        low=0,
-        high=0.9,
+        ge=0,
+        le=0.9,
     )
     normalization_samples: int = setting(
         256,
         "the number of the starting model's responses whose scores are brought to "
         "mean 0 and variance 1",
-        low=2,
-        high=MOST_ROWS,
+        ge=2,
+        le=MOST_ROWS,
     )
 
 

@@ -1,1 +1,1 @@
-"""The cases on which each adapter is compared with a release of its trainer that is new to us."""
+"""The cases on which each adapter is compared with its trainer, when it is imported."""

@@ -1,6 +1,5 @@
 """Cases for OpenRLHF."""
 
-import inspect
 import itertools
 import sys
 from collections.abc import Iterator
@@ -13,19 +12,11 @@ _BOUNDS = (0.9, 1.2)
 _CORRECTIONS: list[dict[str, Any]] = [
     {"is_correction_level": level, "is_correction_mode": mode, "is_correction_threshold": _BOUNDS}
     for level, mode in (("token", "clip"), ("token", "mask"), ("seq", "mask"))
-] + [
-    {
-        "enable_vllm_is_correction": True,
-        "vllm_is_correction_type": kind,
-        "vllm_is_truncated_threshold": _BOUNDS,
-    }
-    for kind in ("tis", "icepop", "seq-mask-tis")
 ]
 _CLIPS = {"clip_eps_low": 0.1, "clip_eps_high": 0.15, "dual_clip": 1.5}
 POLICY_OPTIONS = (
     *_CLIPS,
     *_CORRECTIONS[0],
-    *_CORRECTIONS[-1],
     "is_correction_gating",
     "policy_loss_type",
     "token_level_loss",
@@ -33,13 +24,7 @@ POLICY_OPTIONS = (
 
 
 def policy_losses(module: Any) -> Iterator[Case]:
-    known = inspect.signature(module).parameters.keys()
-    choices: list[Case] = [
-        {},
-        _CLIPS,
-        {"token_level_loss": False},
-        *(c for c in _CORRECTIONS if c.keys() <= known),
-    ]
+    choices: list[Case] = [{}, _CLIPS, {"token_level_loss": False}, *_CORRECTIONS]
     for options, kind, sizes in itertools.product(choices, ("ppo", "gspo"), _SIZES):
         batch = tokens(extreme=not options)
         yield {

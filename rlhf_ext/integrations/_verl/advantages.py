@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from rlhf_ext.integrations._probes import verl as cases
 from rlhf_ext.integrations._responses import looped_gae, row_sums
 from rlhf_ext.integrations._serving import (
-    or_host,
     require,
     require_flags,
     require_plain,
     require_wide,
 )
-from rlhf_ext.integrations._verl.theirs import CORRECTION, THEIRS
+from rlhf_ext.integrations._verl.theirs import ALGORITHMS, CORRECTION, HOST
 
 
-@or_host(THEIRS["compute_gae_advantage_return"])
+@HOST.replaces(f"{ALGORITHMS}:compute_gae_advantage_return", cases.gae, masked_by="response_mask")
 def compute_gae_advantage_return(
     token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ def _by_group(
     return spread, spread
 
 
-@or_host(THEIRS.get("compute_grpo_outcome_advantage"))
+@HOST.replaces(f"{ALGORITHMS}:compute_grpo_outcome_advantage", cases.groups, optional=True)
 def compute_grpo_outcome_advantage(
     token_level_rewards: Tensor,
     response_mask: Tensor,
@@ -66,7 +66,7 @@ def compute_grpo_outcome_advantage(
     return _by_group(token_level_rewards, response_mask, index, alone, scale=scale, eps=epsilon)
 
 
-@or_host(THEIRS.get("compute_rloo_outcome_advantage"))
+@HOST.replaces(f"{ALGORITHMS}:compute_rloo_outcome_advantage", cases.groups, optional=True)
 def compute_rloo_outcome_advantage(
     token_level_rewards: Tensor,
     response_mask: Tensor,
@@ -79,7 +79,7 @@ def compute_rloo_outcome_advantage(
     return _by_group(token_level_rewards, response_mask, index, 1, **options)
 
 
-@or_host(THEIRS.get("compute_rollout_correction_weights"))
+@HOST.replaces(f"{CORRECTION}:compute_rollout_correction_weights", cases.corrections, optional=True)
 @torch.no_grad()
 def compute_rollout_correction_weights(
     log_ratio: Tensor,

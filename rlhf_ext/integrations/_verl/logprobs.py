@@ -8,36 +8,39 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from rlhf_ext.integrations._probes import verl as cases
 from rlhf_ext.integrations._serving import (
-    or_host,
     require,
     require_ordinary,
     require_tokens,
     softmax_dtype,
 )
-from rlhf_ext.integrations._verl.theirs import FUSED, THEIRS, functional
+from rlhf_ext.integrations._verl.theirs import FUNCTIONAL, FUSED, HOST
 
-_FLASH_SWITCH = "VERL_DISABLE_FLASH_ATTN_CE"
-_HAS_SWITCH = _FLASH_SWITCH in THEIRS["logprobs_from_logits"].__code__.co_consts  # From 0.9 on.
 _IGNORED = -100  # The label that FlashAttention's kernel gives 0.
 
 
-@or_host(THEIRS["logprobs_from_logits"])
+@HOST.replaces(f"{FUNCTIONAL}:logprobs_from_logits", cases.logprobs)
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
     """Computes the log-probs of `labels`.
 
     It behaves like FlashAttention's kernel where verl would use that, and else like `log_softmax`.
     """
     require_tokens(logits, labels)
-    off = _HAS_SWITCH and os.environ.get(_FLASH_SWITCH) == "1"
-    if off or not functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE:
+    off = os.environ.get("VERL_DISABLE_FLASH_ATTN_CE") == "1"
+    if off or not sys.modules[FUNCTIONAL].FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE:
         return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
     # That kernel gives float32, ignores a label of -100, and may overwrite the logits.
-    compute = rlhf_ext.ops._overwriting_logprobs if inplace_backward else rlhf_ext.token_logprobs
+    compute = rlhf_ext.ops.overwriting_logprobs if inplace_backward else rlhf_ext.token_logprobs
     return compute(logits, labels, labels != _IGNORED).float()
 
 
-@or_host(THEIRS.get("FusedLinearForPPO.forward"))
+@HOST.replaces(
+    f"{FUSED}:FusedLinearForPPO.forward",
+    cases.fused,
+    options=("chunk_size", "impl_backend"),
+    optional=True,
+)
 def fused_forward(
     self: Any,
     hidden_states: Tensor,

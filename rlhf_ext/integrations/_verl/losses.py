@@ -9,22 +9,19 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from rlhf_ext.integrations._probes import verl as cases
 from rlhf_ext.integrations._responses import row_sums, sequences, undivided
 from rlhf_ext.integrations._serving import (
-    or_host,
     require,
     require_flags,
     require_plain,
     require_wide,
 )
-from rlhf_ext.integrations._source import fingerprint
-from rlhf_ext.integrations._verl.theirs import THEIRS, algorithms
+from rlhf_ext.integrations._verl.theirs import ALGORITHMS, HOST
 
-BY_SEQUENCE = ("seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
 _ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _BY_ROWS = "seq-mean-token-mean"
-# Before 0.9.1, verl's GSPO takes the mean of the rows' means whatever it is asked for.
-_GSPO_WITH_ONE_MODE = "c7cb858b"
+_AlgoConfig = HOST.find(f"{ALGORITHMS}:AlgoConfig")
 
 Result = tuple[Tensor, dict[str, Any]]
 
@@ -40,7 +37,7 @@ def _divide(
     loss_scale_factor: int | None = None,
 ) -> Tensor:
     """Divides the sum of the tokens' losses, or of the rows' means, as `agg_loss` does."""
-    require(mode in ("token-sum", "token-mean", *BY_SEQUENCE), "the loss_agg_mode is unknown")
+    require(mode in cases.MODES, "the loss_agg_mode is unknown")
     if mode != "token-sum":
         count: Any = batch_num_tokens if mode == "token-mean" else global_batch_size
         if count is None:
@@ -66,7 +63,7 @@ class _Call:
 
     def __post_init__(self) -> None:
         config, per_token = self.config, (self.advantages, self.weights)
-        require(not isinstance(config, algorithms.AlgoConfig | None), "the config is no actor's")
+        require(not isinstance(config, _AlgoConfig | None), "the config is no actor's")
         require_plain(self.new, self.old, self.mask, *per_token)
         require_wide(self.new, self.old)
         require_flags(self.mask)
@@ -125,7 +122,10 @@ def _policy_loss(
 
         loss_of.__name__ = loss_of.__qualname__ = f"compute_policy_loss_{name}"
         loss_of.__doc__ = compute.__doc__
-        return or_host(THEIRS.get(loss_of.__name__))(loss_of)
+        probing: Any = {"options": tuple(cases.SETTINGS), "optional": name != "vanilla"}
+        return HOST.replaces(f"{ALGORITHMS}:{loss_of.__name__}", cases.policy_losses, **probing)(
+            loss_of
+        )
 
     return decorate
 
@@ -136,13 +136,8 @@ def compute_policy_loss_vanilla(call: _Call) -> Result:
     return call.run(rlhf_ext.ppo_loss, **call.clips, dual_clip=call.third_clip(3.0))
 
 
-_gspo = THEIRS.get("compute_policy_loss_gspo")
-_gspo_has_modes = _gspo and fingerprint(_gspo) != _GSPO_WITH_ONE_MODE
-
-
 @_policy_loss("gspo", _BY_ROWS)
 def compute_policy_loss_gspo(call: _Call) -> Result:
-    call.mode = call.mode if _gspo_has_modes else _BY_ROWS
     sums = row_sums(call.new.detach(), call.old, call.mask)
     require((sums <= 10 * call.mask.sum(-1)).all(), "a row's log-ratio is past verl's limit of 10")
     loss, stats = call.run(rlhf_ext.gspo_loss, **call.clips)
@@ -188,7 +183,7 @@ def compute_policy_loss_dppo_kl(call: _Call) -> Result:
     return _dppo(call, "kl")
 
 
-@or_host(THEIRS["compute_value_loss"])
+@HOST.replaces(f"{ALGORITHMS}:compute_value_loss", cases.value_losses)
 def compute_value_loss(
     vpreds: Tensor,
     returns: Tensor,
@@ -221,7 +216,7 @@ def compute_value_loss(
     return loss, stats["clip_fraction"]
 
 
-@or_host(THEIRS["kl_penalty"])
+@HOST.replaces(f"{ALGORITHMS}:kl_penalty", cases.kls)
 def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
     """Estimates the KL per token. A name that ends in "+" takes the gradient of k2."""
     require_plain(logprob, ref_logprob)

@@ -1,0 +1,64 @@
+"""Reads text files, and checks a stored format's version."""
+
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._errors import UserValueError
+
+# Text packs 3 to 10 times, and a table whose rows share a long prompt up to 100.
+_MOST_PACKING, _ANY_PACKING_UP_TO = 250, 128 << 20
+
+
+def check_version(path: object, found: object, newest: int) -> None:
+    """Raises unless the format version `found` in a file is one that this release reads."""
+    if found not in range(1, newest + 1):
+        raise UserValueError(
+            f"{path} has format version {found}, and this release of rlhf_ext reads "
+            f"{'up to ' * (newest > 1)}version {newest}"
+        )
+
+
+def _unpacked(path: Path) -> bytearray:
+    data = bytearray()
+    with path.open("rb") as packed, gzip.open(packed) as file:
+        while chunk := file.read(1 << 24):
+            data += chunk
+            if len(data) > max(_MOST_PACKING * packed.tell(), _ANY_PACKING_UP_TO):
+                raise UserValueError(
+                    f"{path} unpacks to over {_MOST_PACKING} times its size: if that is right, "
+                    "unpack it first"
+                )
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    text = read_text(path)
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(found, dict):
+        raise UserValueError(f"{path} does not hold a JSON object")
+    return found
+
+
+def read_text(path: Path) -> str:
+    """Reads a UTF-8 file, gzipped or not, and turns every line ending into \\n."""
+    try:
+        data = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserValueError(f"{path} is not UTF-8 text (line {line}): save it as UTF-8") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserValueError(f"{path} is not a whole gzip file: {error}") from error
+    if "\0" in text:
+        raise UserValueError(
+            f"{path} holds NUL bytes, as UTF-16 or binary data does: save it as UTF-8"
+        )
+    return re.sub(r"\r\n?", "\n", text)

@@ -1,0 +1,81 @@
+"""Responses as text, sampled on all ranks."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rlhf_ext import masked_kl
+from rlhf_ext._lm.generation._sampler import Sampler
+from rlhf_ext._lm.models._model import LanguageModel
+from rlhf_ext._runs import Ranks
+from rlhf_ext._settings import SamplingSettings
+
+_AT_ONCE = 64
+_TRIES = 10
+
+
+class SampledText(NamedTuple):
+    """One sampled response: its text, whether it was cut off, and its KL to the reference."""
+
+    text: str
+    cut_off: bool
+    kl: float  # 0 without a reference.
+
+
+class TextSampler:
+    """Samples a model's responses as text, sharing the work among the ranks."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, settings: SamplingSettings, ranks: Ranks
+    ) -> None:
+        self.model, self._ranks = LanguageModel(model, settings), ranks
+        self._sampler = Sampler(self.model, tokenizer)
+        self.text = self._sampler.text
+
+    def sample(
+        self, prompts: Sequence[str], key: str, reference: LanguageModel | None = None
+    ) -> list[SampledText]:
+        """Samples a response to each prompt. Every rank gets all of them.
+
+        The same `key` gives the same responses.
+        """
+        rows = self._ranks.share(range(len(prompts)))
+        sampled: list[SampledText] = []
+        size = self.model.config.sampling_batch_size or _AT_ONCE
+        with self._ranks.together():
+            for start in range(0, len(rows), size):
+                sample = self._sampler(
+                    [prompts[i] for i in rows[start : start + size]], key, rows[start]
+                )
+                old = reference.logprobs(sample.episodes) if reference else sample.logprobs
+                kl = masked_kl(
+                    sample.logprobs, old, sample.episodes.mask, estimator="k1", reduction="none"
+                )
+                sampled += map(
+                    SampledText, sample.responses, sample.truncated.tolist(), kl.sum(-1).tolist()
+                )
+        return self._ranks.joined(sampled)
+
+    def texts(self, prompts: Sequence[str], key: str, resample: bool) -> list[str]:
+        """Samples a response to each prompt, and returns the texts. See `resampled`."""
+        return self.resampled(prompts, self.sample(prompts, key), key, resample)
+
+    def resampled(
+        self, prompts: Sequence[str], first: Sequence[SampledText], key: str, resample: bool
+    ) -> list[str]:
+        """Returns the texts of `first`. With `resample`, draws cut-off or blank ones again."""
+        sampled = list(first)
+        for attempt in range(1, _TRIES + 1 if resample else 0):
+            bad = [i for i, one in enumerate(sampled) if one.cut_off or not one.text.strip()]
+            if not bad:
+                break
+            if attempt == _TRIES:
+                warnings.warn(
+                    f"Some responses are still cut off or blank after {_TRIES} tries.",
+                    stacklevel=1,
+                )
+                break
+            again = self.sample([prompts[i] for i in bad], f"{key} try {attempt}")
+            for i, one in zip(bad, again, strict=True):
+                sampled[i] = one
+        return [one.text for one in sampled]

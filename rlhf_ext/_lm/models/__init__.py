@@ -1,0 +1,1 @@
+"""Models of transformers: loading, probing, adapting, running and saving them."""

@@ -1,0 +1,1 @@
+"""Rewards: functions and classifiers, and how they are loaded and called."""

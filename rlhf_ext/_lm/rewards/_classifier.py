@@ -1,0 +1,132 @@
+"""A sequence classifier of transformers as a reward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._data import as_prompts, place_of, turn, turns_of
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.models import _loading
+from rlhf_ext._lm.models._episodes import by_length, padded
+from rlhf_ext._lm.models._running import running
+from rlhf_ext._lm.rewards import _heads
+from rlhf_ext._lm.text._chat import rendered
+from rlhf_ext._lm.text._codec import context_of
+from rlhf_ext._settings import ComputeSettings
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+STORED = "rlhf_ext"  # The key of our own reward models in config.json.
+_ROWS_AT_ONCE = 16
+
+
+def _index_of(label: str | None, labels: list[str]) -> int:
+    folded = [name.casefold() for name in labels]
+    if label is None and len(labels) == 1:
+        return 0
+    if label is None and folded == ["label_0", "label_1"]:
+        return 1
+    if (wanted := (label or "positive").casefold()) not in folded:
+        raise UserValueError(
+            f"reward_label must be one of {', '.join(labels)}, got {label or 'none'}"
+        )
+    return folded.index(wanted)
+
+
+class Classifier:
+    """Scores a prompt and its response together with a sequence classifier.
+
+    The score is the log-odds of one label, or the model's output as it is if it has only one.
+    """
+
+    reads_conversations = True
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        config: ComputeSettings,
+        label: str | None = None,
+        chat: bool = False,
+    ) -> None:
+        """Wraps a loaded model. `chat` says that responses answer prompts, not continue them."""
+        self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
+        self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
+        # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
+        self.longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
+        tokenizer.truncation_side = "left"  # The response matters most.
+        inner = model.config.get_text_config()
+        known = (
+            getattr(inner, "pad_token_id", None),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+            0,
+        )
+        self.padding = next(i for i in known if i is not None)
+        inner.use_cache = False
+
+    @classmethod
+    def named(
+        cls, name: str, device: torch.device, config: ComputeSettings, label: str | None, chat: bool
+    ) -> "Classifier":
+        """Loads the classifier with that name or folder."""
+        if getattr(_loading.config_of(name), STORED, {}).get("added_head"):
+            model, tokenizer = _heads.load_with_saved_head(name, device)
+        else:
+            model, tokenizer = _loading.load(_loading.CLASSIFIER, name, device)
+        return cls(model, tokenizer, config, label, chat)
+
+    def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
+        templated = self.chat and bool(self.tokenizer.chat_template)
+        text = prompt + "\n" * self.chat + response
+        if templated:
+            text = rendered(self.tokenizer, [*turns_of(prompt), turn("assistant", response)])
+        return self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
+
+    def encode(self, prompt: str, response: str) -> list[int]:
+        """Tokenises a prompt and its response as one text. A long one keeps its end."""
+        ids = self._tokens(prompt, response, truncation=True, max_length=self.longest)
+        return ids or [self.padding]
+
+    def check_fits(self, prompt: str, index: int, response: str = "", room: int = 0) -> None:
+        """Raises unless the model reads all of `prompt` and `response`, and `room` tokens more."""
+        if (needed := len(self._tokens(prompt, response, verbose=False)) + room) > self.longest:
+            raise UserValueError(
+                f"{place_of(prompt, index)}: with its response it takes {needed} tokens, and "
+                f"{self.model.name_or_path or 'the classifier'} reads {self.longest}. Shorten "
+                "it, or set max_prompt_tokens to have it cut"
+            )
+
+    def _logits(self, rows: list[list[int]]) -> Tensor:
+        tokens, mask = padded(rows, self.model.device, "right")
+        if self.model.can_generate():
+            return _heads.last_token_scores(self.model, tokens, mask)
+        # A decoder scores the last token that is not the padding's id, or with no id the very last.
+        inner = self.model.config.get_text_config()
+        if (declared := getattr(inner, "pad_token_id", None)) is None:
+            inner.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        try:
+            tokens = tokens.masked_fill(~mask, inner.pad_token_id)
+            return self.model(input_ids=tokens, attention_mask=mask.long()).logits
+        finally:
+            inner.pad_token_id = declared
+
+    def scores(self, rows: list[list[int]]) -> Tensor:
+        """Scores rows of token ids in one forward pass, with gradients if they are on."""
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+            logits = self._logits(rows).float()
+        chosen = logits[:, self._index]
+        independent = self.model.config.problem_type in ("regression", "multi_label_classification")
+        if logits.shape[-1] == 1 or independent:
+            return chosen
+        others = [i for i in range(logits.shape[-1]) if i != self._index]
+        return chosen - logits[:, others].logsumexp(-1)
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[Any], responses: list[str]) -> Tensor:
+        rows = list(map(self.encode, as_prompts(prompts) if prompts else [], responses))
+        result = torch.zeros(len(rows), device=self.model.device)
+        size = self.config.micro_batch_size or _ROWS_AT_ONCE
+        for group in by_length([len(row) for row in rows], size):
+            result[group] = self.scores([rows[i] for i in group])
+        return result

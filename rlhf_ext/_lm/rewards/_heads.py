@@ -1,0 +1,58 @@
+"""A score head on a causal language model, for the types that have no classifier class."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.models import _loading, _probing
+
+_WEIGHT = "score.weight"
+
+
+def load_with_one_output(name: str, device: torch.device) -> tuple[Any, Any]:
+    """Loads the language model `name` with a new head that has one output, and its tokenizer."""
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as classifiers
+
+    with _loading.quietly():  # Hides the warning that the head is new.
+        if type(_loading.config_of(name)) in classifiers:
+            return _loading.load(_loading.CLASSIFIER, name, device, new_head=True)
+        return _with_head(name, device)
+
+
+def load_with_saved_head(name: str, device: torch.device) -> tuple[Any, Any]:
+    """Loads a language model that was saved with the head that this module adds."""
+    from safetensors import safe_open
+    from transformers.utils import cached_file
+
+    with _loading.quietly():  # Hides the warning that the head is not the model's.
+        model, tokenizer = _with_head(name, device)
+    folder = Path(cached_file(model.name_or_path, "config.json")).parent
+    for path in folder.glob("*.safetensors"):
+        if _WEIGHT in set((file := safe_open(path, "pt")).keys()):
+            model.score.load_state_dict({"weight": file.get_tensor(_WEIGHT)})
+            return model, tokenizer
+    raise UserValueError(f"could not load the model {name}: it has no weights for {_WEIGHT}")
+
+
+def _with_head(name: str, device: torch.device) -> tuple[Any, Any]:
+    model, tokenizer = _loading.load_causal_lm(name, device)
+    model.score = nn.Linear(_probing.head_of(model)[1], 1, bias=False, device=device)
+    model.config.num_labels = 1
+    return model, tokenizer
+
+
+def last_token_scores(model: Any, tokens: Tensor, mask: Tensor) -> Tensor:
+    """The head's output at the end of each row. Rows are padded on the right."""
+    hidden = []
+
+    def take(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        hidden.append(args[0])
+        return args[0][:, :0]  # No logits are needed.
+
+    with model.get_output_embeddings().register_forward_pre_hook(take):
+        model(input_ids=tokens, attention_mask=mask.long())
+    rows = torch.arange(len(tokens), device=tokens.device)
+    return model.score(hidden[0][rows, mask.sum(-1) - 1])

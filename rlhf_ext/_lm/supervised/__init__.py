@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: its examples, and its trainer."""

@@ -1,0 +1,1 @@
+"""From prompts to tokens and back, with chat templates."""

@@ -1,0 +1,248 @@
+"""Converts between the user's strings and the model's tokens."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf_ext._data import Turn, place_of, transcript, turn, turns_of
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.text import _chat
+from rlhf_ext._settings import PromptFormat
+
+_CHECKED_AT_ONCE = 1024
+_CONTEXT_TOKENS = 4
+_TURN_TOKENS = 16  # More than a chat template adds to a turn, beyond what it adds to the first.
+
+
+def context_of(model: Any) -> int | None:
+    """The model's context length in tokens, or None if its config gives none."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return context if context and context > 0 else None
+
+
+def _rope_switch(model: Any) -> int | None:
+    """The length at which LongRoPE changes how every position is encoded, if the model has it."""
+    config = model.config.get_text_config()
+    rope, name = getattr(config, "rope_parameters", None) or {}, "original_max_position_embeddings"
+    return rope.get(name) or getattr(config, name) if rope.get("rope_type") == "longrope" else None
+
+
+def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
+    """Cuts `text` to `limit` tokens, keeping its "end", its "start" or its first whole "lines"."""
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(ids) <= limit:
+        return text
+    kept = ids[-limit:] if keep == "end" else ids[:limit]
+    # A cut may fall between the bytes of a character.
+    text = tokenizer.decode(kept, clean_up_tokenization_spaces=False).strip("\ufffd")
+    return (text.rpartition("\n")[0].rstrip() or text) if keep == "lines" else text
+
+
+class TextCodec:
+    """Turns prompts into the model's input, and its tokens back into responses."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, config: PromptFormat, sampled: bool = True
+    ) -> None:
+        """`sampled` says that responses will be drawn a token at a time."""
+        self.tokenizer, self._config = tokenizer, config
+        self.chat = _chat.uses_chat(tokenizer, config)
+        self.ending = _chat.reply_ending(tokenizer) if self.chat else None
+        declared = model.generation_config.eos_token_id
+        eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+        eos += [self.ending.token] if self.ending else []
+        self.eos: set[int] = {token for token in eos if token is not None}
+        self._longest, self._room = config.max_prompt_tokens, context_of(model)
+        self._context = f"the model's {self._room} positions"
+        # Across the switch, the sampler and the trainer would see different models.
+        if sampled and (switch := _rope_switch(model)):
+            self._room, self._context = switch, f"the {switch} positions before LongRoPE's switch"
+        if self._room is not None:
+            self._room -= config.max_response_tokens
+            if (free := self._room - len(self._blank())) < 1:
+                raise UserValueError(
+                    f"max_response_tokens must leave room for a prompt in {self._context}, "
+                    f"got {config.max_response_tokens}"
+                )
+            self._longest = self._longest and min(self._longest, free)
+
+    def _tokens(self, text: str) -> list[int]:
+        # A template writes its own special tokens, and so may a text that was taken from one.
+        has_bos = text.startswith(self.tokenizer.bos_token or ())
+        options = {"add_special_tokens": not (self.chat or has_bos), "verbose": False}
+        return self.tokenizer(text, **options)["input_ids"]
+
+    def _lengths(self, turns: Sequence[Turn]) -> list[int]:
+        texts = [one["content"] for one in turns]
+        rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(map(len, rows))
+
+    def _split(self, prompt: str) -> tuple[list[Turn], list[Turn]]:
+        """A prompt's turns: the system's, if there is one, and the others."""
+        turns, usual = turns_of(prompt), self._config.system_prompt
+        if turns[0]["role"] == "system":
+            return turns[:1], turns[1:]
+        return [turn("system", usual)] if usual else [], turns
+
+    def _framed(self, earlier: list[Turn], last: Turn, content: str) -> list[Turn]:
+        text = self._config.prompt_prefix + content + self._config.prompt_suffix
+        return [*earlier, turn(last["role"], text)]
+
+    def _text(self, turns: list[Turn]) -> str:
+        if self.chat:
+            return _chat.rendered(self.tokenizer, turns)
+        return transcript(turns) + "\n\nassistant:" * (len(turns) > 1)
+
+    def _blank(self) -> list[int]:
+        """The tokens that an empty prompt would have."""
+        system, (last,) = self._split("")
+        return self._tokens(self._text(self._framed(system, last, "")))
+
+    def _tokens_of(self, turns: list[Turn], prompt: str) -> list[int]:
+        if not (ids := self._tokens(self._text(turns))):
+            raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+        return ids
+
+    def _fitted(self, prompt: str, index: int | None = None) -> tuple[list[Turn], list[int], bool]:
+        """Cuts and frames a prompt. Returns its turns, its tokens and whether it was cut."""
+        system, whole = self._split(prompt)
+        if self._longest is None:
+            turns = self._framed(system + whole[:-1], whole[-1], whole[-1]["content"])
+            ids = self._tokens_of(turns, prompt)
+            if self._room is not None and len(ids) > self._room:
+                raise UserValueError(
+                    f"{place_of(prompt, index)}: the prompt has {len(ids)} tokens, and "
+                    f"{self._context} leave {self._room} beside the response. Shorten it, or set "
+                    "max_prompt_tokens to have it cut"
+                )
+            return turns, ids, False
+        starts = [at for at, one in enumerate(whole[:-1]) if at == 0 or one["role"] == "user"]
+        lengths, last, limit = self._lengths(whole) if starts else [], whole[-1], self._longest
+        starts = [at for at in starts if sum(lengths[at:]) <= limit]
+        while limit > 0:
+            earlier = whole[starts.pop(0) : -1] if starts else []
+            kept = cut(self.tokenizer, last["content"], limit, self._config.prompt_keep)
+            turns = self._framed(system + earlier, last, kept)
+            ids = self._tokens_of(turns, prompt)
+            # Cut and framed, a text may come to a few more tokens than its parts did.
+            if self._room is None or len(ids) <= self._room:
+                return turns, ids, kept != last["content"] or len(earlier) < len(whole) - 1
+            if not earlier:
+                limit -= max(len(ids) - self._room - _CONTEXT_TOKENS, 1)
+        raise UserValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
+
+    def encode(self, prompt: str) -> tuple[list[int], bool]:
+        """Tokenises a prompt. Returns the model's input, and whether the prompt was cut.
+
+        A long conversation loses its oldest turns first. The system's turn, the prefix, the suffix
+        and the chat template are never cut.
+        """
+        return self._fitted(prompt)[1:]
+
+    def encode_with(self, prompt: str, completion: str) -> tuple[list[int], int]:
+        """Tokenises a prompt, its completion and their ending as one text.
+
+        Returns the tokens, and how many of the first are the prompt's.
+        """
+        turns, alone, _ = self._fitted(prompt)
+        asked, ending = self._text(turns), self.ending
+        whole = asked + " " * bool(asked[-1:].strip() and completion[0].strip()) + completion
+        if self.chat:
+            whole = _chat.rendered(self.tokenizer, [*turns, turn("assistant", completion)])
+            if not (ending and whole.startswith(asked)):
+                whole = asked + completion + (ending.text if ending else "")
+            whole = whole.removesuffix(ending.trailer if ending else "")
+        ids, end = self._tokens(whole), ending.token if ending else self.tokenizer.eos_token_id
+        if end is not None and ids[-1] != end:
+            ids.append(end)
+        # The prompt's last token may have merged with the completion's first.
+        given = next(
+            (at for at, (a, b) in enumerate(zip(alone, ids, strict=False)) if a != b), len(alone)
+        )
+        return ids, max(given, 1)
+
+    def check(self, prompts: Sequence[str]) -> None:
+        """Checks all prompts up front, so that none fails only when its batch comes up.
+
+        Warns of those that `max_prompt_tokens` cuts.
+        """
+        self.check_seen_whole(prompts)
+        long, shapes = 0, dict[tuple[str, ...], tuple[int, int]]()
+        per_turn = len(self._blank()) + _TURN_TOKENS
+        for start in range(0, len(prompts), _CHECKED_AT_ONCE):
+            some = [self._split(prompt) for prompt in prompts[start : start + _CHECKED_AT_ONCE]]
+            lengths = iter(self._lengths([one for own, rest in some for one in own + rest]))
+            for index, (system, turns) in enumerate(some, start):
+                fixed = sum(next(lengths) for _ in system)
+                length = sum(next(lengths) for _ in turns)
+                if not fixed + length and not self._blank():
+                    raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
+                if self._longest is not None:
+                    long += length > self._longest
+                elif self._room and fixed + length + per_turn * len(system + turns) > self._room:
+                    self._fitted(prompts[index], index)
+                # Of the prompts with the same roles, the longest system's turn is the worst case.
+                roles = tuple(one["role"] for one in system + turns)
+                shapes[roles] = max(shapes.get(roles, (0, 0)), (fixed, index))
+        for _, index in shapes.values():
+            self.encode(prompts[index])
+        if long:
+            part = {"end": "last", "start": "first", "lines": "whole lines in the first"}
+            warnings.warn(
+                f"{long} of {len(prompts)} prompts are too long, and are cut to their "
+                f"{part[self._config.prompt_keep]} {self._longest} tokens.",
+                stacklevel=3,
+            )
+
+    def check_seen_whole(self, prompts: Sequence[str]) -> None:
+        """If `strict`, refuses a prompt that would lose a part, or get the chat template twice."""
+        if not self._config.strict:
+            return
+        opening = _chat.reply_opening(self.tokenizer) if self.chat else ""
+        bos = self.tokenizer.bos_token if self.chat else None
+        keeps_system = functools.cache(lambda: not self.chat or _chat.keeps_system(self.tokenizer))
+        for index, prompt in enumerate(prompts):
+            if unread := getattr(prompt, "unread", ()):
+                fault = f"the model would not see the column {unread[0]}. Move it into the prompt"
+            elif self._split(prompt)[0] and not keeps_system():
+                fault = "the chat template leaves out the system's turn. Move it into the user's"
+            elif prompt.startswith(bos or ()) or (len(opening) > 3 and opening in prompt):
+                fault = "it seems to be in the chat template already. Turn chat_template off"
+            else:
+                continue
+            raise UserValueError(f"{place_of(prompt, index)}: {fault}, or turn strict off")
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        """Decodes rows. Of the special tokens, only those that end a response are left out."""
+        added = self.tokenizer.added_tokens_decoder
+        hidden = {token for token in self.eos if token in added and added[token].special}
+        rows = [[token for token in row if token not in hidden] for row in rows]
+        return [self.shown(row) for row in rows]
+
+    def shown(self, ids: list[int]) -> str:
+        """Decodes every token."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def continuations(self, prompts: Sequence[list[int]], rows: list[list[int]]) -> list[str]:
+        """Decodes the text that each row adds to its prompt.
+
+        Decoded alone, a row may lose its first space.
+        """
+        alone = self.decode(rows)
+        if self.chat:
+            return alone
+        ends = [prompt[-_CONTEXT_TOKENS:] for prompt in prompts]
+        joined = self.decode([end + row for end, row in zip(ends, rows, strict=True)])
+        parts = zip(self.decode(ends), joined, alone, strict=True)
+        return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
+
+    def tokens_holding(self, strings: Sequence[str]) -> list[int]:
+        """The ids of the tokens whose text contains any of `strings`."""
+        if not strings:
+            return []
+        pieces = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])
+        for string in strings:
+            if not any(string in piece for piece in pieces):
+                raise UserValueError(f"stop_strings must each fit in one token, got {string!r}")
+        return [i for i, piece in enumerate(pieces) if any(string in piece for string in strings)]

@@ -1,0 +1,60 @@
+"""All that is used of torch's private API. Each has no public equal, for the reason beside it."""
+
+import atexit
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_recording() -> bool:
+    """Whether torch.export, torch.jit.trace or make_fx is recording this call."""
+    if torch.compiler.is_compiling():
+        # In some releases of torch, `is_exporting()` is true under torch.compile too.
+        return torch.compiler._is_exporting_flag
+    # `get_proxy_mode()` would import sympy, and `jit.is_tracing()` doubles the cost of this check.
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active. Torch offers no way to ask."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether `tensor` has a shape but no values. Its class has no public name."""
+    return isinstance(tensor, FakeTensor)
+
+
+def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
+    """Calls `function.apply`, skipping its handling of torch.func.
+
+    That costs microseconds, and calls under torch.func never get here.
+    """
+    if torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def owns_last_saved(ctx: Any, upstream: Tensor) -> bool:
+    """Whether this backward may overwrite its last saved tensor. Autograd keeps that to itself."""
+    # Under vmap over backward, or with retain_graph, it is needed more than once.
+    if torch._C._functorch.is_legacy_batchedtensor(upstream) or is_transformed():
+        return False
+    # What a saved-tensor hook hands back is the hook's memory, which it may use again.
+    hooked = ctx._raw_saved_tensors[-1].unpack_hook is not None
+    return not (hooked or torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def process_group_named(name: str) -> Any:
+    """The process group with that `group_name`. A custom op can take a group only by its name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def release_at_exit(mesh: Any) -> None:
+    """Lets a mesh's process groups end before Python does. Torch's caches keep a mesh for ever."""
+    atexit.register(getattr(mesh, "_pg_registry", {}).clear)

@@ -1,0 +1,62 @@
+"""What the loop asks of a way to estimate advantages."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from rlhf_ext._lm import Sample
+from rlhf_ext._runs import Ranks
+from rlhf_ext.train._rollout import Rollout
+
+
+class Estimate(NamedTuple):
+    """Advantages and returns, with the rewards and the sample's values that they were made from."""
+
+    rewards: Tensor
+    sample: Sample
+    advantages: Tensor
+    returns: Tensor
+
+
+class Estimator(abc.ABC):
+    """Turns rewards into advantages. Only one with a critic needs more than `estimate`."""
+
+    has_critic: ClassVar[bool] = False
+    kl_in_loss: ClassVar[bool] = False  # Otherwise the KL penalty is in the rewards.
+    smallest_group: ClassVar[int] = 1
+
+    def __init__(self, config: Any, ranks: Ranks, critic: Any) -> None:
+        self.config, self.ranks, self.critic = config, ranks, critic
+
+    @classmethod
+    def of(cls, config: Any, ranks: Ranks, critic: Any) -> "Estimator":
+        """The estimator for those settings."""
+        return cls(config, ranks, critic)
+
+    @property
+    def state(self) -> Mapping[str, Tensor]:
+        """The tensors to save in a checkpoint, and to load into."""
+        return {}
+
+    @abc.abstractmethod
+    def estimate(self, rewards: Tensor, sample: Sample, unpaid: Tensor, group: int) -> Estimate:
+        """`unpaid` marks the rows to bootstrap, and `group` is the responses to each prompt."""
+
+    def metrics(self, rollout: Rollout) -> dict[str, float]:
+        """What to log about the estimate, over all ranks."""
+        return {}
+
+    def begin_update(self, rollout: Rollout) -> Tensor:
+        """Starts a step, and returns the advantages as the policy loss takes them."""
+        return rollout.advantages
+
+    def loss(
+        self, hidden: Tensor, old: Rollout, at: Any, last_epoch: bool, **reduction: Any
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """What to add to the loss of the micro-batch `at`, if anything, and its metrics."""
+        return None, {}
+
+    def end_update(self, episodes: int) -> None:  # noqa: B027
+        """Ends a step on that many responses, over all ranks."""
