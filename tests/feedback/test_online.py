@@ -8,8 +8,9 @@ import pytest
 from rlhf_ext._cli import main
 from rlhf_ext._lm import Classifier
 from rlhf_ext._settings import ComputeSettings
-from rlhf_ext.feedback import _labelers, _online
+from rlhf_ext.feedback import _labelers
 from rlhf_ext.feedback._labels import Store, version_of
+from rlhf_ext.feedback._online import _collector
 from rlhf_ext.feedback._online._schedule import Schedule
 from tests.feedback import helpers
 from tests.feedback.helpers import summary_of
@@ -179,6 +180,6 @@ def test_bad_settings(online, capsys, flags, message):
 
 
 def test_a_long_collection_shows_its_progress(online, monkeypatch, capsys):
-    monkeypatch.setattr(_online, "_BAR_DELAY", 0)
+    monkeypatch.setattr(_collector, "_BAR_DELAY", 0)
     assert online(PICK, *SMALL) == 0
     assert re.search(r"queries: .* 10/17 ", capsys.readouterr().err)

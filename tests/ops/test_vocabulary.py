@@ -406,6 +406,8 @@ def test_the_kls_sums_merge_across_tiles_and_shards(kernels, spread):
     for span in spans:
         tiled = over(span, tiled)
     sharded = over(slice(0), Partial((), (torch.stack([over(s).state[0] for s in spans]),)))
-    exact = rlhf_ext.reference.exact_kl(logits.double(), ref.double(), mask, reduction="none")
+    pairs = zip(logits.tolist(), ref.tolist(), strict=True)
+    terms = tensor([oracle.exact_kl(*pair, 1.0)[:2] for pair in pairs], dtype=torch.float64)
+    exact, sizes = terms.T * mask.cpu()
     for found in (tiled, sharded):
-        assert_within(found.results[0].cpu(), exact.cpu(), 1e-4 * exact.cpu())
+        assert_within(found.results[0].cpu(), exact, tolerance(torch.float32) * sizes)

@@ -19,7 +19,8 @@ def critic_by_position(trainer, values):
         seen["positions"] = kwargs["position_ids"]
 
     def answer(_, __, output):
-        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]]
+        # The model reads prompts that are alike once, and the critic is asked about each.
+        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]].expand_as(output)
 
     trainer._models.policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
     trainer._models.critic.register_forward_hook(answer)

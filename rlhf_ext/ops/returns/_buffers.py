@@ -166,7 +166,7 @@ def _warn_of_fractions(terminated: Tensor) -> None:
             "terminated holds fractions, and every one that is not 0 ends its episode. For a "
             "probability of ending, pass a gamma for each step: gamma=0.99 * (1 - probability).",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5 if _backend.thread.plain else 4,  # A twin wraps the op.
         )
 
 
