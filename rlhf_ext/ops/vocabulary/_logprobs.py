@@ -144,7 +144,7 @@ class LogProbs(Targets):
         if shard is None:
             return own
         sums, picked = own.state
-        picked = picked.where(_shards.owns(shard, named_ids(self, axes + 1)).view_as(picked), 0)
+        picked = picked.where(_shards.owns(shard, named_ids(self, axes + 1)).reshape_as(picked), 0)
         dist.all_reduce(picked, group=shard.group)
         every = Partial((), (_shards.gathered(sums, shard), picked * validity.reshape(-1, 1)))
         return self.forward(picked.new_empty(*validity.shape, 0), 0, every)
