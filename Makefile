@@ -20,8 +20,7 @@ demo: $(VENV)/.installed
 
 # The workers' threads outnumber the cores, so an idle one must sleep and not spin.
 test: $(VENV)/.test-tools
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 $(ARGS)
-	$(BIN)/python -m pytest -q benchmarks --benchmark-disable
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 # For use while working: no downloads, no extra builds, and of the CPU kernels the portable ones.
 test-quick: $(VENV)/.test-tools
@@ -34,7 +33,7 @@ test-integrations: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
 	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_layer trl_objectives)
 	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo)
-	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q -n 2 $(HOSTED)/test_releases.py
+	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_releases.py
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools
@@ -140,3 +139,8 @@ $(VENV)/.wheel-tools: $(VENV)/.build-tools
 $(VENV)/.%-tools: $(VENV)/.installed
 	$(INSTALL) '.[$*]'
 	touch $@
+
+# Both at once, as CI wants them.
+$(VENV)/.all-tools: $(VENV)/.build-tools
+	$(INSTALL) '.[test,lint]'
+	touch $(VENV)/.installed $(VENV)/.test-tools $(VENV)/.lint-tools $@

@@ -76,7 +76,8 @@ class Batch:
     """Draws tensors for one case. Seed 0 is the usual one: float32, contiguous, a bool mask."""
 
     def __init__(self, case, seed):
-        self.random = random.Random(f"{case} {seed}")
+        self.key = f"{case} {seed}"
+        self.random = random.Random(self.key)
         torch.manual_seed(self.random.getrandbits(32))
         self.usual = seed == 0
         # Without this, nearly every mixed call would be in float64.

@@ -5,6 +5,7 @@ import rlhf_ext
 from rlhf_ext import _backend
 from tests import emulation
 
+BUILDING = ("test_emulation", "test_nvcc")  # Their slow tests are the longest.
 CPU = [f"cpu-{name}" for name in _backend.cpu.instruction_sets()]
 EVERY_BACKEND = [*CPU, "reference", "emulated", "cuda"]
 if emulation.SANITIZER == "address":
@@ -122,7 +123,13 @@ def _same_start():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that need a GPU are left out where there is none, and counted as deselected."""
+    """Tests that need a GPU are left out where there is none, and counted as deselected.
+
+    Slow tests go first, so that no worker is left with one when the others have finished.
+    """
+    items.sort(
+        key=lambda item: (item.path.stem not in BUILDING, not item.get_closest_marker("slow"))
+    )
     if torch.cuda.is_available():
         return
     needing = [item for item in items if item.get_closest_marker("gpu")]

@@ -65,14 +65,13 @@ def test_gpt2_under_autocast(device, float32_logits, limit):
 
 def test_offsets_past_2_to_the_31(kernels):
     """4.3 GB of logits, and as much again for their gradient."""
-    logits = torch.zeros(42, 1024, 50_257, dtype=torch.bfloat16, device=kernels.device)
+    logits = torch.empty(42, 1024, 50_257, dtype=torch.bfloat16, device=kernels.device)
     assert logits.numel() > 2**31
+    # Masked rows are not read, which spares a CPU a minute. These lie on both sides of 2^31.
+    mask, step = torch.zeros(42, 1024, dtype=torch.bool), 1 if kernels.name == "cuda" else 1023
+    mask[:, ::step], logits[:, ::step] = True, 0
     tokens = torch.full((42, 1024), 50_000)
     logits[-1, -1, 50_000] = 10
-    # The emulation would take minutes over all rows. These lie on both sides of 2^31.
-    mask = torch.ones(42, 1024, dtype=torch.bool)
-    if kernels.name == "emulated":
-        mask[:, 1:-1] = False
     logprobs = kernels.token_logprobs(logits.requires_grad_(), tokens, mask)
     assert_is(logprobs[-1, -1], -1.188337)  # -log(1 + 50,256 / e^10)
     assert_within(logprobs[mask][:-1], [-10.824905] * (int(mask.sum()) - 1), 1e-6)

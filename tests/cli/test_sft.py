@@ -84,7 +84,7 @@ def test_stopped_and_resumed(sft, monkeypatch):
 def test_in_two_processes(sft, tmp_path):
     assert sft("--epochs=10") == 0
     run_command(
-        "torchrun",
+        "fork",
         "sft",
         f"--config={tmp_path}/tuned/config.toml",
         f"--out={tmp_path}/two",

@@ -121,7 +121,8 @@ def test_the_default_run_on_the_real_models(tmp_path, capsys):
     assert main(["train", f"--out={tmp_path}", "--steps=2", "--eval-episodes=8"]) == 0
     assert "responses to 60 prompts held out" in capsys.readouterr().out
     metrics = metrics_of(tmp_path)
-    assert abs(metrics[0]["kl"]) < 1e-3 < metrics[-1]["kl"]
+    # It is estimated from samples, and after one step may have either sign.
+    assert abs(metrics[0]["kl"]) < 1e-3 < abs(metrics[-1]["kl"])
     assert metrics[0]["stopped_token"] > 0.3
     assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.model_type == "gpt2"

@@ -146,7 +146,7 @@ def test_in_two_processes(online, tmp_path):
     # With seed 0 one random number falls within rounding of the border between two tokens.
     assert online(PICK, *SMALL, "--seed=1") == 0
     run_command(
-        "torchrun",
+        "fork",
         "train",
         f"--config={tmp_path}/run/config.toml",
         f"--out={tmp_path}/two",

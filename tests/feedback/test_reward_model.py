@@ -132,7 +132,7 @@ def test_split_over_passes_and_processes(fit, tmp_path):
     assert fit() == fit("--out=micro", "--micro-batch-size=9", "--gradient-checkpointing") == 0
     assert_same_model("micro", "rm", 1e-4)
     run_command(
-        "torchrun",
+        "fork",
         "train-reward",
         f"--config={tmp_path}/rm/config.toml",
         f"--out={tmp_path}/two",

@@ -33,6 +33,12 @@ CORRECTIONS = [
 ]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _probed():
+    """Some probes wait for the first call, whose test would take their kernels for its own."""
+    ours._experience_swaps()
+
+
 @pytest.fixture(autouse=True)
 def _unpatched_afterwards():
     yield

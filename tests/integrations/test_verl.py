@@ -225,6 +225,7 @@ def test_a_plain_import_of_verl_registers_the_loss_and_patches_nothing():
         "from verl.trainer.ppo.core_algos import get_policy_loss_fn as find\n"
         "assert 'rlhf_ext' not in sys.modules\n"
         "from tests.integrations import comparing, verl_steps\n"
+        "verl_steps.step('rlhf_ext')\n"  # The first call imports the adapter, and runs its probes.
         "seen = comparing.with_ops_seen(lambda: verl_steps.step('rlhf_ext'))[1]\n"
         "print(max(seen), find('vanilla').__module__)",
     )

@@ -21,6 +21,9 @@ from tests.calls import LOSS_INPUTS, POLICY_LOSSES, REQUIRED, every_loss
 
 INPUTS = {name: len(LOSS_INPUTS[name]) for name in LOSS_INPUTS}
 
+# The loop takes far longer than the ops, and is the same for every back end.
+_BY_THE_LOOP = {}
+
 every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 
 
@@ -60,6 +63,24 @@ def draw_options(name, batch):
     return {"clip": batch.choose(0.25, 0.5, None)} if name == "value_loss" else {}
 
 
+def by_the_loop(name, batch, columns, options, reduction, normalizer):
+    """The weighted terms and derivatives, their number, and each statistic's mean and size."""
+    rows = []
+    for columns_of_row in zip(*map(batch.split, columns), strict=True):
+        row, own = list(zip(*columns_of_row, strict=True)), dict(options)
+        if name == "gspo_loss":
+            own["row_mean"] = math.fsum(token[0] - token[1] for token in row) / max(len(row), 1)
+        rows.append([getattr(oracle, name)(*token, **own) for token in row])
+    counts = [len(row) for row in rows]
+    weights = batch.per_row(oracle.row_weights(counts, reduction, normalizer and float(normalizer)))
+    terms, derivatives = (batch.join([[token[i] for token in row] for row in rows]) for i in (0, 1))
+    stats, means = [token[2] for row in rows for token in row], {}
+    for key in stats[0] if stats else ():
+        each = [token[key] / len(stats) for token in stats]
+        means[key] = math.fsum(each), math.fsum(map(abs, each))
+    return terms * weights, derivatives * weights, len(stats), means
+
+
 def check_against_loop(ops, name, batch, reduction):
     inputs = [batch.tokens(0.4) for _ in range(INPUTS[name])]
     options = draw_options(name, batch)
@@ -84,18 +105,10 @@ def check_against_loop(ops, name, batch, reduction):
     upstream = batch.tokens().detach().to(loss.dtype) if reduction == "none" else tensor(1.5)
     (gradient,) = torch.autograd.grad(loss, x, upstream.to(loss.dtype))
 
-    def by_the_loop(row):
-        own = {}
-        if name == "gspo_loss":
-            own["row_mean"] = math.fsum(token[0] - token[1] for token in row) / max(len(row), 1)
-        return [getattr(oracle, name)(*token, **options, **own) for token in row]
-
-    by_column = zip(*map(batch.split, columns), strict=True)
-    rows = [by_the_loop(list(zip(*row, strict=True))) for row in by_column]
-    counts = [len(row) for row in rows]
-    weights = batch.per_row(oracle.row_weights(counts, reduction, normalizer and float(normalizer)))
-    terms = batch.join([[token[0] for token in row] for row in rows]) * weights
-    derivatives = batch.join([[token[1] for token in row] for row in rows]) * weights
+    key = name, batch.key, reduction
+    if key not in _BY_THE_LOOP:
+        _BY_THE_LOOP[key] = by_the_loop(name, batch, columns, options, reduction, normalizer)
+    terms, derivatives, count, means = _BY_THE_LOOP[key]
 
     wide = any(t.dtype == torch.float64 for t in [*inputs, *extra.values()])
     assert loss.dtype == (torch.float64 if wide else torch.float32)
@@ -113,14 +126,13 @@ def check_against_loop(ops, name, batch, reduction):
     assert gradient.dtype == x.dtype
     assert_within(gradient, expected, error * expected.abs() + rounding)
 
-    tokens = [token[2] for row in rows for token in row]
     for key, value in stats.items():
         assert (value.shape, value.dtype, value.requires_grad) == ((), loss.dtype, False)
         if key == "tokens":
-            assert value == len(tokens)
+            assert value == count
         else:
-            each = [token[key] / len(tokens) for token in tokens]
-            assert_within(value, math.fsum(each), error * math.fsum(map(abs, each)))
+            mean, size = means[key] if count else (0, 0)
+            assert_within(value, mean, error * size)
 
 
 @every_loss

@@ -23,12 +23,12 @@ pytestmark = pytest.mark.slow
 def test_killed_and_resumed(tmp_path, engine):
     usual = [*toys.flags(tmp_path), engine, "--steps=4", "--save-every=2", "--micro-batch-size=2"]
     unbroken, killed, alone = (tmp_path / name for name in ("unbroken", "killed", "alone"))
-    run_command("torchrun", *usual, f"--out={unbroken}")
-    assert launch("torchrun", __name__, *usual, f"--out={killed}").returncode
+    run_command("fork", *usual, f"--out={unbroken}")
+    assert launch("fork", __name__, *usual, f"--out={killed}").returncode
     assert checkpoint_step(killed / "checkpoint.safetensors") == 2
     shutil.copytree(killed, alone)
 
-    run_command("torchrun", "train", f"--out={killed}", "--resume")
+    run_command("fork", "train", f"--out={killed}", "--resume")
     assert_same_run(killed, unbroken)
 
     assert main(["train", f"--out={alone}", "--resume", "--no-fsdp"]) == 0
@@ -45,7 +45,7 @@ def test_a_run_of_one_process_goes_on_sharded_with_labels_and_adapters(tmp_path)
     assert main([*usual, "--steps=1", f"--out={alone}"]) == 0
     shutil.copytree(alone, sharded)
     assert main(["train", f"--out={alone}", "--resume", "--steps=2"]) == 0
-    run_command("torchrun", "train", f"--out={sharded}", "--resume", "--steps=2", "--fsdp")
+    run_command("fork", "train", f"--out={sharded}", "--resume", "--steps=2", "--fsdp")
     found, wanted = (load_file(out / "model/adapter_model.safetensors") for out in (sharded, alone))
     assert found.keys() == wanted.keys()
     for name in wanted:

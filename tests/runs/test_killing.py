@@ -1,14 +1,12 @@
 """Every command, killed and resumed, leaves what an unbroken run leaves."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 from safetensors.torch import load_file
 
-from build_tools.graph import ROOT
 from rlhf_ext.feedback._labels import Store
+from tests.launching import run_on_cpu
 from tests.train.toys import metrics_of
 
 
@@ -33,11 +31,7 @@ def contents(out):
 )
 def test_killed_at_any_moment(tmp_path, kind, stride):
     stride = os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
-    command = [sys.executable, "-m", "tests.runs.killing", str(tmp_path), stride, kind]
-    alone = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
-    done = subprocess.run(
-        command, cwd=ROOT, env=alone, capture_output=True, text=True, timeout=3000
-    )
+    done = run_on_cpu("tests.runs.killing", tmp_path, stride, kind)
     assert done.returncode == 0, done.stderr[-3000:]
     runs, expected = list((tmp_path / "runs").iterdir()), contents(tmp_path / "runs" / "unbroken")
     assert len(runs) > (20 if kind == "train" else 10)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 def train_with(tmp_path, device):
     def run(mishap):
         flags = [*toys.flags(tmp_path), f"--out={tmp_path}/run"]
-        done = launch("torchrun", "tests.runs.mishaps", mishap, *flags, device=device.type)
+        done = launch("fork", "tests.runs.mishaps", mishap, *flags, device=device.type)
         assert done.returncode == 0, done.stderr
         assert f"on {device.type}." in done.stdout
         return done

@@ -39,7 +39,7 @@ def test_in_one_process(settings, method):
 
 @pytest.mark.slow
 def test_in_two_processes_with_ddp_and_with_fsdp(tmp_path):
-    done = launch("torchrun", "tests.train.one_update", tmp_path)
+    done = launch("fork", "tests.train.one_update", tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     for method, settings in one_update.METHODS.items():
