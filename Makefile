@@ -13,28 +13,37 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations lint format wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
 
-# The workers' threads outnumber the cores, so an idle one must sleep and not spin.
+# Two processes of one thread each. Tests of the kernels' threads set their own number.
 test: $(VENV)/.test-tools
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 # For use while working: no downloads, no extra builds, and of the CPU kernels the portable ones.
 test-quick: $(VENV)/.test-tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m 'not slow and not download' \
 	  -k 'not cpu-avx and not test_compile' $(ARGS)
 
-# verl and TorchRL need different releases of tensordict.
-test-integrations: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
+# verl and TorchRL need different releases of tensordict. With -j2, the venvs run side by side.
+test-integrations: export OMP_NUM_THREADS := 1
+test-integrations: test-verl test-torchrl test-trl test-releases
+
+test-verl: $(PEERS)/verl/.installed
 	$(PEERS)/verl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,verl verl_patch verl_objectives trl trl_ppo)
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
+
+test-torchrl: $(PEERS)/torchrl/.installed
 	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_layer trl_objectives)
-	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo)
-	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_releases.py
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
+
+test-trl: $(PEERS)/trl/.installed
+	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo)
+
+test-releases: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
+	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_releases.py
 
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .
