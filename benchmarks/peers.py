@@ -55,11 +55,11 @@ def verl(inputs: Inputs) -> Iterator[Contender]:
         yield Contender("verl", call, lambda both: (None, both[1] * mask))  # It always whitens.
 
     if op == "group_advantages":
-        scores, ids = inputs.args
-        grouped = (scores[:, None], torch.ones_like(scores[:, None]), ids.cpu().numpy())
-        shared = ids.bincount()[ids] > 1  # It leaves the score of a group of one as it is.
+        scores = inputs.args[0][:, None]
+        ids = torch.arange(len(scores)) // inputs.options["groups"]
+        grouped = (scores, torch.ones_like(scores), ids.numpy())
         call = functools.partial(core_algos.compute_grpo_outcome_advantage, *grouped)
-        yield Contender("verl", call, lambda both: (both[0][:, 0] * shared,))
+        yield Contender("verl", call, lambda both: (both[0][:, 0],))
 
     def policy_loss(name: str, low: float = 0.2, high: float = 0.2) -> Callable[..., object]:
         clips = {"clip_ratio_low": low, "clip_ratio_high": high, "clip_ratio_c": 1e9}
@@ -163,7 +163,7 @@ def liger_kernel(inputs: Inputs) -> Iterator[Contender]:
     if inputs.device.type != "cuda":
         return
     # On Hopper it has no kernel without its `cutedsl` extra.
-    if op in LINEAR and (torch.cuda.get_device_capability() != (9, 0) or find_spec("cutlass")):
+    if op in LINEAR[:2] and (torch.cuda.get_device_capability() != (9, 0) or find_spec("cutlass")):
         from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
             LigerFusedLinearScaledCrossEntropyFunction as Function,
         )

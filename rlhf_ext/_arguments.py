@@ -165,6 +165,15 @@ def positive(name: str, value: object) -> float:
     return result
 
 
+def whole_number(name: str, value: object) -> int:
+    """Checks that `value` is an int of at least 0. It returns no more than 64 bits hold."""
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise ArgumentTypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < 0:
+        raise ArgumentValueError(f"{name} must be at least 0, got {value}")
+    return min(int(value), sys.maxsize)
+
+
 def switch(name: str, value: object) -> bool:
     """Checks that `value` is a bool, and returns it."""
     if not isinstance(value, bool):

@@ -138,6 +138,17 @@ def define(schema: str) -> Callable[[Callable[..., Any]], None]:
     return lambda body: _library.impl(name, torch.no_grad()(body), "CompositeExplicitAutograd")
 
 
+def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`like.new_empty`, in huge pages if it is large, as the kernels' own results are.
+
+    Faulting in small pages can take a tenth of the time of the matrix product that fills them.
+    """
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.is_cpu and tensor.nbytes >= cpu.huge_pages_from:
+        cpu.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 def on_host(tensor: torch.Tensor) -> bool:
     """Whether this tensor's values can be read without waiting for a device."""
     return tensor.is_cpu

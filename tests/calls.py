@@ -19,7 +19,9 @@ SCANS = ["discounted_returns", "gae", "lambda_returns"]
 PACKABLE = [*SCANS, "kl_rewards", "importance_weights", *LOSSES]
 FROM_LOGITS = ["token_logprobs", "token_logprobs_and_entropy"]
 FROM_HIDDEN = ["linear_logprobs", "linear_logprobs_and_entropy"]
-VOCABULARY = [*FROM_LOGITS, *FROM_HIDDEN, "exact_kl"]
+LINEAR = [*FROM_HIDDEN, "linear_divergence"]
+VOCABULARY = [*FROM_LOGITS, *LINEAR, "exact_kl", "token_divergence"]
+KINDS = ["reverse_kl", "forward_kl", "jsd"]
 WITH_DIM = ["rollout_gae", "vtrace", "reverse_scan", "whiten"]
 PER_TOKEN = [*PACKABLE, *WITH_DIM]
 OPS = [*PER_TOKEN, "group_advantages", *VOCABULARY]
@@ -41,6 +43,19 @@ def arguments(name, shape=(3, 9), dtype=torch.float32, device="cpu", cu_seqlens=
     if name == "exact_kl":
         pair = {key: real((*shape, vocabulary)) for key in ("logits", "ref_logits")}
         return {**pair, "mask": flag(), "temperature": 0.7, "reduction": "seq_mean_token_mean"}
+    if name.endswith("divergence"):
+        own = {key: real((*shape, vocabulary)) for key in ("logits", "teacher_logits")}
+        if name in LINEAR:
+            own = {}
+            for side, width in {"": 4, "teacher_": 7}.items():
+                sizes = {
+                    "hidden": (*shape, width),
+                    "weight": (vocabulary, width),
+                    "bias": (vocabulary,),
+                }
+                own |= {side + key: real(size) for key, size in sizes.items()}
+        softmaxes = {"temperature": 0.7, "scale": 5.0, "teacher_scale": 4.0}
+        return {**own, "mask": flag(), "kind": "jsd", "beta": 0.3, **softmaxes}
     if name in VOCABULARY:
         own = {"logits": real((*shape, vocabulary))}
         if name in FROM_HIDDEN:
@@ -89,7 +104,7 @@ def trained(name):
     """How many of the first arguments get gradients."""
     if name == "reverse_scan":
         return 2
-    return 3 if name in FROM_HIDDEN else int(name in LOSSES or name in VOCABULARY)
+    return 3 if name in LINEAR else int(name in LOSSES or name in VOCABULARY)
 
 
 def results(function, name, given):

@@ -233,3 +233,52 @@ def row_weights(counts, reduction, normalizer=None):
     return [
         1 / denominator / (max(n, 1) if reduction == "seq_mean_token_mean" else 1) for n in counts
     ]
+
+
+def divergence(logits, teacher_logits, kind, beta=0.5, temperature=1, **softmaxes):
+    """(its value, the same sum of absolute terms, derivatives by the logits, their sizes)."""
+
+    def side(logits, scale, cap):
+        logits = [scale * x for x in logits]
+        if cap:
+            logits = [x if x == -math.inf else cap * math.tanh(x / cap) for x in logits]
+        chain = [scale / temperature * (max(1 - (x / cap) ** 2, 0) if cap else 1) for x in logits]
+        return log_softmax(logits, temperature), chain
+
+    scale, cap = softmaxes.get("scale", 1), softmaxes.get("softcap")
+    log_p, chain = side(logits, scale, cap)
+    log_q, _ = side(
+        teacher_logits, softmaxes.get("teacher_scale", 1), softmaxes.get("teacher_softcap")
+    )
+    p, q = ([math.exp(x) for x in logs] for logs in (log_p, log_q))
+    log_m = [math.log((1 - beta) * a + beta * b or 1) for a, b in zip(p, q, strict=True)]
+
+    def ratios(first, second):
+        return [x - y if math.exp(x) > 0 else 0 for x, y in zip(first, second, strict=True)]
+
+    # The weights of the student's and the teacher's terms, and what each is compared with.
+    weights, others = {
+        "reverse_kl": ((1, 0), (log_q, log_q)),
+        "forward_kl": ((0, 1), (log_p, log_p)),
+        "jsd": ((1 - beta, beta), (log_m, log_m)),
+    }[kind]
+    of_p, of_q = ratios(log_p, others[0]), ratios(log_q, others[1])
+    terms = [weights[0] * a * d for a, d in zip(p, of_p, strict=True)]
+    mean = math.fsum(terms)
+    terms += [weights[1] * b * d for b, d in zip(q, of_q, strict=True)]
+    slopes = [a * (weights[0] * d - mean) for a, d in zip(p, of_p, strict=True)]
+    if kind == "forward_kl":
+        slopes = [a - b if x > -math.inf else 0 for a, b, x in zip(p, q, log_p, strict=True)]
+    # A derivative is a probability times a difference of log-ratios, of which these are the size.
+    # Under a cap or two scales, the logits themselves are rounded first.
+    finite = [(x, y) for x, y in zip(log_p, log_q, strict=True) if x + y > -math.inf]
+    apart = min(max((abs(x - y) for x, y in finite), default=0), 30) + bool(softmaxes)
+    apart += len(finite) < sum(
+        x > -math.inf or y > -math.inf for x, y in zip(log_p, log_q, strict=True)
+    )
+    chances = [a + b * (kind == "forward_kl") for a, b in zip(p, q, strict=True)]
+    sizes = [
+        (abs(g) + a * apart) * scale / temperature for g, a in zip(slopes, chances, strict=True)
+    ]
+    derivatives = [g * c for g, c in zip(slopes, chain, strict=True)]
+    return math.fsum(terms), math.fsum(map(abs, terms)), derivatives, sizes

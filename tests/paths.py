@@ -3,9 +3,9 @@
 import torch
 
 from rlhf_ext import reference
-from tests.calls import FROM_HIDDEN, PACKABLE, PER_TOKEN, VOCABULARY, arguments, results
+from tests.calls import LINEAR, PACKABLE, PER_TOKEN, POLICY_LOSSES, VOCABULARY, arguments, results
 
-OPS = [*PER_TOKEN, "token_logprobs_and_entropy", "exact_kl"]
+OPS = [*PER_TOKEN, "token_logprobs_and_entropy", "exact_kl", "token_divergence"]
 # Thresholds are powers of two, so these lie on both sides of each that is below the last.
 LENGTHS = [2**power + extra for power in range(2, 14) for extra in (0, 1)]
 
@@ -18,7 +18,7 @@ def calls(name, multiprocessors, device="cpu"):
         if name in VOCABULARY:
             yield arguments(name, (1, rows), dtype, device, vocabulary=length)
         elif name in PACKABLE:
-            yield arguments(name, (rows, length), dtype, device)
+            yield _off_the_edges(name, arguments(name, (rows, length), dtype, device))
         else:
             yield arguments(name, (rows, length), dtype, device) | {"dim": 1}
             yield arguments(name, (length, rows), dtype, device) | {"dim": 0}
@@ -28,13 +28,19 @@ def calls(name, multiprocessors, device="cpu"):
             yield arguments(name, (sum(lengths),), device=device, cu_seqlens=offsets)
 
 
+def _off_the_edges(name, given):
+    """Among millions of ratios one would be within rounding of a clip, where the gradient jumps."""
+    keys = ("logprobs", "old_logprobs") if name in POLICY_LOSSES else ()
+    return given | {key: (given[key] * 1024).round() / 1024 for key in keys}
+
+
 def check(ops, name, given):
     """Results and gradients equal the reference's, relative to the largest of each."""
     found = results(getattr(ops, name), name, given)
     expected = results(getattr(reference, name), name, given)
     for x, y in zip(found, expected, strict=True):
         error = 1e-10 if x.dtype == torch.float64 else max(1e-5, torch.finfo(x.dtype).eps)
-        if name in FROM_HIDDEN:  # Its products round, each in its own order.
+        if name in LINEAR:  # Its products round, each in its own order.
             error = max(1e-4, 4 * torch.finfo(given["hidden"].dtype).eps)
         # A mean of terms of both signs may be far smaller than they are, at about 0.3.
         scale = 0.3 if y.dim() == 0 else y.abs().max().item()

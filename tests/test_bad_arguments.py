@@ -12,6 +12,7 @@ from tests.calls import OPS, arguments, assert_same_bits, every_op
 both = pytest.mark.parametrize("module", [rlhf_ext, reference], ids=["compiled", "reference"])
 ROWS, OFFSETS = torch.zeros(3), torch.tensor([0, 9])
 IDS = torch.zeros(3, 9, dtype=torch.long)
+TRAINED = torch.ones(3, 9, 5, requires_grad=True)
 
 BAD = [
     ("gae", {"gamma": 1.5}, ValueError, r"gamma must be in \[0, 1\], got 1.5"),
@@ -86,6 +87,29 @@ BAD = [
     ("linear_logprobs", {"weight": torch.ones(4, 5)}, ValueError, r"\[vocabulary, 4\] .* \[4, 5\]"),
     ("exact_kl", {"ref_logits": torch.ones(3, 9, 5, requires_grad=True)}, ValueError, "swapped"),
     ("exact_kl", {"reduction": "none", "normalizer": 1}, ValueError, "normalizer needs"),
+    ("token_divergence", {"kind": "kl"}, ValueError, "kind must be one of 'reverse_kl', .* 'kl'"),
+    ("token_divergence", {"beta": 0}, ValueError, 'beta must be above 0 .* kind="forward_kl"'),
+    ("token_divergence", {"teacher_softcap": 0}, ValueError, "teacher_softcap must be finite"),
+    ("token_divergence", {"teacher_logits": TRAINED}, ValueError, "teacher_logits .* swapped"),
+    (
+        "linear_divergence",
+        {"teacher_hidden": TRAINED.repeat(1, 1, 2)[..., :7]},
+        ValueError,
+        "swapped",
+    ),
+    ("linear_divergence", {"teacher_hidden": torch.ones(27, 7)}, ValueError, "positions of hidden"),
+    ("linear_divergence", {"teacher_weight": torch.ones(5, 4)}, ValueError, "with teacher_hidden"),
+    (
+        "linear_divergence",
+        {"teacher_weight": torch.ones(6, 7), "teacher_bias": None},
+        ValueError,
+        "vocabulary of weight, 5 rows, got 6",
+    ),
+    ("linear_divergence", {"keep_bytes": 1e9}, TypeError, "keep_bytes must be an int, got float"),
+    ("linear_logprobs", {"keep_bytes": -1}, ValueError, "keep_bytes must be at least 0, got -1"),
+    ("masked_kl", {"old_logprobs": ROWS}, ValueError, "old_logprobs must have the shape"),
+    ("ppo_loss", {"reduction": "row_sum"}, ValueError, "reduction must be one of .* got 'row_sum'"),
+    ("masked_reduce", {"reduction": "row_mean", "normalizer": 2}, ValueError, "normalizer needs"),
     ("value_loss", {"clip": True}, TypeError, "clip must be a number, got bool"),
     ("masked_reduce", {"reduction": "mean"}, ValueError, "reduction must be one of .* got 'mean'"),
     ("masked_reduce", {"reduction": "sum", "normalizer": 2}, ValueError, "normalizer needs"),

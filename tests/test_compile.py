@@ -1,5 +1,7 @@
 """torch.library.opcheck, and torch.compile."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -8,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import rlhf_ext
 from rlhf_ext import _backend
 from rlhf_ext.ops.losses import _run as _losses
-from rlhf_ext.ops.output_layer import _run, _ways
+from rlhf_ext.ops.output_layer import _run
 from tests.batches import REDUCTIONS, relaid
 from tests.calls import (
     FROM_HIDDEN,
@@ -23,7 +25,8 @@ from tests.calls import (
 from tests.recording import recorded_calls
 
 # A public function that reaches each private op with another name.
-CALLED_BY = {"loss": "ppo_loss", "moments": "whiten"}
+CALLED_BY = {"loss": "ppo_loss", "moments": "whiten", "weighted_kl": "masked_kl"}
+CALLED_BY |= {"divergence": "token_divergence"}
 CALLED_BY |= dict.fromkeys(["row_dots", "row_sums", "output_layer"], "linear_logprobs")
 
 
@@ -44,6 +47,14 @@ def forms(name, device):
         tokens, support = torch.randint(-1, 5, (2, 3, 9, 2), device=device)
         yield arguments(name, device=device) | {"support": support, "softcap": 2.0, "scale": 3.0}
         yield arguments(name, device=device) | {"tokens": tokens}
+    if name.endswith("divergence"):
+        yield arguments(name, device=device) | {"kind": "forward_kl", "teacher_softcap": 2.0}
+    if name == "masked_kl":
+        yield arguments(name, device=device) | {"old_logprobs": torch.randn(3, 9, device=device)}
+    if name == "masked_reduce":
+        yield arguments(name, device=device) | {"reduction": "row_mean"}
+    if name == "group_advantages":
+        yield arguments(name, device=device) | {"groups": 9, "scale": "batch"}
     if name in LOSSES:
         yield from ({**arguments(name, device=device), "reduction": r} for r in REDUCTIONS[:3:2])
 
@@ -54,17 +65,24 @@ def test_opcheck(private, device, monkeypatch):
     op = getattr(_backend.ops, private)
     name = private.split("_backward")[0].removesuffix("_training")
     name = CALLED_BY.get(name, "linear_logprobs" if private.endswith("_") else name)
+    name = "linear_divergence" if private == "divergence_backward_" else name
     if private == "loss_backward_":  # It is for large tensors, and for the CPU alone.
         device = "cpu"
         monkeypatch.setattr(_losses, "OVERWRITE_FROM", 0)
     function = getattr(rlhf_ext, name)
-    monkeypatch.setattr(_ways, "HELD_BYTES", 100)
+    if private in (
+        "token_logprobs_backward_",
+        "divergence_backward_",
+        "output_layer",
+        "output_layer_backward",
+    ):
+        function = functools.partial(function, keep_bytes=0)
     if private.startswith("output_layer"):  # An eager call would skip the op, and run its Python.
         monkeypatch.setattr(_run, "has_values", lambda _: False)
     calls = [(op, (torch.randn(3, 4, device=device), None))] * (private == "moments")
     for given in forms(name, device):
         calls += recorded_calls(lambda g=given: results(function, name, g))
-        calls += recorded_calls(lambda g=given: function(**g)) if private in LOSSES else []
+        calls += recorded_calls(lambda g=given: function(**g)) if name in LOSSES else []
     own = [args for called, args in calls if called is op]
     assert own
     for args in own[:5]:
@@ -134,12 +152,24 @@ def test_beta_and_normalizer_do_not_recompile(device, kind, dynamic):
     assert frames[0 if dynamic else 1] == frames[-1]
 
 
-def test_a_frozen_output_layer_compiles(device):
-    given = arguments("linear_logprobs", device=device)
-    compiled = torch.compile(rlhf_ext.linear_logprobs, fullgraph=True)
+def test_a_scan_of_one_tensor_with_itself_compiles():
+    def scan(x):
+        return rlhf_ext.reverse_scan(x, x, dim=0)
+
+    x, compiled = (
+        torch.rand(9, requires_grad=True),
+        torch.compile(scan, fullgraph=True, backend="aot_eager"),
+    )
+    assert_same_bits(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, scan)))
+
+
+@pytest.mark.parametrize("name", ["linear_logprobs", "linear_divergence"])
+def test_a_frozen_output_layer_compiles(device, name):
+    given = arguments(name, device=device)
+    compiled = torch.compile(getattr(rlhf_ext, name), fullgraph=True)
     found, expected = (
         results(function, "token_logprobs", given)  # Only the first argument is trained.
-        for function in (compiled, rlhf_ext.linear_logprobs)
+        for function in (compiled, getattr(rlhf_ext, name))
     )
     torch.testing.assert_close(found, expected)
 

@@ -64,6 +64,13 @@ PATHS = [
     ("token_logprobs", (3, 700), {}, WHOLE, 2),
     ("token_logprobs", (2, 40_000), {}, SPLIT, 3),
     ("exact_kl", (2, 40_000), {"reduction": "none"}, SPLIT, 3),
+    ("token_divergence", (3, 700), {}, WHOLE, 3),
+    ("token_divergence", (2, 40_000), {}, SPLIT, 5),
+    ("token_divergence", (2, 40_000), {"kind": "forward_kl"}, SPLIT, 3),
+    ("masked_reduce", (130, 8), {"reduction": "row_mean"}, SHARED, 2),
+    ("masked_reduce", (12, 1000), {"reduction": "row_sum"}, WHOLE, 3),
+    ("masked_reduce", (2, 40_000), {"reduction": "row_mean"}, SPLIT, 3),
+    ("group_advantages", (40,), {}, SHARED, 1),
 ]
 
 

@@ -8,7 +8,8 @@ import torch
 
 import rlhf_ext
 from build_tools.graph import ROOT
-from examples import grpo
+from examples import distill, grpo
+from tests.train import toys
 
 PAGE = (ROOT / "docs" / "methods.md").read_text("utf-8")
 ROWS = {name: calls for name, *calls in re.findall(r"^\| (.+) \| `(.+)` \| `(.+)` \|$", PAGE, re.M)}
@@ -99,7 +100,7 @@ def test_a_method_has_its_papers_gradient(method):
 
 def test_retrace_and_dreamers_returns():
     names = dict(OPS)
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], names)
+    exec(re.search(r"```python\n(def retrace.*?)```", PAGE, re.S)[1], names)
     torch.manual_seed(0)
     r, discounts, v, q, rho = torch.rand(5, 20, 3, dtype=torch.float64)
     discounts[discounts < 0.2], rho = 0, 2 * rho
@@ -124,3 +125,21 @@ def test_the_examples_first_ratios_are_1(objective):
 @pytest.mark.slow
 def test_the_example_learns():
     assert any(share > 0.8 for share, _ in grpo.train("gspo", 200))
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
+def test_a_student_comes_closer_to_its_teacher(kind):
+    student, teacher = (toys.of_family("llama", initializer_range=x).eval() for x in (0.02, 0.5))
+    prompts = {"input_ids": torch.randint(8, (16, 2)), "attention_mask": torch.ones(16, 2).long()}
+    kls = list(distill.distill(student, teacher, prompts, kind, 12, learning_rate=0.01))
+    assert kls[-1] < 0.8 * kls[0]
+
+
+def test_the_distillation_loss_of_the_page():
+    student, teacher = toys.of_family("llama").eval(), toys.of_family("llama").eval()
+    ids, mask = torch.randint(8, (3, 7)), torch.rand(3, 7) < 0.6
+    names = OPS | {"torch": torch, "student": student, "teacher": teacher, "ids": ids, "mask": mask}
+    exec(re.search(r"```python\n(hidden = .*?)```", PAGE, re.S)[1], names)
+    log_p, log_q = (model(ids).logits.double().log_softmax(-1) for model in (student, teacher))
+    expected = (log_p.exp() * (log_p - log_q)).sum(-1)[:, :-1][mask[:, 1:]].mean()
+    assert names["loss"].item() == pytest.approx(expected.item(), rel=1e-4)

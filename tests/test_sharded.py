@@ -18,12 +18,13 @@ from build_tools.graph import ROOT
 from rlhf_ext import _backend, reference
 from tests import emulation
 from tests.batches import Batch, draw_options
-from tests.calls import FROM_HIDDEN, FROM_LOGITS, arguments, results
+from tests.calls import FROM_HIDDEN, FROM_LOGITS, KINDS, arguments, results
 from tests.ops.test_linear import VOCABULARY, shrink
 from tests.train import toys
 
 CUTS = {2: [0, 30, VOCABULARY], 3: [0, 1, 12, VOCABULARY]}
 AXES = {"logits": -1, "weight": 0, "bias": 0}
+AXES |= {f"teacher_{key}": axis for key, axis in AXES.items()} | {"ref_logits": -1}
 
 
 def own_slice(x, key):
@@ -41,7 +42,12 @@ def check(function, name, seed):
     """Values and all gradients equal those of the whole vocabulary."""
     batch = Batch((3, 9), seed)
     given = arguments(name, vocabulary=VOCABULARY)
-    given["tokens"], options = draw_options(batch, VOCABULARY)
+    if name == "linear_divergence":
+        options = {"kind": KINDS[seed // 4], "softcap": batch.choose(None, 5.0)}
+    else:
+        given["tokens"], options = draw_options(batch, VOCABULARY)
+    if name.startswith("linear"):  # A rank with a small slice has room for more positions.
+        options["keep_bytes"] = batch.choose(None, 0, 1000, 3500)
     given |= options | {"mask": batch.mask}
     as_if = name if batch.choose(True, False) else "token_logprobs"  # Or the weight is frozen.
     expected = results(getattr(reference, name), as_if, given)
@@ -52,9 +58,10 @@ def check(function, name, seed):
 
 
 def check_every_method(module):
-    for name, seed in itertools.product([*FROM_LOGITS, *FROM_HIDDEN], range(12)):
+    for name, seed in itertools.product(
+        [*FROM_LOGITS, *FROM_HIDDEN, "linear_divergence"], range(12)
+    ):
         with pytest.MonkeyPatch.context() as patch:
-            # At 30 rows, a rank with a small slice keeps its logits and one with a large does not.
             shrink(patch, (100, 30, 4)[seed % 3], 8)
             check(getattr(module, name), name, seed)
 
@@ -112,7 +119,13 @@ def check_errors(module, raises):
 
 
 def check_dtensors(mesh):
-    for name in (FROM_LOGITS[1], FROM_HIDDEN[1]):
+    for name in (
+        "exact_kl",
+        "token_divergence",
+        "linear_divergence",
+        FROM_LOGITS[1],
+        FROM_HIDDEN[1],
+    ):
         given = arguments(name, vocabulary=VOCABULARY)
         places = {key: Shard(axis % given[key].dim()) for key, axis in AXES.items() if key in given}
         spread = {
@@ -121,7 +134,10 @@ def check_dtensors(mesh):
             if torch.is_tensor(x)
         }
         found = results(getattr(rlhf_ext, name), name, given | spread)
-        assert [type(x) for x in found[:3]] == [torch.Tensor, torch.Tensor, DTensor]
+        assert (type(found[0]), type(found[-1])) == (torch.Tensor, DTensor)
+        if name in ("exact_kl", "token_divergence"):
+            with pytest.raises(TypeError, match="DTensors of one shape that are sharded alike"):
+                getattr(rlhf_ext, name)(**given | {"logits": spread["logits"]})
         whole = [x.full_tensor() if isinstance(x, DTensor) else x for x in found]
         torch.testing.assert_close(whole, results(getattr(reference, name), name, given))
     with pytest.raises(TypeError, match="call this op inside the sharded module's forward"):
@@ -170,7 +186,7 @@ def run_rank(rank, ranks, rendezvous):
     mesh = init_device_mesh("cpu", (ranks,))
     check_dtensors(mesh)
     check_the_docs(mesh)
-    for name in (FROM_LOGITS[1], FROM_HIDDEN[0]) if ranks == 2 else ():
+    for name in (FROM_LOGITS[1], FROM_HIDDEN[0], "linear_divergence") if ranks == 2 else ():
         check(torch.compile(getattr(rlhf_ext, name), fullgraph=True, backend="aot_eager"), name, 0)
     _backend.ops, _backend.on_host = emulation.ops(), lambda _: False
     check_every_method(rlhf_ext)

@@ -122,6 +122,24 @@ Tensor reverse_scan(Tensor terms, Tensor factors, int64_t dim) {
   return z;
 }
 
+// The gradients of the terms and of the factors. Without `z` the second is empty.
+Pair reverse_scan_backward(Tensor upstream, Tensor factors, MaybeTensor z, int64_t dim) {
+  Call call(upstream);
+  ScanArgs args{};
+  args.rows = call.rows_along(dim);
+  args.rewards = call.per_token("upstream", upstream);
+  args.step_gammas = call.per_token("factors", factors);
+  Operand& next_z = args.next_values = call.per_token("z", z);
+  // It begins one step on. The kernels read none of it at a sequence's last step.
+  if (next_z) next_z.data = next_z.as<char>() + args.rows.columns * size_of(next_z.dtype);
+  args.compute = call.compute();
+  Output none;
+  Pair results{call.per_token_output(args.returns),
+               z ? call.per_token_output(args.advantages) : call.vector(none, 0, args.compute)};
+  if (args.rows.tokens > 0) call.kernels.reverse_scan_backward(args, call);
+  return results;
+}
+
 }  // namespace
 
 void add_advantages(const Registry& registry) {
@@ -144,6 +162,9 @@ void add_advantages(const Registry& registry) {
                TORCH_BOX(&vtrace));
   registry.add("reverse_scan", "(Tensor terms, Tensor factors, int dim) -> Tensor",
                TORCH_BOX(&reverse_scan));
+  registry.add("reverse_scan_backward",
+               "(Tensor upstream, Tensor factors, Tensor? z, int dim) -> (Tensor, Tensor)",
+               TORCH_BOX(&reverse_scan_backward));
 }
 
 }  // namespace rlhf::bindings

@@ -16,6 +16,13 @@ MaskedKl masked_kl(Call& call, LossArgs& args, const Tensor& logprobs, Tensor re
           gradient ? INFINITY : clamp};
 }
 
+WeightedKl weighted_kl(Call& call, LossArgs& args, const Tensor& logprobs, Tensor ref_logprobs,
+                       Tensor old_logprobs, int64_t estimator, std::optional<int64_t> gradient,
+                       double clamp) {
+  args.inputs[2].tokens = call.per_token("old_logprobs", old_logprobs);
+  return {masked_kl(call, args, logprobs, ref_logprobs, estimator, gradient, clamp)};
+}
+
 LossInput per_token_or_row(Call& call, const char* name, const MaybeTensor& tensor) {
   if (tensor && !call.is_per_token(*tensor)) return {{}, call.per_row(name, tensor)};
   return {call.per_token(name, tensor), {}};
@@ -148,11 +155,13 @@ struct Loss<kRead> {
     LossArgs args{};
     static_cast<Reducing&>(args) = read_rows(call, mask, cu_seqlens, reduction);
     const F formula = kRead(call, args, first, own...);
+    if (args.per_row() && !std::is_same_v<F, MaskedReduce>) reject("reduction", "is unknown");
     args.has_normalizer = normalizer || number;
     args.normalizer = call.coefficient("normalizer", normalizer, number.value_or(0));
     args.compute = call.compute();
 
     Tensor loss = args.per_token() ? call.per_token_output(args.loss)
+                  : args.per_row() ? call.per_row_output(args.loss)
                                    : call.output(args.loss, {}, args.compute);
     auto stats = only_if<(F::kStats > 0)>(
         [&] { return call.vector(args.stats, 1 + F::kStats, args.compute); });
@@ -203,6 +212,7 @@ LossGradientArgs read_backward(Call& call, const MaybeTensor& mask, const MaybeT
   args.scales = const_cast<double*>(saved.as<double>());
   args.derivatives = call.per_token("derivatives", derivatives);
   args.upstream = args.per_token() ? call.per_token("upstream", upstream)
+                  : args.per_row() ? call.per_row("upstream", upstream)
                                    : call.contiguous("upstream", upstream, Kind::kReal, 1);
   return args;
 }
@@ -242,6 +252,9 @@ void add_losses(const Registry& registry) {
   Loss<&masked_kl>::add(
       registry, "masked_kl",
       "Tensor logprobs, Tensor ref_logprobs, int estimator, int? gradient, float clamp");
+  Loss<&weighted_kl>::add(registry, "weighted_kl",
+                          "Tensor logprobs, Tensor ref_logprobs, Tensor old_logprobs, "
+                          "int estimator, int? gradient, float clamp");
   const std::string policy =
       "Tensor logprobs, Tensor old_logprobs, Tensor advantages, Tensor? weights, ";
   Loss<&ppo_loss>::add(registry, "ppo_loss",

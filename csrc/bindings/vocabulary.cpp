@@ -1,4 +1,4 @@
-// token_logprobs and exact_kl.
+// token_logprobs and the divergences.
 #include "bindings/call.h"
 
 namespace rlhf::bindings {
@@ -12,6 +12,7 @@ constexpr int64_t kSavedSize = sizeof(typename F::Saved) / sizeof(double);
 VocabularyArgs read_logits(Call& call, const Tensor& logits, const MaybeTensor& mask, double scale,
                            double tanh_scale) {
   VocabularyArgs args{};
+  args.formula = VocabularyFormula::kTokenLogprobs;
   args.rows = call.rows_along(-1);
   args.logits[0] = call.logits("logits", logits);
   args.mask = call.per_row("mask", mask, Kind::kFlag);
@@ -21,9 +22,14 @@ VocabularyArgs read_logits(Call& call, const Tensor& logits, const MaybeTensor& 
   return args;
 }
 
-void read_reference(Call& call, VocabularyArgs& args, const Tensor& ref_logits) {
-  args.has_reference = true;
-  args.logits[1] = call.logits("ref_logits", ref_logits);
+void read_teacher(Call& call, VocabularyArgs& args, const Tensor& teacher_logits, int64_t kind,
+                  double beta, double scale, double tanh_scale) {
+  args.formula = option<VocabularyFormula>("kind", kind);
+  args.logits[1] = call.logits("teacher_logits", teacher_logits);
+  args.beta = beta;
+  args.teacher_scale = scale;
+  args.teacher_tanh_scale = tanh_scale;
+  args.scale_ratio = scale / args.scale;
   args.compute = call.compute();
 }
 
@@ -139,27 +145,39 @@ std::conditional_t<kInPlace, void, Tensor> token_logprobs_backward(
   if constexpr (!kInPlace) return gradient;
 }
 
-std::tuple<Tensor, Tensor> exact_kl(Tensor logits, Tensor ref_logits, MaybeTensor mask,
-                                    double scale, double tanh_scale, MaybeTensor earlier) {
+// The JSD takes two calls. One with no `first_pass` is that pass, which gives the reverse KL.
+std::tuple<Tensor, Tensor> divergence(Tensor logits, Tensor teacher_logits, MaybeTensor mask,
+                                      MaybeTensor first_pass, int64_t kind, double beta,
+                                      double scale, double tanh_scale, double teacher_scale,
+                                      double teacher_tanh_scale, MaybeTensor earlier) {
   Call call(logits);
   VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
-  read_reference(call, args, ref_logits);
-  read_earlier<ExactKl>(call, args, earlier);
+  read_teacher(call, args, teacher_logits, kind, beta, teacher_scale, teacher_tanh_scale);
+  read_earlier<Kl>(call, args, earlier);
+  if (first_pass) {
+    args.first_pass = read_saved<Kl>(call, "first_pass", *first_pass, args.rows.count);
+  } else if (args.formula == VocabularyFormula::kJsd) {
+    args.formula = VocabularyFormula::kReverseKl;
+  }
   args.reads_rows = args.rows.length > 0;
-  const Tensor kl = call.per_row_output(args.results[0]);
-  const Tensor saved = make_saved<ExactKl>(call, args);
+  const Tensor result = call.per_row_output(args.results[0]);
+  const Tensor saved = make_saved<Kl>(call, args);
   if (args.rows.count > 0) call.kernels.vocabulary(args, call);
-  return {kl, saved};
+  return {result, saved};
 }
 
-Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, double scale,
-                         double tanh_scale, Tensor saved, MaybeTensor grad_kl) {
+template <bool kInPlace>
+std::conditional_t<kInPlace, void, Tensor> divergence_backward(
+    Tensor logits, Tensor teacher_logits, MaybeTensor mask, MaybeTensor, int64_t kind, double beta,
+    double scale, double tanh_scale, double teacher_scale, double teacher_tanh_scale, Tensor saved,
+    MaybeTensor upstream) {
   Call call(logits);
   VocabularyArgs args = read_logits(call, logits, mask, scale, tanh_scale);
-  read_reference(call, args, ref_logits);
-  args.saved = read_saved<ExactKl>(call, "saved", saved, args.rows.count);
-  args.upstream[0] = call.per_row("upstream", grad_kl);
-  return differentiate(call, args, logits, false);
+  read_teacher(call, args, teacher_logits, kind, beta, teacher_scale, teacher_tanh_scale);
+  args.saved = read_saved<Kl>(call, "saved", saved, args.rows.count);
+  args.upstream[0] = call.per_row("upstream", upstream);
+  [[maybe_unused]] Tensor gradient = differentiate(call, args, logits, kInPlace);
+  if constexpr (!kInPlace) return gradient;
 }
 
 }  // namespace
@@ -168,8 +186,9 @@ Tensor exact_kl_backward(Tensor logits, Tensor ref_logits, MaybeTensor mask, dou
 // `saved`, and for token_logprobs `picked`. Handed to the call on another slice of the
 // vocabulary as `earlier` and `earlier_picked`, they make its results those of both slices.
 void add_vocabulary(const Registry& registry) {
-  const std::string softmax = "Tensor? mask, float scale, float tanh_scale";
-  const std::string tokens = " logits, Tensor tokens, Tensor? support, " + softmax + ", int? start";
+  const std::string tokens =
+      " logits, Tensor tokens, Tensor? support, Tensor? mask, float scale, float tanh_scale, "
+      "int? start";
   const std::string gradients =
       ", Tensor saved, Tensor picked, Tensor? grad_logprobs, Tensor? grad_entropy)";
   registry.add("token_logprobs",
@@ -179,13 +198,19 @@ void add_vocabulary(const Registry& registry) {
                TORCH_BOX(&token_logprobs));
   registry.add("token_logprobs_backward", "(Tensor" + tokens + gradients + " -> Tensor",
                TORCH_BOX(&token_logprobs_backward<false>));
-  // Overwrites the logits with their gradient; for those that linear_logprobs made itself.
+  // Overwrites the logits with their gradient; for those that the output layer made itself.
   registry.add("token_logprobs_backward_", "(Tensor(a!)" + tokens + gradients + " -> ()",
                TORCH_BOX(&token_logprobs_backward<true>));
-  const std::string pair = "(Tensor logits, Tensor ref_logits, " + softmax;
-  registry.add("exact_kl", pair + ", Tensor? earlier) -> (Tensor, Tensor)", TORCH_BOX(&exact_kl));
-  registry.add("exact_kl_backward", pair + ", Tensor saved, Tensor? grad_kl) -> Tensor",
-               TORCH_BOX(&exact_kl_backward));
+  const std::string pair =
+      " logits, Tensor teacher_logits, Tensor? mask, Tensor? first_pass, int kind, float beta, "
+      "float scale, float tanh_scale, float teacher_scale, float teacher_tanh_scale";
+  const std::string upstream = ", Tensor saved, Tensor? upstream)";
+  registry.add("divergence", "(Tensor" + pair + ", Tensor? earlier) -> (Tensor, Tensor)",
+               TORCH_BOX(&divergence));
+  registry.add("divergence_backward", "(Tensor" + pair + upstream + " -> Tensor",
+               TORCH_BOX(&divergence_backward<false>));
+  registry.add("divergence_backward_", "(Tensor(a!)" + pair + upstream + " -> ()",
+               TORCH_BOX(&divergence_backward<true>));
 }
 
 }  // namespace rlhf::bindings

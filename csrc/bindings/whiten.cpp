@@ -1,3 +1,4 @@
+// whiten and group_advantages, which both normalise by moments.
 #include "bindings/call.h"
 
 namespace rlhf::bindings {
@@ -15,6 +16,13 @@ WhitenArgs read(Call& call, const Rows& rows, const Tensor& x, const MaybeTensor
 }
 
 // `moments` is [ranks, 3], as the op of that name gives them.
+const Moments* read_moments(Call& call, const Tensor& moments, int64_t& ranks) {
+  ranks = moments.numel() / kMomentsSize;
+  const Operand view = call.contiguous("moments", moments, Kind::kNumber, ranks * kMomentsSize);
+  if (view.dtype != Dtype::kFloat64) reject("moments", "must be float64");
+  return view.as<Moments>();
+}
+
 Tensor whiten(Tensor x, MaybeTensor mask, MaybeTensor moments, std::optional<int64_t> dim,
               bool keep_mean, double correction, double eps) {
   Call call(x);
@@ -22,13 +30,8 @@ Tensor whiten(Tensor x, MaybeTensor mask, MaybeTensor moments, std::optional<int
   args.keep_mean = keep_mean;
   args.correction = correction;
   args.eps = eps;
-  if (moments) {
-    args.given_count = moments->numel() / kMomentsSize;
-    const Operand given =
-        call.contiguous("moments", *moments, Kind::kNumber, args.given_count * kMomentsSize);
-    if (dim || given.dtype != Dtype::kFloat64) reject("moments", "must be float64, with no dim");
-    args.given = given.as<Moments>();
-  }
+  if (moments && dim) reject("moments", "must come with no dim");
+  if (moments) args.given = read_moments(call, *moments, args.given_count);
   Tensor whitened = call.per_token_output(args.whitened);
   if (args.rows.tokens > 0) call.kernels.whiten(args, call);
   return whitened;
@@ -43,6 +46,28 @@ Tensor moments(Tensor x, MaybeTensor mask) {
   return result;
 }
 
+// Groups are given by `size`, or by `ids` and `order`, which are the two results of a sort.
+Tensor group_advantages(Tensor scores, MaybeTensor mask, int64_t size, MaybeTensor ids,
+                        MaybeTensor order, MaybeTensor moments, bool leaves_one_out, int64_t scale,
+                        double eps) {
+  Call call(scores);
+  GroupArgs args{};
+  args.count = call.single_row().tokens;
+  args.scores = call.per_token("scores", scores);
+  args.mask = call.per_token("mask", mask, Kind::kFlag);
+  args.size = ids ? 1 : size;
+  if (args.size < 1 || args.count % args.size != 0) reject("size", "must divide the scores");
+  if (ids) args.ids = call.integers("ids", *ids, args.count);
+  if (order) args.order = call.integers("order", *order, args.count);
+  if (moments) args.of_ranks = read_moments(call, *moments, args.ranks);
+  args.leaves_one_out = leaves_one_out;
+  args.scale = option<GroupScale>("scale", scale);
+  args.eps = eps;
+  Tensor advantages = call.per_token_output(args.advantages);
+  if (args.count > 0) call.kernels.group_advantages(args, call);
+  return advantages;
+}
+
 }  // namespace
 
 void add_whiten(const Registry& registry) {
@@ -51,6 +76,10 @@ void add_whiten(const Registry& registry) {
                "float correction, float eps) -> Tensor",
                TORCH_BOX(&whiten));
   registry.add("moments", "(Tensor x, Tensor? mask) -> Tensor", TORCH_BOX(&moments));
+  registry.add("group_advantages",
+               "(Tensor scores, Tensor? mask, int size, Tensor? ids, Tensor? order, "
+               "Tensor? moments, bool leaves_one_out, int scale, float eps) -> Tensor",
+               TORCH_BOX(&group_advantages));
 }
 
 }  // namespace rlhf::bindings

@@ -5,9 +5,10 @@
 
 #include "math/cispo_loss.h"
 #include "math/dppo_loss.h"
-#include "math/exact_kl.h"
 #include "math/gae.h"
+#include "math/groups.h"
 #include "math/importance_weights.h"
+#include "math/jsd.h"
 #include "math/kl_rewards.h"
 #include "math/masked_kl.h"
 #include "math/masked_reduce.h"
@@ -45,8 +46,8 @@ class Context {
 };
 
 // Every per-token loss. The `loss` kernel is compiled for each.
-using Formula = std::variant<MaskedKl, PpoLoss, GspoLoss, CispoLoss, SapoLoss, DppoLoss, ValueLoss,
-                             MaskedReduce, ImportanceWeights>;
+using Formula = std::variant<MaskedKl, WeightedKl, PpoLoss, GspoLoss, CispoLoss, SapoLoss, DppoLoss,
+                             ValueLoss, MaskedReduce, ImportanceWeights>;
 
 // Calls body(the formula held, a zero of the compute type).
 template <class Body>
@@ -63,6 +64,17 @@ inline void with_formula(const Formula& formula, Dtype compute, Body body) {
   std::visit(typed, formula);
 }
 
+// Calls body(the formula over the vocabulary). The two directions of the KL share their forward.
+template <bool kBackward, class Body>
+inline void with_formula(VocabularyFormula formula, Body body) {
+  if (formula == VocabularyFormula::kTokenLogprobs) return body(TokenLogprobs{});
+  if (formula == VocabularyFormula::kJsd) return body(Jsd{});
+  if constexpr (kBackward) {
+    if (formula == VocabularyFormula::kForwardKl) return body(ForwardKl{});
+  }
+  body(Kl{});
+}
+
 // The outputs of one call; the unused entries are empty.
 struct Outputs {
   static constexpr int kMost = 4;
@@ -71,13 +83,14 @@ struct Outputs {
 
 // The kernels that every back end has, as X(name, parameters). `gae` also serves lambda_returns and
 // discounted_returns, and `vtrace` also rollout_gae with a discount for each step. `moments` gives
-// one row's statistics alone. `vocabulary` is token_logprobs, or exact_kl if there are two sets of
-// logits.
+// one row's statistics alone. `vocabulary` is token_logprobs, or a divergence.
 #define RLHF_KERNELS(X)                                 \
   X(gae, (const ScanArgs&, Context&))                   \
   X(rollout_gae, (const ScanArgs&, Context&))           \
   X(vtrace, (const ScanArgs&, Context&))                \
   X(reverse_scan, (const ScanArgs&, Context&))          \
+  X(reverse_scan_backward, (const ScanArgs&, Context&)) \
+  X(group_advantages, (const GroupArgs&, Context&))     \
   X(whiten, (const WhitenArgs&, Context&))              \
   X(moments, (const WhitenArgs&, Moments*, Context&))   \
   X(kl_rewards, (const KlRewardsArgs&, Context&))       \

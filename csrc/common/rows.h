@@ -47,4 +47,15 @@ struct Rows {
   }
 };
 
+// The threads that finish a row together, where one does it alone. A CUDA Group is the other kind.
+struct Solo {
+  static constexpr int lane = 0;
+  static constexpr int size = 1;
+
+  template <class State>
+  RLHF_INLINE State reduce(const State& state) const {
+    return state;
+  }
+};
+
 }  // namespace rlhf

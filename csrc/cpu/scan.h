@@ -60,9 +60,9 @@ class ResultBuffers {
 };
 
 // Scans `size` steps, where step_at(V{}, i) gives those from i on. Returns the carry that leaves.
-template <class T, class StepAt>
+template <class StepAt, class AnyResults>
 RLHF_INLINE double scan_tile(int size, StepAt step_at, const Discounts discounts, double carry,
-                             const Results<T> results) {
+                             const AnyResults results) {
   int i = size;
   while (i % kLanes<Doubles> != 0) {
     const auto step = step_at(double{}, --i);

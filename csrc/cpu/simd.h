@@ -132,6 +132,15 @@ RLHF_INLINE V lane_numbers() {
 }
 
 template <class V>
+RLHF_INLINE V reversed(V x) {
+  if constexpr (kLanes<V> == 1) {
+    return x;
+  } else {
+    return pick<kLanes<V> - 1, -1>(x, x, std::make_integer_sequence<int, kLanes<V>>{});
+  }
+}
+
+template <class V>
 RLHF_INLINE V broadcast_first(V x) {
   return pick<0, 0>(x, x, std::make_integer_sequence<int, kLanes<V>>{});
 }

@@ -1,4 +1,4 @@
-// token_logprobs and exact_kl. A tile is read from memory once, for its maximum, and then from L1.
+// Formulas over the vocabulary. A tile is read from memory once, for its maximum, and then from L1.
 #include "cpu/ops.h"
 #include "cpu/tasks.h"
 
@@ -17,8 +17,11 @@ class Reader {
  public:
   using V = Vector<T>;
 
-  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) : tanh_scale_(args.tanh_scale) {
-    for (int k = 0; k < F::kInputs; ++k) rows_[k] = args.logits[k].row(row);
+  RLHF_INLINE Reader(const VocabularyArgs& args, int64_t row) {
+    for (int k = 0; k < F::kInputs; ++k) {
+      rows_[k] = args.logits[k].row(row);
+      tanh_scales_[k] = args.cap_of(k);
+    }
   }
 
   // The padding reads as -infinity.
@@ -29,9 +32,9 @@ class Reader {
       T* copy = buffers_[k].at;
       tiles_[k] = tile.read(rows_[k], buffers_[k]);
       if (tile.padded != tile.size) store(copy + tile.size, splat<V>(-INFINITY));
-      if (tanh_scale_ == 0) continue;
+      if (tanh_scales_[k] == 0) continue;
       for (int i = 0; i < tile.padded; i += kLanes<V>) {
-        store(copy + i, capped(load<V>(tiles_[k] + i), splat<V>(tanh_scale_)));
+        store(copy + i, capped(load<V>(tiles_[k] + i), splat<V>(tanh_scales_[k])));
       }
       tiles_[k] = copy;
     }
@@ -64,7 +67,7 @@ class Reader {
   }
 
  private:
-  const double tanh_scale_;
+  double tanh_scales_[F::kInputs];
   Operand rows_[F::kInputs];
   const T* tiles_[F::kInputs];
   const char* ahead_[F::kInputs];
@@ -76,7 +79,8 @@ __attribute__((flatten)) Partial<F, double> accumulate(const VocabularyArgs& arg
                                                        Span columns) {
   using V = Vector<T>;
   Reader<T, F> reader(args, row);
-  const V scale = splat<V>(args.scale);
+  const auto constants = F::template constants<V>(args, row);
+  const auto wide = F::template constants<double>(args, row);
   auto total = Partial<F, double>::template empty<T>();
   for_each_tile<kLanes<V>>(0, columns, [&](const Tile& tile) {
     reader.read(tile);
@@ -88,7 +92,7 @@ __attribute__((flatten)) Partial<F, double> accumulate(const VocabularyArgs& arg
     }
     // As a branch, this also lets the exponentials start before the maximum is known.
     if (__builtin_expect(larger, false)) {
-      F::kHoldsLargest ? total.take(seen, args.scale) : total.raise(seen, args.scale);
+      F::kHoldsLargest ? total.take(seen, wide) : total.raise(seen, wide);
     }
 
     Partial<F, V> lanes{};
@@ -100,11 +104,11 @@ __attribute__((flatten)) Partial<F, double> accumulate(const VocabularyArgs& arg
         const Mask<V> largest = x[0] == lanes.max[0];
         ties += indicator<V>(largest);
         x[0] = largest ? splat<V>(-INFINITY) : x[0];
-        lanes.add(x, scale);
+        lanes.add(x, constants);
       });
       total.sums[0] += sum_lanes(ties) - 1;
     } else {
-      reader.for_each(tile, [&](int, const V(&x)[F::kInputs]) { lanes.add(x, scale); });
+      reader.for_each(tile, [&](int, const V(&x)[F::kInputs]) { lanes.add(x, constants); });
     }
     for (int i = 0; i < F::kSums; ++i) total.sums[i] += sum_lanes(lanes.sums[i]);
   });
@@ -132,7 +136,8 @@ void forward(const VocabularyArgs& args, Context& context) {
   for (int64_t row = 0; parts && row < args.rows.count; ++row) {
     if (!args.kept(row)) continue;
     Sums* own = parts + row * tasks.parts;
-    for (int64_t part = 1; part < tasks.parts; ++part) own->absorb(own[part], args.scale);
+    const auto constants = F::template constants<double>(args, row);
+    for (int64_t part = 1; part < tasks.parts; ++part) own->absorb(own[part], constants);
     finish(row, *own);
   }
 }
@@ -166,21 +171,22 @@ __attribute__((flatten)) void differentiate(const VocabularyArgs& args, int64_t 
 }
 
 // Calls body(formula, a zero of the compute type).
-template <class Body>
+template <bool kBackward, class Body>
 void dispatch(const VocabularyArgs& args, Body body) {
   with_compute_type(args.compute, [&](auto zero) {
-    args.is_kl() ? body(ExactKl{}, zero) : body(TokenLogprobs{}, zero);
+    with_formula<kBackward>(args.formula, [&](auto formula) { body(formula, zero); });
   });
 }
 
 }  // namespace
 
 void vocabulary(const VocabularyArgs& args, Context& context) {
-  dispatch(args, [&](auto f, auto zero) { forward<decltype(zero), decltype(f)>(args, context); });
+  dispatch<false>(args,
+                  [&](auto f, auto zero) { forward<decltype(zero), decltype(f)>(args, context); });
 }
 
 void vocabulary_backward(const VocabularyArgs& args, Context& context) {
-  dispatch(args, [&](auto f, auto zero) {
+  dispatch<true>(args, [&](auto f, auto zero) {
     divide(args.rows).run(context, [&](int64_t, int64_t row, Span span) {
       differentiate<decltype(zero), decltype(f)>(args, row, span);
     });

@@ -12,6 +12,7 @@ namespace rlhf::cuda {
 template <class Inputs>
 struct AlongRows : Inputs {
   static constexpr Episodes kEpisodes = Episodes::kMany;
+  static constexpr bool kForwards = kGoesForwards<typename Inputs::OneStep>;
 
   __device__ __forceinline__ AlongRows(const ScanArgs& args, const Pack& pack)
       : Inputs(args, pack) {}
@@ -29,17 +30,19 @@ struct AlongRows : Inputs {
 template <class T, class Inputs, int kResident, bool kSummarise>
 __global__ void RLHF_COLUMN_BOUNDS(T, kResident) scan_columns_kernel(
     const __grid_constant__ ScanArgs args, CarryMap<Episodes::kMany>* summaries) {
+  constexpr bool kForwards = kGoesForwards<typename Inputs::OneStep>;
   const Column column(args.rows);
+  const unsigned place = place_of_part<kForwards>();
   if (!column.live()) return;
   const Discounts discounts = args.discounts(column.sequence);
   auto later = CarryMap<Episodes::kMany>::identity();
   if constexpr (!kSummarise) {
     later.offset = args.last_carry(column.sequence);
-    for (unsigned part = gridDim.y - 1; part > blockIdx.y; --part) {
+    for (unsigned part = gridDim.y - 1; part > place; --part) {
       later = summaries[column.summary(part)].merge(later);
     }
   }
-  column.for_each_stretch([&](const Stretch& stretch) {
+  column.for_each_stretch<kForwards>([&](const Stretch& stretch) {
     typename Inputs::OneStep steps[kStepsAhead];
     Inputs(args, stretch).decode(args, discounts, steps);
     RLHF_UNROLL
@@ -54,7 +57,7 @@ __global__ void RLHF_COLUMN_BOUNDS(T, kResident) scan_columns_kernel(
       later = steps[i].map(discounts).merge(later);
     }
   });
-  if constexpr (kSummarise) summaries[column.summary(blockIdx.y)] = later;
+  if constexpr (kSummarise) summaries[column.summary(place)] = later;
 }
 
 template <class T, class Inputs, int kResident>

@@ -9,6 +9,7 @@ template <class T, bool kInFloats>
 class ResponseInputs {
  public:
   static constexpr Episodes kEpisodes = Episodes::kOnePerRow;
+  static constexpr bool kForwards = false;
 
   __device__ __forceinline__ ResponseInputs(const ScanArgs& args, const Pack& pack)
       : rewards_(args.rewards, pack), values_(args.values, pack), mask_(args.mask, pack) {}

@@ -178,12 +178,14 @@ struct Column {
   // Where a part's summary is kept: neighbouring threads at neighbouring addresses.
   __device__ __forceinline__ int64_t summary(int part) const { return part * sequences + sequence; }
 
-  // Calls body(stretch) along this piece; both the calls and each stretch run from late to early.
-  template <class Body>
+  // Calls body(stretch) along this piece. Both the calls and each stretch run from late to early,
+  // or with kForwards from early to late.
+  template <bool kForwards = false, class Body>
   __device__ __forceinline__ void for_each_stretch(Body body) const {
     for (int64_t t = steps.end - 1; t >= steps.begin; t -= kStepsAhead) {
       const int count = lesser(t - steps.begin + 1, kStepsAhead);
-      body(Stretch{first_token + t * stride, -stride, count});
+      const int64_t step = kForwards ? steps.begin + steps.end - 1 - t : t;
+      body(Stretch{first_token + step * stride, kForwards ? stride : -stride, count, step});
     }
   }
 };

@@ -44,12 +44,10 @@ class Terms {
   T constants_[F::kInputs];
 };
 
-struct Count {
-  double tokens;
+struct Sum {
+  double value;
 
-  __device__ __forceinline__ Count merge(const Count& other) const {
-    return {tokens + other.tokens};
-  }
+  __device__ __forceinline__ Sum merge(const Sum& other) const { return {value + other.value}; }
 };
 
 // Without `partials` this is the only block, and finishes the loss itself.
@@ -79,7 +77,10 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLoss<F>) loss_kernel(
       share.absorb<F::kStats>(few, [](T x) { return x; });
     });
     if (args.counts_rows() && gridDim.y == 1) {
-      const double tokens = group.reduce(Count{share.tokens}).tokens;
+      const double tokens = group.reduce(Sum{share.tokens}).value;
+      if (std::is_same_v<F, MaskedReduce> && args.per_row()) {
+        share.loss = group.reduce(Sum{share.loss}).value;
+      }
       share = args.close_row(piece.row, share, tokens, piece.live && group.lane == 0);
     }
     totals = totals.merge(share);

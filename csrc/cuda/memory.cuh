@@ -45,6 +45,7 @@ struct Stretch {
   int64_t first;
   int64_t stride;
   int count;
+  int64_t step;  // Of `first`, within its column.
 
   __device__ __forceinline__ unsigned inside() const { return ~(~0u << count); }
   __device__ __forceinline__ int64_t at(int i) const { return first + i * stride; }

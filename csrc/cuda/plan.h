@@ -15,10 +15,10 @@ constexpr int kSmallBlock = 128;  // For groups of up to a warp, and for columns
 constexpr int kStepsAhead = 8;    // Loads a column's thread has in flight per input.
 constexpr int kTilesAhead = 2;    // How far ahead of its loads a group prefetches into L2.
 constexpr int kBatchesAhead = 1;  // The same for logits, in batches.
-// Chunks of logits that a thread loads at once from each input. A soft cap's arithmetic needs
-// the registers, and hides the loads anyway.
+// Chunks of logits that a thread loads at once from each input. The arithmetic of a soft cap or
+// a logarithm needs the registers, and hides the loads anyway.
 template <class Formula, bool kCapped>
-constexpr int kChunksAtOnce = kCapped ? 1 : 4 / Formula::kInputs;
+constexpr int kChunksAtOnce = kCapped || Formula::kTakesLogarithms ? 1 : 4 / Formula::kInputs;
 
 // Blocks of each kernel that a multiprocessor holds at once. That sets a thread's registers: 64 at
 // four blocks, 80 at three and 128 at two. Each is the most at which the kernel does not spill.
@@ -28,6 +28,8 @@ constexpr int kGaeInFloat64 = 2;
 constexpr int kRolloutRows = 2;
 constexpr int kTraceRows = 1;
 constexpr int kLinearRows = 3;
+constexpr int kAdjointRows = 2;
+constexpr int kAdjointColumns = 2;
 constexpr int kColumns = 4;
 constexpr int kTraceColumns = 2;
 constexpr int kWhiten = 4;

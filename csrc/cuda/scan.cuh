@@ -9,6 +9,16 @@
 
 namespace rlhf::cuda {
 
+// Whether a scan of such steps goes from the first to the last, as only a scan's backward does.
+template <class OneStep>
+constexpr bool kGoesForwards = std::is_same_v<OneStep, AdjointStep<double>>;
+
+// This block's part of its rows or columns, counted from where the scan ends.
+template <bool kForwards>
+__device__ __forceinline__ unsigned place_of_part() {
+  return kForwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
+}
+
 // A pack's steps in float64, which is accurate at any decay.
 template <Episodes kEpisodes, class OneStep = Step<kEpisodes>>
 struct WideSteps {
@@ -18,7 +28,8 @@ struct WideSteps {
   __device__ __forceinline__ CarryMap<kEpisodes> map(const Discounts& discounts) const {
     auto own = CarryMap<kEpisodes>::identity();
     RLHF_UNROLL
-    for (int i = kPack - 1; i >= 0; --i) {
+    for (int k = 0; k < kPack; ++k) {
+      const int i = kGoesForwards<OneStep> ? k : kPack - 1 - k;
       if (inside >> i & 1) own = at[i].map(discounts).merge(own);
     }
     return own;
@@ -28,7 +39,8 @@ struct WideSteps {
   __device__ __forceinline__ void walk(const Discounts& discounts, double carry,
                                        T (&advantages)[kPack], T (&returns)[kPack]) const {
     RLHF_UNROLL
-    for (int i = kPack - 1; i >= 0; --i) {
+    for (int k = 0; k < kPack; ++k) {
+      const int i = kGoesForwards<OneStep> ? k : kPack - 1 - k;
       const double advantage = at[i].advantage(carry);
       advantages[i] = static_cast<T>(advantage);
       returns[i] = static_cast<T>(at[i].target(advantage, carry));
@@ -44,14 +56,19 @@ __global__ void RLHF_ROW_BOUNDS(T, kResident) scan_rows_kernel(
   using Map = CarryMap<Inputs::kEpisodes>;
   const Group group(lanes);
   const Piece piece = group.piece(args.rows, blockIdx.x);
-  const Span span = piece.span;
+  // A scan that goes forwards numbers its tokens in a mirror: -1, -2, ...
+  constexpr bool kForwards = Inputs::kForwards;
+  const Span span = kForwards ? Span{-piece.span.end, -piece.span.begin} : piece.span;
+  const unsigned place = place_of_part<kForwards>();
 
   // Tiles count from the span's first pack, and are taken from the last.
   const int width = lanes * kPack;
   const int64_t origin = span.begin & -kPack;
   int64_t tile = origin + ((span.end - origin - 1) & -width);
   const auto pack_at = [&](int64_t start) {
-    return Pack(piece.row, start + group.lane * kPack, span, -width);
+    const int64_t first = start + group.lane * kPack;
+    return Pack(piece.row, kForwards ? -first - kPack : first, piece.span,
+                kForwards ? width : -width);
   };
   Pack next = pack_at(tile);
   Inputs inputs(args, next);
@@ -62,7 +79,7 @@ __global__ void RLHF_ROW_BOUNDS(T, kResident) scan_rows_kernel(
   if constexpr (!kSummarise) {
     carry = args.last_carry(piece.row);
     if (gridDim.y > 1) {
-      const unsigned part = blockIdx.y + 1 + group.lane;
+      const unsigned part = place + 1 + group.lane;
       const Map own = part < gridDim.y ? summaries[piece.row * gridDim.y + part] : Map::identity();
       carry = group.reduce(own)(carry);
     }
@@ -85,7 +102,7 @@ __global__ void RLHF_ROW_BOUNDS(T, kResident) scan_rows_kernel(
       store(args.returns.as<T>(), pack, returns);
     }
   }
-  if (kSummarise && group.lane == 0) summaries[piece.row * gridDim.y + blockIdx.y] = later;
+  if (kSummarise && group.lane == 0) summaries[piece.row * gridDim.y + place] = later;
 }
 
 template <class T, class Inputs, int kResident>

@@ -1,4 +1,4 @@
-// vtrace and reverse_scan.
+// vtrace, reverse_scan, and its backward.
 #include "cuda/episodes.cuh"
 #include "cuda/ops.h"
 
@@ -25,6 +25,42 @@ class LinearInputs {
 
  private:
   Fetched<T, kCount> terms_, factors_;
+};
+
+// Those of the steps that have a next one.
+__device__ __forceinline__ Pack followed(const Rows& rows, Pack pack) {
+  pack.inside &= ~(~0u << bounded(rows.span(pack.row).end - 1 - pack.first, 0, kPack));
+  return pack;
+}
+
+__device__ __forceinline__ Stretch followed(const Rows& rows, Stretch stretch) {
+  stretch.count -= stretch.step + stretch.count == rows.length;
+  return stretch;
+}
+
+template <class T, int kCount>
+class AdjointInputs {
+ public:
+  using OneStep = AdjointStep<double>;
+
+  template <class Where>
+  __device__ __forceinline__ AdjointInputs(const ScanArgs& args, const Where& where)
+      : upstream_(args.rewards, where),
+        factors_(args.step_gammas, where),
+        next_z_(args.next_values, followed(args.rows, where)) {}
+
+  __device__ __forceinline__ void decode(const ScanArgs& args, const Discounts&,
+                                         OneStep (&steps)[kCount]) {
+    T upstream[kCount], factors[kCount], next_z[kCount];
+    upstream_.decode(args.rewards, upstream);
+    factors_.decode(args.step_gammas, factors);
+    next_z_.decode(args.next_values, next_z);
+    RLHF_UNROLL
+    for (int i = 0; i < kCount; ++i) steps[i] = OneStep::of(upstream[i], factors[i], next_z[i]);
+  }
+
+ private:
+  Fetched<T, kCount> upstream_, factors_, next_z_;
 };
 
 template <class T, int kCount>
@@ -77,6 +113,10 @@ void vtrace(const ScanArgs& args, Context& context) {
 
 void reverse_scan(const ScanArgs& args, Context& context) {
   scan_episodes<LinearInputs, resident::kLinearRows, resident::kColumns>(args, context);
+}
+
+void reverse_scan_backward(const ScanArgs& args, Context& context) {
+  scan_episodes<AdjointInputs, resident::kAdjointRows, resident::kAdjointColumns>(args, context);
 }
 
 }  // namespace rlhf::cuda

@@ -1,4 +1,4 @@
-// token_logprobs and exact_kl. A group takes a row of logits, or a part of one when rows are few.
+// Formulas over the vocabulary. A group takes a row of logits, or a part of one when rows are few.
 //
 // These kernels move gigabytes with a dozen instructions to spend on each logit, so unlike the
 // others they are templates on the storage type.
@@ -9,7 +9,7 @@
 namespace rlhf::cuda {
 namespace {
 
-// The formula, how its inputs are stored, and whether they have a soft cap. With no storage types,
+// The formula, how its inputs are stored, and whether any has a soft cap. With no storage types,
 // every column is a loose one, capped or not: that serves float64, and the unusual mixtures.
 template <class F, class T, class First = void, class Second = First, bool kCap = false>
 struct Variant {
@@ -20,8 +20,8 @@ struct Variant {
   static constexpr bool kChunked = !std::is_void_v<First>;
   static constexpr bool kCapped = kCap;
 
-  static __device__ __forceinline__ bool caps(const VocabularyArgs& args) {
-    return kChunked ? kCapped : args.tanh_scale != 0;
+  static __device__ __forceinline__ bool caps(const VocabularyArgs& args, int input) {
+    return kChunked && (!kCapped || F::kInputs == 1) ? kCapped : args.cap_of(input) != 0;
   }
 };
 
@@ -68,11 +68,13 @@ class Walker {
       float x[F::kInputs][kBatch][kWidth];
       first.decode(x[0]);
       if constexpr (F::kInputs == 2) second.decode(x[1]);
-      if constexpr (Kind::kCapped) {
+      RLHF_UNROLL
+      for (int k = 0; k < F::kInputs; ++k) {
+        if (!Kind::caps(args_, k)) continue;
         RLHF_UNROLL
-        for (int i = 0; i < F::kInputs * kBatch * kWidth; ++i) {
-          float& one = x[i / (kBatch * kWidth)][i / kWidth % kBatch][i % kWidth];
-          one = capped(one, static_cast<float>(args_.tanh_scale));
+        for (int i = 0; i < kBatch * kWidth; ++i) {
+          float& one = x[k][i / kWidth][i % kWidth];
+          one = capped(one, static_cast<float>(args_.cap_of(k)));
         }
       }
       body(x, column, stride, count);
@@ -89,7 +91,7 @@ class Walker {
       RLHF_UNROLL
       for (int k = 0; k < F::kInputs; ++k) {
         x[k] = static_cast<T>(rows_[k].real(column));
-        if (Kind::caps(args_)) x[k] = capped(x[k], static_cast<T>(args_.tanh_scale));
+        if (Kind::caps(args_, k)) x[k] = capped(x[k], static_cast<T>(args_.cap_of(k)));
       }
       body(x, column);
     }
@@ -137,15 +139,15 @@ struct Added {
 };
 
 // Agreeing on the maxima first takes an exponential or two a thread; merging pairwise takes dozens.
-template <class F, class T>
+template <class F, class T, class Constants>
 __device__ __forceinline__ Partial<F, double> combine(const Group& group, Partial<F, T> own,
-                                                      T scale) {
+                                                      const Constants& constants) {
   Largest<T, F::kInputs> mine;
   memcpy(mine.at, own.max, sizeof(own.max));
   mine.lane = group.lane;
   const Largest<T, F::kInputs> largest = group.reduce(mine);
-  own.raise(largest.at, scale);
-  if (F::kHoldsLargest && largest.lane != group.lane) own.add(mine.at, scale);
+  own.raise(largest.at, constants);
+  if (F::kHoldsLargest && largest.lane != group.lane) own.add(mine.at, constants);
   Added<F::kSums> sums;
   RLHF_UNROLL
   for (int i = 0; i < F::kSums; ++i) sums.at[i] = own.sums[i];
@@ -166,7 +168,7 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_kernel(
   const Piece piece = group.piece(args.rows, blockIdx.x);
   const bool reads = piece.live && args.kept(piece.row);
   Walker<Kind> walker(args, group, piece.row, reads ? args.columns(piece.row, piece.span) : Span{});
-  const T scale = static_cast<T>(args.scale);
+  const auto constants = F::template constants<T>(args, piece.row);
   auto own = Partial<F, T>::empty();
 
   if constexpr (Kind::kChunked) {
@@ -180,19 +182,19 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_kernel(
         pick(x, i / kWidth, i % kWidth, columns[i]);
         batch.challenge(batch.max, columns[i]);
       }
-      own.raise(batch.max, scale);
+      own.raise(batch.max, constants);
       // The batch is summed apart, or equal terms would round the same way all along the row.
       RLHF_UNROLL
       for (T& sum : batch.sums) sum = 0;
       RLHF_UNROLL
-      for (const auto& column : columns) batch.add(column, scale);
+      for (const auto& column : columns) batch.add(column, constants);
       RLHF_UNROLL
       for (int i = 0; i < F::kSums; ++i) own.sums[i] += batch.sums[i];
     });
   }
-  walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t) { own.take(x, scale); });
+  walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t) { own.take(x, constants); });
 
-  const Partial<F, double> all = combine(group, own, scale);
+  const Partial<F, double> all = combine(group, own, constants);
   if (!piece.live || group.lane != 0) return;
   if (parts) {
     parts[piece.row * gridDim.y + blockIdx.y] = all;
@@ -211,12 +213,13 @@ __global__ void RLHF_FINISH_BOUNDS finish_rows_kernel(const __grid_constant__ Vo
   const Piece piece = warp.piece(args.rows, blockIdx.x);
   if (!piece.live) return;
   if (!args.kept(piece.row)) return F::finish_masked(args, piece.row, warp);
+  const auto constants = F::template constants<double>(args, piece.row);
   auto own = Partial<F, double>::empty();
   for (int part = warp.lane; part < count; part += kWarp) {
     const Partial<F, double>& other = parts[piece.row * count + part];
-    part < kWarp ? void(own = other) : own.absorb(other, args.scale);
+    part < kWarp ? void(own = other) : own.absorb(other, constants);
   }
-  const Partial<F, double> all = combine(warp, own, args.scale);
+  const Partial<F, double> all = combine(warp, own, constants);
   if (!F::is_simple(args)) {
     F::template finish<T, false>(args, piece.row, all, warp);
   } else if (warp.lane == 0) {
@@ -232,6 +235,10 @@ __device__ __forceinline__ void differentiate(const VocabularyArgs& args, const 
   Walker<Kind> walker(args, group, piece.row, args.columns(piece.row, piece.span));
   const int64_t start = piece.row * args.rows.length;
   const typename F::template Gradient<T> gradient(args, piece.row, upstream);
+  const auto gradient_of = [&](const T(&x)[F::kInputs]) {
+    const T before_cap = gradient(x);
+    return Kind::caps(args, 0) ? before_cap * cap_derivative(x[0]) : before_cap;
+  };
 
   if constexpr (Kind::kChunked) {
     constexpr int kBatch = kChunksAtOnce<F, Kind::kCapped>;
@@ -246,15 +253,14 @@ __device__ __forceinline__ void differentiate(const VocabularyArgs& args, const 
             RLHF_UNROLL
             for (int i = 0; i < kWidth; ++i) {
               pick(x, j, i, one);
-              result[i] = Kind::kCapped ? gradient(one) * cap_derivative(one[0]) : gradient(one);
+              result[i] = gradient_of(one);
             }
             store_chunk<typename Kind::FirstStorage>(row, column + j * stride, result);
           }
         });
   }
   walker.for_each_loose([&](const T(&x)[F::kInputs], int64_t column) {
-    args.gradient.set(start + column,
-                      Kind::caps(args) ? gradient(x) * cap_derivative(x[0]) : gradient(x));
+    args.gradient.set(start + column, gradient_of(x));
   });
 }
 
@@ -277,34 +283,32 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kLogits<F>) vocabulary_backward_ker
   }
 }
 
-// Calls `body` with the Variant for these inputs.
-template <class Body>
+// Calls `body` with the Variant of F for these inputs.
+template <class F, class Body>
+void with_variant(const VocabularyArgs& args, Body body) {
+  const Dtype first = args.logits[0].first.dtype, second = args.logits[F::kInputs - 1].first.dtype;
+  const bool caps = args.cap_of(0) != 0 || args.cap_of(F::kInputs - 1) != 0;
+  const auto stored_as = [&](auto storage) {
+    using S = decltype(storage);
+    caps ? body(Variant<F, float, S, S, true>{}) : body(Variant<F, float, S>{});
+  };
+  if (args.compute == Dtype::kFloat64) return body(Variant<F, double>{});
+  if constexpr (F::kInputs == 2) {
+    if (first != second) {
+      if (first == Dtype::kFloat16 || second == Dtype::kFloat16 || caps) {
+        return body(Variant<F, float>{});
+      }
+      if (first == Dtype::kFloat32) return body(Variant<F, float, Float32, BFloat16>{});
+      return body(Variant<F, float, BFloat16, Float32>{});
+    }
+  }
+  if (second == Dtype::kFloat32) return stored_as(Float32{});
+  second == Dtype::kBFloat16 ? stored_as(BFloat16{}) : stored_as(Float16{});
+}
+
+template <bool kBackward, class Body>
 void dispatch(const VocabularyArgs& args, Body body) {
-  const Dtype first = args.logits[0].first.dtype;
-  const Dtype second = args.is_kl() ? args.logits[1].first.dtype : first;
-  const auto either = [&](auto zero, auto* storage, auto cap) {
-    using T = decltype(zero);
-    using S = std::remove_pointer_t<decltype(storage)>;
-    constexpr bool kCap = decltype(cap)::value;
-    args.is_kl() ? body(Variant<ExactKl, T, S, S, kCap>{})
-                 : body(Variant<TokenLogprobs, T, S, S, kCap>{});
-  };
-  const auto stored_as = [&](auto* storage) {
-    args.tanh_scale != 0 ? either(0.0f, storage, std::true_type{})
-                         : either(0.0f, storage, std::false_type{});
-  };
-  if (args.compute == Dtype::kFloat64)
-    return either(0.0, static_cast<void*>(nullptr), std::false_type{});
-  if (first == second) {
-    if (first == Dtype::kFloat32) return stored_as(static_cast<Float32*>(nullptr));
-    if (first == Dtype::kBFloat16) return stored_as(static_cast<BFloat16*>(nullptr));
-    return stored_as(static_cast<Float16*>(nullptr));
-  }
-  if (first == Dtype::kFloat16 || second == Dtype::kFloat16 || args.tanh_scale != 0) {
-    return body(Variant<ExactKl, float>{});
-  }
-  if (first == Dtype::kFloat32) return body(Variant<ExactKl, float, Float32, BFloat16>{});
-  body(Variant<ExactKl, float, BFloat16, Float32>{});
+  with_formula<kBackward>(args.formula, [&](auto f) { with_variant<decltype(f)>(args, body); });
 }
 
 template <class F>
@@ -315,7 +319,7 @@ Plan plan_logits(const Rows& rows, const Context& context) {
 }  // namespace
 
 void vocabulary(const VocabularyArgs& args, Context& context) {
-  dispatch(args, [&](auto kind) {
+  dispatch<false>(args, [&](auto kind) {
     using Kind = decltype(kind);
     using F = typename Kind::Formula;
     using Sums = Partial<F, double>;
@@ -331,7 +335,7 @@ void vocabulary(const VocabularyArgs& args, Context& context) {
 }
 
 void vocabulary_backward(const VocabularyArgs& args, Context& context) {
-  dispatch(args, [&](auto kind) {
+  dispatch<true>(args, [&](auto kind) {
     const Plan plan = plan_logits<typename decltype(kind)::Formula>(args.rows, context);
     launch(vocabulary_backward_kernel<decltype(kind)>, plan, context, args, plan.lanes);
   });

@@ -5,7 +5,7 @@
 
 namespace rlhf {
 
-// In the order of DIVERGENCES in ops/_dppo_loss.py.
+// In the order of DIVERGENCES in ops/losses/_dppo.py.
 enum class Divergence { kTotalVariation, kKl, kCount };
 
 struct DppoLoss : PolicyLoss {

@@ -1,4 +1,4 @@
-// The exponential, for scalars and vectors alike.
+// The exponential and its kin, for scalars and vectors alike.
 #pragma once
 
 #include "math/lanes.h"
@@ -34,6 +34,8 @@ RLHF_INLINE V taylor_tail(V r) {
 
 template <class V>
 constexpr bool kIsDouble = sizeof(Lane<V>) == 8;
+template <class V>
+constexpr int kMantissaBits = kIsDouble<V> ? 52 : 23;
 
 // e^x = 2^n e^r, with |r| <= ln(2) / 2.
 template <class V>
@@ -49,12 +51,11 @@ RLHF_INLINE Reduced<V> reduce_exponent(V x) {
   constexpr double kLn2Low = kIsDouble<V> ? 0x1.a39ef35793c76p-33 : 0x1.7f7d1cf79abcap-20;
   // Adding this rounds to an integer, and leaves the power's biased exponent in the low bits.
   constexpr double kRound = (kIsDouble<V> ? 0x1.8p52 + 1023 : 0x1.8p23 + 127) - kLower;
-  constexpr int kMantissaBits = kIsDouble<V> ? 52 : 23;
 
   const V rounded = x * splat<V>(M_LOG2E) + splat<V>(kRound);
   const V n = rounded - splat<V>(kRound);
   return {x - n * splat<V>(kLn2High) - n * splat<V>(kLn2Low),
-          bit_cast<V>(bit_cast<typename LaneTraits<V>::Bits>(rounded) << kMantissaBits)};
+          bit_cast<V>(bit_cast<typename LaneTraits<V>::Bits>(rounded) << kMantissaBits<V>)};
 }
 
 // The differences are taken from the series' first two terms, before the rest is added. Where n is
@@ -87,6 +88,24 @@ RLHF_INLINE V hyperbolic_tangent(V x) {
   const Mask<V> negative = x < V{};
   const V m = exponential(splat<V>(2) * (negative ? x : -x)).minus_one;
   return (negative ? m : -m) / (splat<V>(2) + m);
+}
+
+// log x for a normal x above 0. Near 1 it is taken from `minus_one`, x - 1, which has more digits.
+template <class V>
+RLHF_INLINE V logarithm(V x, V minus_one) {
+  using Bits = typename LaneTraits<V>::Bits;
+  // x = 2^n (1 + r), with 1 + r between sqrt(1/2) and sqrt(2).
+  const Bits sign_and_exponent = bit_cast<Bits>(splat<V>(-INFINITY));
+  const Bits power = (bit_cast<Bits>(x) - bit_cast<Bits>(splat<V>(M_SQRT1_2))) & sign_and_exponent;
+  const V round = splat<V>(kIsDouble<V> ? 0x1.8p52 : 0x1.8p23);
+  const V n = bit_cast<V>(bit_cast<Bits>(round) + (power >> kMantissaBits<V>)) - round;
+  const V r = n == V{} ? minus_one : bit_cast<V>(bit_cast<Bits>(x) - power) - splat<V>(1);
+  // log(1 + r) = 2 (s + s^3 / 3 + ...)
+  const V s = r / (splat<V>(2) + r);
+  V series{};
+  RLHF_UNROLL
+  for (int k = kIsDouble<V> ? 21 : 9; k > 0; k -= 2) series = series * (s * s) + splat<V>(2.0 / k);
+  return n * splat<V>(M_LN2) + s * series + (x - x);  // The last term passes a NaN on.
 }
 
 // A finite number whose exp_floored is exactly 0.

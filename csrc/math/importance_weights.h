@@ -5,7 +5,7 @@
 
 namespace rlhf {
 
-// In the order of LEVELS in ops/_importance_weights.py.
+// In the order of LEVELS in ops/losses/_importance_weights.py.
 enum class Level { kToken, kSequence, kGeometric, kCount };
 
 struct ImportanceWeights {

@@ -46,6 +46,16 @@ RLHF_INLINE V opaque(V x) {
   return x;
 }
 
+// One instruction wherever there is one. nvcc would otherwise leave that to a later stage.
+template <class V>
+RLHF_INLINE V multiply_add(V a, V b, V c) {
+  if constexpr (kOnDevice) {
+    return fma(a, b, c);
+  } else {
+    return a * b + c;
+  }
+}
+
 // A NaN in x passes through these three, which fmin and fmax would not allow. One in a bound may
 // pass too.
 template <class V>

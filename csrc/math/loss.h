@@ -18,8 +18,17 @@ struct Term {
   V stats[kMostStats] = {};
 };
 
-// In the order of REDUCTIONS in ops/_reduction.py.
-enum class Reduction { kNone, kSum, kTokenMean, kSeqMeanTokenMean, kSeqMeanTokenSum, kCount };
+// In the order of REDUCTIONS in ops/losses/_declaration.py. The last two are MaskedReduce's alone.
+enum class Reduction {
+  kNone,
+  kSum,
+  kTokenMean,
+  kSeqMeanTokenMean,
+  kSeqMeanTokenSum,
+  kRowSum,
+  kRowMean,
+  kCount
+};
 
 // Sums over unmasked tokens. A few terms at a time are added in the compute type, and those
 // sums in float64.
@@ -67,15 +76,16 @@ struct Reducing {
   Rows rows;
   Operand mask;
   Reduction reduction;
-  // From forward to backward, if there is one: 1 / denominator, then for kSeqMeanTokenMean each
+  // From forward to backward, if there is one: 1 / denominator, then if it weighs rows each
   // row's 1 / tokens.
   double* scales;
 
   RLHF_INLINE bool per_token() const { return reduction == Reduction::kNone; }
-  RLHF_INLINE bool weighs_rows() const { return reduction == Reduction::kSeqMeanTokenMean; }
-  RLHF_INLINE bool counts_rows() const {
-    return weighs_rows() || reduction == Reduction::kSeqMeanTokenSum;
+  RLHF_INLINE bool per_row() const { return reduction >= Reduction::kRowSum; }
+  RLHF_INLINE bool weighs_rows() const {
+    return reduction == Reduction::kSeqMeanTokenMean || reduction == Reduction::kRowMean;
   }
+  RLHF_INLINE bool counts_rows() const { return reduction >= Reduction::kSeqMeanTokenMean; }
 };
 
 struct LossArgs : Reducing {
@@ -87,7 +97,7 @@ struct LossArgs : Reducing {
   Output derivatives;  // Optional. Those of masked tokens are 0.
 
   // Turns `share`, all or some of the totals of a row of `tokens`, into its part of the batch's.
-  // Of the shares of one row, exactly one must lead.
+  // Of the shares of one row, exactly one must lead. If per_row(), it has the row's whole loss.
   RLHF_INLINE Totals<> close_row(int64_t row, Totals<> share, double tokens, bool leads) const {
     share.rows = leads && tokens > 0;
     if (weighs_rows()) {
@@ -95,16 +105,17 @@ struct LossArgs : Reducing {
       share.loss *= weight;
       if (leads && scales) scales[1 + row] = weight;
     }
+    if (leads && per_row()) loss.set(row, share.loss);
     return share;
   }
 
   RLHF_INLINE void finish(const Totals<>& totals) const {
     const double denominator = has_normalizer                       ? normalizer.value()
-                               : counts_rows()                      ? totals.rows
+                               : counts_rows() && !per_row()        ? totals.rows
                                : reduction == Reduction::kTokenMean ? totals.tokens
                                                                     : 1;
     if (scales) scales[0] = denominator == 0 ? 0 : 1 / denominator;
-    if (!per_token()) loss.set(0, denominator == 0 ? 0 : totals.loss / denominator);
+    if (!per_token() && !per_row()) loss.set(0, denominator == 0 ? 0 : totals.loss / denominator);
     if (stats) stats.set(0, totals.tokens);
     RLHF_UNROLL
     for (int i = 0; i < kMostStats; ++i) {
@@ -125,7 +136,7 @@ struct LossGradientArgs : Reducing {
 
   // Unless per_token(): the derivative of what follows the loss by each of the row's terms.
   RLHF_INLINE double row_upstream(int64_t row) const {
-    return upstream.real(0) * scales[0] * (weighs_rows() ? scales[1 + row] : 1);
+    return upstream.real(per_row() ? row : 0) * scales[0] * (weighs_rows() ? scales[1 + row] : 1);
   }
 
   // A masked token's derivative is 0, so the mask is needed only where a factor may not be finite.

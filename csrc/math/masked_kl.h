@@ -1,12 +1,11 @@
 // Estimators of KL(policy || reference) from one sampled token.
 #pragma once
 
-#include "math/exp.h"
-#include "math/loss.h"
+#include "math/ratio.h"
 
 namespace rlhf {
 
-// In the order of ESTIMATORS in ops/_kl.py.
+// In the order of ESTIMATORS in ops/losses/_kl.py.
 enum class Estimator { kK1, kK2, kK3, kAbs, kCount };
 
 template <class V>
@@ -47,6 +46,27 @@ struct MaskedK3 : MaskedKl {
   template <class V>
   RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
     return MaskedKl{Estimator::kK3, Estimator::kK3, limit, derivative_limit}(in);
+  }
+};
+
+// The estimate times the importance ratio, for tokens that an older policy sampled.
+struct WeightedKl {
+  static constexpr int kInputs = 3;  // logprobs, ref_logprobs, old_logprobs
+  static constexpr int kStats = 0;
+
+  MaskedKl unweighted;
+
+  template <class V>
+  RLHF_INLINE Term<V> operator()(const V (&in)[kInputs]) const {
+    const V pair[] = {in[0], in[1]};
+    const Term<V> own = unweighted(pair);
+    const Ratio<V> ratio = ratio_of(in[0], in[2]);
+    V through_both = own.derivative + own.value;
+    if (unweighted.estimator == Estimator::kK3 && unweighted.gradient == Estimator::kK3) {
+      // That sum is d itself, and its exponentials would cancel.
+      through_both = own.value < splat<V>(unweighted.limit) ? in[0] - in[1] : through_both;
+    }
+    return {ratio.value * own.value, ratio.value * (ratio.limited ? own.derivative : through_both)};
   }
 };
 

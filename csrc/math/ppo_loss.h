@@ -26,7 +26,7 @@ struct ClipRange {
 
 struct PpoLoss {
   static constexpr int kInputs = 4;  // logprobs, old_logprobs, advantages, weights
-  static constexpr int kStats = 4;   // In the order given in ops/_ppo_loss.py.
+  static constexpr int kStats = 4;   // In the order given in ops/losses/_ppo.py.
 
   ClipRange clip;
   double dual_clip;  // Infinity for none.

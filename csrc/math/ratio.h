@@ -28,7 +28,8 @@ RLHF_INLINE V limit_ratio(V ratio) {
   return clamp(ratio, 1 / kRatioLimit, kRatioLimit);
 }
 
-// What the policy losses after PPO's share. The statistics are in the order of ops/_policy.py.
+// What the policy losses after PPO's share. The statistics are in the order of
+// ops/losses/_policy.py.
 struct PolicyLoss {
   static constexpr int kInputs = 4;  // logprobs, old_logprobs, advantages, weights
   static constexpr int kStats = 3;

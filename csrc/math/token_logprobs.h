@@ -18,6 +18,7 @@ struct TokenLogprobs {
   static constexpr int kInputs = 1;
   static constexpr int kSums = 2;
   static constexpr bool kHoldsLargest = true;
+  static constexpr bool kTakesLogarithms = false;
   enum { kRest, kMoment };  // s - 1, and u / scale.
 
   using Sums = Partial<TokenLogprobs, double>;
@@ -28,6 +29,11 @@ struct TokenLogprobs {
     double entropy;
     LogSoftmax<double> of_tokens;  // Over the support, if there is one.
   };
+
+  template <class V>
+  static RLHF_INLINE V constants(const VocabularyArgs& args, int64_t) {
+    return splat<V>(args.scale);
+  }
 
   // A stretch of -infinity must not be -infinity minus itself.
   template <class V>

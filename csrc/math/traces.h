@@ -21,6 +21,28 @@ struct LinearStep {
   RLHF_INLINE V target(V z, V) const { return z; }
 };
 
+// The gradients of that scan, by a scan from the first step to the last:
+//
+//   grad_term[t] = upstream[t] + carry        grad_factor[t] = grad_term[t] * z[t + 1]
+//
+// and the carry that leaves is factor * grad_term[t]. They stand in for returns and advantages.
+template <class V>
+struct AdjointStep {
+  CarryMap<Episodes::kMany, V> own;
+  V upstream, next_z;
+
+  // What is not finite does not cross a cut. A factor of 0 otherwise has a gradient like any other.
+  static RLHF_INLINE AdjointStep of(V upstream, V factor, V next_z) {
+    const Mask<V> cut = factor == V{};
+    return {LinearStep<V>::of(cut ? V{} : factor * upstream, factor).own, upstream,
+            cut && next_z - next_z != V{} ? V{} : next_z};
+  }
+
+  RLHF_INLINE auto map(const Discounts&) const { return own; }
+  RLHF_INLINE V advantage(V carry) const { return (upstream + carry) * next_z; }
+  RLHF_INLINE V target(V, V carry) const { return upstream + carry; }
+};
+
 // The importance ratio in float64, as errors multiply up along a trace. For float32 results a short
 // series does: its error is at most 1e-9 of the log-ratio, which is what ends the trace.
 template <class T, class V>

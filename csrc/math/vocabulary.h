@@ -2,7 +2,7 @@
 //
 // A formula keeps kSums sums over a row, of exponentials centred on the largest logit so far, and
 // says how they change when a larger one turns up. Centred terms are small where they weigh most,
-// so logits near -100 lose nothing.
+// so logits near -100 lose nothing. Its `constants` are what it needs beside a row's logits.
 #pragma once
 
 #include <cfloat>
@@ -65,17 +65,20 @@ RLHF_INLINE V cap_derivative(V y) {
   return at_least(splat<V>(1) - y * y, opaque(V{}));
 }
 
+// The divergences are in the order of KINDS in ops/vocabulary/_divergence.py.
+enum class VocabularyFormula { kReverseKl, kForwardKl, kJsd, kCount, kTokenLogprobs };
+
 struct VocabularyArgs {
+  VocabularyFormula formula;
   Dtype compute;
   Rows rows;         // A row is one position's logits.
-  Logits logits[2];  // The second is the reference of exact_kl.
-  bool has_reference;
+  Logits logits[2];  // The second is a divergence's teacher.
   Operand mask;
   double tanh_scale;  // Of the soft cap, or 0.
   double scale;       // The distribution is softmax(scale * capped logits).
   void* saved;        // The formula's Saved, for each row.
 
-  Output results[2];    // Forward only: log-probs and entropy, or the KL.
+  Output results[2];    // Forward only: log-probs and entropy, or the divergence.
   Operand upstream[2];  // Backward only, and optional: the gradient of each result.
   Output gradient;      // Backward only. It may be the logits' own memory.
 
@@ -84,6 +87,12 @@ struct VocabularyArgs {
   const void* earlier;     // [earlier_count, rows]: `saved` of other slices, to merge with this.
   int64_t earlier_count;
 
+  // For a divergence.
+  double teacher_tanh_scale, teacher_scale;
+  double scale_ratio;  // teacher_scale / scale
+  double beta;
+  const void* first_pass;  // Kl's `saved` over the whole vocabulary, for Jsd's forward.
+
   // The rest is for token_logprobs.
   static constexpr int64_t kNamedOnly = -1;
   Ids ids;
@@ -91,7 +100,7 @@ struct VocabularyArgs {
   Output picked;     // [rows, ids.count]: each id's capped logit, or NaN if no slice had it.
   Operand earlier_picked;
 
-  RLHF_INLINE bool is_kl() const { return has_reference; }
+  RLHF_INLINE double cap_of(int input) const { return input ? teacher_tanh_scale : tanh_scale; }
   RLHF_INLINE bool kept(int64_t row) const { return !mask || mask.flag(row); }
 
   // `span` of a row's tokens, as its own columns.
@@ -120,19 +129,9 @@ struct VocabularyArgs {
   template <class F, class Sums>
   RLHF_INLINE void merge_earlier(Sums& sums, int64_t row, int64_t count) const {
     for (int64_t i = 0; i < count; ++i) {
-      sums.absorb(static_cast<const typename F::Saved*>(earlier)[i * rows.count + row].sums, scale);
+      const auto& other = static_cast<const typename F::Saved*>(earlier)[i * rows.count + row];
+      sums.absorb(other.sums, F::template constants<double>(*this, row));
     }
-  }
-};
-
-// The threads that finish a row together, where one does it alone. A CUDA Group is the other kind.
-struct Solo {
-  static constexpr int lane = 0;
-  static constexpr int size = 1;
-
-  template <class State>
-  RLHF_INLINE State reduce(const State& state) const {
-    return state;
   }
 };
 
@@ -156,17 +155,21 @@ struct Partial {
   }
 
   // Centres on `seen` wherever that is larger. A NaN shows in the sums either way.
-  RLHF_INLINE void raise(const V (&seen)[F::kInputs], V scale) {
+  template <class Constants>
+  RLHF_INLINE void raise(const V (&seen)[F::kInputs], const Constants& constants) {
     V raised[F::kInputs];
     RLHF_UNROLL
     for (int k = 0; k < F::kInputs; ++k) raised[k] = at_least(max[k], seen[k]);
-    F::recentre(sums, max, raised, scale);
+    F::recentre(sums, max, raised, constants);
     RLHF_UNROLL
     for (int k = 0; k < F::kInputs; ++k) max[k] = raised[k];
   }
 
   // No x may be above its maximum.
-  RLHF_INLINE void add(const V (&x)[F::kInputs], V scale) { F::add(sums, max, x, scale); }
+  template <class Constants>
+  RLHF_INLINE void add(const V (&x)[F::kInputs], const Constants& constants) {
+    F::add(sums, max, x, constants);
+  }
 
   // Moves `x` into `largest`, a running maximum. What is left in `x` is what the sums must take.
   static RLHF_INLINE void challenge(V (&largest)[F::kInputs], V (&x)[F::kInputs]) {
@@ -179,17 +182,19 @@ struct Partial {
   }
 
   // Takes in one more column, of any size.
-  RLHF_INLINE void take(const V (&column)[F::kInputs], V scale) {
+  template <class Constants>
+  RLHF_INLINE void take(const V (&column)[F::kInputs], const Constants& constants) {
     Partial seen = *this, left;
     memcpy(left.max, column, sizeof(column));
     challenge(seen.max, left.max);
-    raise(seen.max, scale);
-    add(left.max, scale);
+    raise(seen.max, constants);
+    add(left.max, constants);
   }
 
-  RLHF_INLINE void absorb(Partial other, V scale) {
-    F::kHoldsLargest ? take(other.max, scale) : raise(other.max, scale);
-    other.raise(max, scale);
+  template <class Constants>
+  RLHF_INLINE void absorb(Partial other, const Constants& constants) {
+    F::kHoldsLargest ? take(other.max, constants) : raise(other.max, constants);
+    other.raise(max, constants);
     RLHF_UNROLL
     for (int i = 0; i < F::kSums; ++i) sums[i] += other.sums[i];
   }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
-from rlhf_ext import _cpu
+from rlhf_ext import _backend
 from rlhf_ext._bench import chunked, eager
 from rlhf_ext._bench.workloads import LINEAR, OVER_BUFFERS, SCANS, Inputs, Results
 
@@ -39,20 +39,12 @@ def built_in(inputs: Inputs, compiled: bool) -> list[Contender]:
     functions = {OURS: getattr(rlhf_ext, op), EAGER: plain}
     if op in SCANS and not (inputs.workload.holes or inputs.workload.backward):
         functions[CHUNKED] = getattr(chunked, op)
-    # Tracing a Python loop over time or groups would unroll it, and take hours.
+    # Tracing a Python loop over time would unroll it, and take hours.
     traceable = functions.get(CHUNKED) if op in SCANS else functions[EAGER]
-    if compiled and traceable and op != "group_advantages":
+    if compiled and traceable:
         torch.compiler.reset()
         functions[COMPILED] = torch.compile(traceable, dynamic=False, fullgraph=True)
     return [running(name, function, inputs) for name, function in functions.items()]
-
-
-def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
-    if not x.is_cpu or x.numel() * dtype.itemsize < _cpu.huge_pages_from:
-        return x.to(dtype, copy=True)
-    copy = torch.empty_like(x, dtype=dtype)
-    _cpu.ask_for_huge_pages(copy.data_ptr(), copy.nbytes)
-    return copy.copy_(x)
 
 
 def floor(inputs: Inputs, results: Results) -> Contender | None:
@@ -62,7 +54,7 @@ def floor(inputs: Inputs, results: Results) -> Contender | None:
     new tensors, allocated as the op's results are.
     """
     if inputs.workload.op in (*LINEAR, "group_advantages"):
-        return None  # These are bound by arithmetic or by a sort, not by memory.
+        return None  # These are bound by arithmetic or by the call, not by memory.
     shape = inputs.workload.shape
     sources = [x.detach() for x in inputs.args if x.shape == shape]
     if inputs.workload.op in OVER_BUFFERS:
@@ -72,5 +64,9 @@ def floor(inputs: Inputs, results: Results) -> Contender | None:
     dtypes = [x.dtype for x in results if x.shape == shape]
     copied, summed = list(zip(sources, dtypes, strict=False)), sources[len(dtypes) :]
     return Contender(
-        FLOOR, lambda: ([_copy(x, dtype) for x, dtype in copied], [x.sum() for x in summed])
+        FLOOR,
+        lambda: (
+            [_backend.empty(x, x.shape, dtype).copy_(x) for x, dtype in copied],
+            [x.sum() for x in summed],
+        ),
     )

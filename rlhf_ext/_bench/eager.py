@@ -91,14 +91,9 @@ def vtrace(
     return z, values + z
 
 
-def group_advantages(scores: Tensor, groups: Tensor) -> Tensor:
-    """`group_advantages` as a Python loop over the groups."""
-    advantages = torch.zeros_like(wide(scores))
-    for group in groups.unique():
-        members = groups == group
-        if len(own := wide(scores[members])) > 1:
-            advantages[members] = (own - own.mean()) / (own.std() + 1e-6)
-    return advantages
+def group_advantages(scores: Tensor, *, groups: int) -> Tensor:
+    rows = wide(scores).view(-1, groups)
+    return ((rows - rows.mean(1, keepdim=True)) / (rows.std(1, keepdim=True) + 1e-6)).flatten()
 
 
 def masked_reduce(x: Tensor, mask: Tensor) -> Tensor:
@@ -223,6 +218,17 @@ def linear_logprobs_and_entropy(
     return token_logprobs_and_entropy(torch.nn.functional.linear(hidden, weight), tokens, mask)
 
 
-def exact_kl(logits: Tensor, ref_logits: Tensor, mask: Tensor) -> Tensor:
+def token_divergence(logits: Tensor, teacher_logits: Tensor, mask: Tensor) -> Tensor:
     log_p = wide(logits).log_softmax(-1)
-    return masked_reduce((log_p.exp() * (log_p - wide(ref_logits).log_softmax(-1))).sum(-1), mask)
+    return (log_p.exp() * (log_p - wide(teacher_logits).log_softmax(-1))).sum(-1) * mask
+
+
+def exact_kl(logits: Tensor, ref_logits: Tensor, mask: Tensor) -> Tensor:
+    return token_divergence(logits, ref_logits, mask).sum() / mask.sum()
+
+
+def linear_divergence(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, mask: Tensor
+) -> Tensor:
+    linear = torch.nn.functional.linear
+    return token_divergence(linear(hidden, weight), linear(teacher_hidden, teacher_weight), mask)

@@ -48,9 +48,13 @@ def _by_blocks(inputs: Inputs) -> Results:
 
 def _block(inputs: Inputs, rows: slice) -> Inputs:
     """The inputs of the same call, for only the positions in `rows`."""
-    weight = 1 if inputs.workload.op in LINEAR else None
+    weights = (
+        (1, 3)
+        if inputs.workload.op == "linear_divergence"
+        else (1,) * (inputs.workload.op in LINEAR)
+    )
     block = copy.copy(inputs)
-    block.args = tuple(x.detach()[... if i == weight else rows] for i, x in enumerate(inputs.args))
+    block.args = tuple(x.detach()[... if i in weights else rows] for i, x in enumerate(inputs.args))
     block.trained = [x.requires_grad_() for x in block.args[: len(inputs.trained)]]
     block.upstream = [x[rows] for x in inputs.upstream]
     return block

@@ -13,9 +13,11 @@ from rlhf_ext import ops
 OVER_BUFFERS = ("rollout_gae", "vtrace", "reverse_scan")  # Timed with time as the first axis.
 SCANS = ("gae", "lambda_returns", "discounted_returns", *OVER_BUFFERS)
 TARGETS = ("whiten", "kl_rewards", "importance_weights", "group_advantages")
-LOSSES = tuple(sorted(ops.LOSSES, key=lambda name: (name == "masked_reduce", name)))
-OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl")
-LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy")
+LOSSES = tuple(
+    sorted({*ops.LOSSES} & {*ops.__all__}, key=lambda name: (name == "masked_reduce", name))
+)
+OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl", "token_divergence")
+LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy", "linear_divergence")
 OPS = (*SCANS, *TARGETS, *LOSSES, *OVER_LOGITS, *LINEAR)
 DIFFERENTIABLE = ("reverse_scan", *LOSSES, *OVER_LOGITS, *LINEAR)
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -29,7 +31,7 @@ class Workload:
     """One case to time: an op, a shape, dtypes and options."""
 
     op: str
-    # Rows x tokens; steps x environments; groups x their mean size; positions x vocabulary;
+    # Rows x tokens; steps x environments; groups x their size; positions x vocabulary;
     # positions x width x vocabulary.
     shape: tuple[int, ...]
     backward: bool = False
@@ -61,6 +63,7 @@ class Inputs:
             "rollout_gae": {"dim": 0, "gamma": 0.99, "lam": workload.lam},
             "vtrace": {"dim": 0, "gamma": 0.99},
             "reverse_scan": {"dim": 0},
+            "group_advantages": {"groups": workload.shape[1]},
             "kl_rewards": {"beta": 0.1},
             "importance_weights": {"max_ratio": 2.0},
             "gspo_loss": {"clip": 0.004},
@@ -71,7 +74,7 @@ class Inputs:
         self.trained = [x.requires_grad_() for x in trained]
         # The gradient of each result, where those are not scalars.
         dtype = torch.promote_types(self.args[0].dtype, torch.float32)
-        count = 0 if "logprobs" not in workload.op else 1 + workload.op.endswith("entropy")
+        count = (over_vocabulary and workload.op != "exact_kl") + workload.op.endswith("entropy")
         self.upstream = [self._normal(workload.shape[:1]).to(dtype) for _ in range(count)]
         if workload.op == "reverse_scan":
             self.upstream = [self._normal(workload.shape).to(dtype)]
@@ -109,8 +112,8 @@ class Inputs:
                 return a, (0.95 * (ended > 0.01)).to(a.dtype)
             log_ratios = [self._normal(shape, 0.3)] if op == "vtrace" else []
             return a, b, c, *log_ratios, self._flags(ended < 0.01), self._flags(ended > 0.99)
-        if op == "group_advantages":  # Uneven groups, in no order.
-            return a.flatten(), (self._uniform(a.numel()) * shape[0]).long()
+        if op == "group_advantages":
+            return (a.flatten(),)
         if op == "dppo_loss":  # It compares probabilities, so these must be below 0.
             a, b = (-x.abs() for x in (a, b))
         # Padded on the right, to between half and all of the row.
@@ -129,9 +132,17 @@ class Inputs:
         # Nothing is masked: rlhf_ext would not read those logits, which would flatter it.
         mask = self._flags(torch.ones(positions, device=self.device))
         if width:
-            weight = self._normal((vocabulary, *width), 3 / width[0] ** 0.5)
-            return self._normal((positions, *width)), weight, tokens, mask
+
+            def layer() -> Results:
+                weight = self._normal((vocabulary, *width), 3 / width[0] ** 0.5)
+                return self._normal((positions, *width)), weight
+
+            return (
+                *layer(),
+                *(layer() if self.workload.op == "linear_divergence" else [tokens]),
+                mask,
+            )
         logits = self._normal((positions, vocabulary), 3)
-        if self.workload.op == "exact_kl":
+        if self.workload.op in ("exact_kl", "token_divergence"):
             return logits, self._normal(logits.shape).add_(logits), mask
         return logits, tokens, mask

@@ -15,7 +15,12 @@ from rlhf_ext.ops.losses import (
     sapo_loss,
     value_loss,
 )
-from rlhf_ext.ops.output_layer import linear_logprobs, linear_logprobs_and_entropy
+from rlhf_ext.ops.output_layer import divergence_and_entropy as divergence_and_entropy
+from rlhf_ext.ops.output_layer import (
+    linear_divergence,
+    linear_logprobs,
+    linear_logprobs_and_entropy,
+)
 from rlhf_ext.ops.output_layer import logits_function as logits_function
 from rlhf_ext.ops.returns import (
     discounted_returns,
@@ -28,7 +33,12 @@ from rlhf_ext.ops.returns import (
     vtrace,
     whiten,
 )
-from rlhf_ext.ops.vocabulary import exact_kl, token_logprobs, token_logprobs_and_entropy
+from rlhf_ext.ops.vocabulary import (
+    exact_kl,
+    token_divergence,
+    token_logprobs,
+    token_logprobs_and_entropy,
+)
 from rlhf_ext.ops.vocabulary import overwriting_logprobs as overwriting_logprobs
 
 __all__ = [
@@ -42,6 +52,7 @@ __all__ = [
     "importance_weights",
     "kl_rewards",
     "lambda_returns",
+    "linear_divergence",
     "linear_logprobs",
     "linear_logprobs_and_entropy",
     "masked_kl",
@@ -50,6 +61,7 @@ __all__ = [
     "reverse_scan",
     "rollout_gae",
     "sapo_loss",
+    "token_divergence",
     "token_logprobs",
     "token_logprobs_and_entropy",
     "value_loss",

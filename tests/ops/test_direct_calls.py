@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from rlhf_ext import _backend
-from tests.calls import FROM_HIDDEN, OPS, arguments, results
+from tests.calls import FROM_HIDDEN, LINEAR, OPS, arguments, results
 from tests.recording import recorded_calls
+
+# Ids take the place of the groups' size.
+UNREAD = [(f"rlhf_ext{kind}::group_advantages", 2) for kind in ("", "_emulated")]
 
 
 def spoiled(value):
@@ -21,7 +24,7 @@ def spoiled(value):
     return [-100, 100] if type(value) is int else []
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != FROM_HIDDEN[1]])
+@pytest.mark.parametrize("name", [name for name in OPS if name not in LINEAR[1:]])
 def test_a_spoiled_argument_is_refused(kernels, name):
     given = arguments(name)
     if name in FROM_HIDDEN:
@@ -33,6 +36,8 @@ def test_a_spoiled_argument_is_refused(kernels, name):
     for op, good in calls:
         for i, value in enumerate(good):
             for bad in spoiled(value):
+                if (op.name(), i) in UNREAD:
+                    continue
                 with pytest.raises(ValueError, match=r"must|unsupported|unknown|out of range"):
                     op(*good[:i], bad, *good[i + 1 :])
 

@@ -8,21 +8,39 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rlhf_ext
 from rlhf_ext._bench.memory import peak_memory
-from rlhf_ext.ops.output_layer import _products, _tiles, _ways
+from rlhf_ext.ops.output_layer import _call, _plan, _products, _tiles, _ways
 from tests.batches import NAN, Batch, assert_within, draw_options, draw_upstream, tolerance
-from tests.calls import arguments, assert_same_bits, results, tensors
+from tests.calls import LINEAR, arguments, assert_same_bits, results, tensors
 
 VOCABULARY, WIDTH = 37, 4
 
 
 def shrink(monkeypatch, rows, columns=VOCABULARY):
-    """Makes a chunk `rows` positions, and a full chunk's float32 tile about `columns` ids."""
-    monkeypatch.setattr(_tiles, "CHUNK_ROWS", rows)
-    monkeypatch.setattr(_ways, "HELD_BYTES", rows * VOCABULARY * 4)
-    if columns < VOCABULARY:
-        monkeypatch.setattr(_tiles, "MULTIPLE", 8)
-        for kind in _tiles.TILE_BYTES:
-            monkeypatch.setitem(_tiles.TILE_BYTES, kind, min(rows, 27) * columns * 4)
+    """Makes a chunk `rows` positions, and a full chunk's float32 tile about `columns` ids.
+
+    By default half as many positions are then kept, and at least 8.
+    """
+    monkeypatch.setattr(_plan, "CHUNK_ROWS", rows)
+    monkeypatch.setattr(_plan, "SHARDED_ROWS", 16)
+    monkeypatch.setattr(_call, "LEAST_KEPT", rows * VOCABULARY * 2)
+    for kind in ("cpu", "cuda"):
+        monkeypatch.setitem(_plan.HELD_BYTES, kind, rows * VOCABULARY * 2)
+        if columns < VOCABULARY:
+            monkeypatch.setattr(_plan, "MULTIPLE", 8)
+            monkeypatch.setitem(_plan.TILE_BYTES, kind, min(rows, 27) * columns * 4)
+
+
+def products_of(function, given, kept, trained, monkeypatch):
+    """The rows of all matrix products. Of 30 positions 10 are unmasked, and 5 have a gradient."""
+    shrink(monkeypatch, 8, 16)
+    monkeypatch.setattr(_plan, "DROP_ABOVE", 0)
+    positions = torch.arange(30, device=given["hidden"].device).view(3, 10)
+    given |= {"mask": positions % 3 == 0, "allow_sync": True, "keep_bytes": kept * VOCABULARY * 4}
+    leaves = [given[key].requires_grad_() for key in ("hidden", "weight", "bias")[:trained]]
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        torch.autograd.grad(function(**given), leaves, positions % 2.0)
+    return counter.get_total_flops() / (2 * VOCABULARY * WIDTH)
 
 
 @pytest.fixture
@@ -33,7 +51,7 @@ def rows_per_chunk(monkeypatch):
 @pytest.fixture(params=["dropped", "zeroed"])
 def _masked_positions(request, monkeypatch):
     if request.param == "dropped":
-        monkeypatch.setattr(_tiles, "DROP_ABOVE", 0)
+        monkeypatch.setattr(_plan, "DROP_ABOVE", 0)
 
 
 def exact_sums(*shape):
@@ -47,7 +65,7 @@ def with_mean_0(rows, width):
     return torch.cat([half, torch.zeros(1, width), -half[torch.randperm(len(half))]])
 
 
-# Kept for backward; recomputed in one chunk; several chunks and a ragged last one.
+# All kept for backward; some, in one chunk; some, in several chunks and a ragged last one.
 @pytest.mark.parametrize("rows", [100, 40, 4])
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.usefixtures("_masked_positions")
@@ -62,6 +80,7 @@ def test_against_the_unfused_product(ops, rows_per_chunk, rows, seed):
     inputs += [batch.real(exact_sums(VOCABULARY))] * batch.choose(1, 0)
     tokens, options = draw_options(batch, VOCABULARY)
     own = {"float32_logits": batch.choose(False, True), "allow_sync": batch.choose(False, True)}
+    own["keep_bytes"] = batch.choose(None, None, 0)
     # The results made, those that get a gradient, and the inputs that want one.
     made, used = batch.choose((2, 2), (2, 1), (1, 1), (1, 1))
     trained = batch.choose(3, 1)
@@ -111,7 +130,8 @@ def test_each_gradient_alone_and_twice(ops, wanted):
 def test_autocast_chooses_the_products_dtype(ops, rows_per_chunk, rows):
     rows_per_chunk(rows)
     name = "linear_logprobs_and_entropy"
-    given = arguments(name, vocabulary=VOCABULARY)
+    # The default would follow the weight's dtype, and the tiles' widths with it.
+    given = arguments(name, vocabulary=VOCABULARY) | {"keep_bytes": rows * VOCABULARY}
     narrow = {key: given[key].bfloat16() for key in ("hidden", "weight", "bias")}
     narrow["weight"] = (given["weight"] - given["weight"].mean(0).bfloat16()).bfloat16()
     expected = results(getattr(ops, name), name, {**given, **narrow})
@@ -145,7 +165,7 @@ def test_splitting_an_odd_vocabulary_changes_nothing(
         return results(function, name, given)
 
     expected = run()
-    monkeypatch.setattr(_tiles, "ALIGN_FROM", 0)
+    monkeypatch.setattr(_plan, "ALIGN_FROM", 0)
     torch.testing.assert_close(run(), expected)
     if not kernels.raises:
         given["tokens"][0, 0], given["mask"][0, 0] = VOCABULARY, True
@@ -154,33 +174,43 @@ def test_splitting_an_odd_vocabulary_changes_nothing(
 
 def test_the_weights_gradient_adds_up_in_float32(kernels, monkeypatch):
     """600 chunks each add 1/2; a bfloat16 total would stop growing at 128."""
-    monkeypatch.setattr(_tiles, "CHUNK_ROWS", 1)
+    monkeypatch.setattr(_plan, "CHUNK_ROWS", 1)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     bias = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
     hidden, tokens = torch.ones(600, 1, dtype=torch.bfloat16), torch.zeros(600, dtype=torch.long)
-    kernels.linear_logprobs(hidden, weight, tokens, bias=bias).sum().backward()
+    kernels.linear_logprobs(hidden, weight, tokens, bias=bias, keep_bytes=0).sum().backward()
     assert weight.grad.flatten().tolist() == bias.grad.tolist() == [300, -300]
 
 
 @pytest.mark.parametrize(
-    ("rows", "trained", "products"),
-    [(4, 3, 10 + 3 * 5), (12, 3, 10 + 3 * 5), (20, 3, 10 + 2 * 5), (4, 1, 2 * 10), (20, 1, 10 + 5)],
+    ("kept", "trained", "products"),
+    [
+        (0, 3, 10 + 3 * 5),
+        (4, 3, 10 + 2 * 5 + 3),
+        (30, 3, 10 + 2 * 5),
+        (4, 1, 2 * 10),
+        (30, 1, 10 + 5),
+    ],
 )
-def test_idle_positions_are_left_out_of_the_products(
-    kernels, rows_per_chunk, monkeypatch, rows, trained, products
+def test_idle_and_kept_positions_are_left_out_of_the_products(
+    kernels, monkeypatch, kept, trained, products
 ):
-    """Of 30 positions 10 are unmasked, and 5 of those have a gradient."""
-    on_host = kernels.raises
-    rows_per_chunk(rows if on_host or rows < 20 else 60, 16)
-    monkeypatch.setattr(_tiles, "DROP_ABOVE", 0)
     given = arguments("linear_logprobs", (3, 10), device=kernels.device, vocabulary=VOCABULARY)
-    positions = torch.arange(30, device=kernels.device).view(3, 10)
-    given |= {"mask": positions % 3 == 0, "allow_sync": not on_host}
-    leaves = [given[key].requires_grad_() for key in ("hidden", "weight", "bias")[:trained]]
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        torch.autograd.grad(rlhf_ext.linear_logprobs(**given), leaves, positions % 2.0)
-    assert counter.get_total_flops() == products * 2 * VOCABULARY * WIDTH
+    assert products_of(rlhf_ext.linear_logprobs, given, kept, trained, monkeypatch) == products
+
+
+@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize(
+    ("keep_bytes", "rows"), [(None, 128), (0, 0), (50 * 20_000 + 9, 50), (2**70, 300)]
+)
+def test_no_more_logits_are_kept_than_keep_bytes_allows(name, keep_bytes, rows):
+    given = arguments(name, (300,), vocabulary=5000) | {"mask": None, "keep_bytes": keep_bytes}
+    given |= {"hidden": torch.randn(300, 64), "weight": torch.randn(5000, 64, requires_grad=True)}
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape), lambda x: x):
+        getattr(rlhf_ext, name)(**given)
+    # Of the rest, only the biases are that long a vector.
+    assert sum(size[0] for size in sizes if len(size) == 1 and size[0] > 5000) == rows * 5000
 
 
 @pytest.mark.parametrize("rows", [100, 4])

@@ -226,3 +226,72 @@ def test_a_long_sum_of_equal_terms(ops):
     """Equal terms round the same way each time, which is the worst case for a running sum."""
     x = torch.full((300_000,), 0.1)
     assert_within(ops.masked_reduce(x), x[0], 1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["row_sum", "row_mean"])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("case", [*CASES, (9,), (2, 3, 10), (4, 0)], ids=case_id)
+def test_a_number_for_each_row(ops, reduction, case, seed):
+    batch = Batch(case, seed)
+    x = batch.tokens().requires_grad_()
+    found = ops.masked_reduce(x, batch.mask, reduction=reduction, cu_seqlens=batch.cu_seqlens)
+    rows = batch.split(x)
+    weights = [1 / max(len(row), 1) if reduction == "row_mean" else 1 for row in rows]
+    sums, sizes = (
+        tensor(
+            [w * math.fsum(map(f, row)) for w, row in zip(weights, rows, strict=True)],
+            dtype=torch.float64,
+        ).view(batch.row_shape)
+        for f in (float, abs)
+    )
+    assert_within(found, sums, tolerance(batch.dtype) * sizes)
+    # An empty row's gradient reaches no token.
+    upstream = torch.randn(batch.row_shape, dtype=found.dtype).masked_fill(sizes == 0, NAN)
+    expected = batch.per_row(
+        [w * g for w, g in zip(weights, upstream.flatten().tolist(), strict=True)]
+    )
+    storage = torch.finfo(x.dtype)
+    for graph in (False, True):
+        (gradient,) = torch.autograd.grad(found, x, upstream, True, graph)
+        assert_within(
+            gradient, expected, 2 * storage.eps * (expected.abs() + storage.tiny) * batch.keep
+        )
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("case", [(3, 140), [0, 9, 30, 0, 1]], ids=case_id)
+def test_the_kl_weighted_by_the_ratio(ops, case, seed):
+    batch = Batch(case, seed)
+    x, ref, old = (
+        batch.tokens(0.4).requires_grad_(),
+        batch.tokens(0.4),
+        batch.tokens(batch.choose(0.4, 12)),
+    )
+    options, layout = (
+        draw_options("masked_kl", batch),
+        {"reduction": "none", "cu_seqlens": batch.cu_seqlens},
+    )
+    terms = ops.masked_kl(x, ref, batch.mask, old_logprobs=old, **options, **layout)
+
+    def by_hand(logprob, ref, old):
+        value, derivative, _ = oracle.masked_kl(logprob, ref, **options)
+        ratio = math.exp(min(max(logprob - old, -20), 20))
+        both = derivative + value * (abs(logprob - old) <= 20)
+        return ratio * value, ratio * both, ratio * (abs(value) + abs(derivative))
+
+    rows = [list(map(by_hand, *row)) for row in zip(*map(batch.split, (x, ref, old)), strict=True)]
+    values, derivatives, sizes = (
+        batch.join([[t[i] for t in row] for row in rows]) for i in range(3)
+    )
+    assert_within(terms, values, tolerance(terms.dtype) * values.abs())
+    (gradient,) = torch.autograd.grad(terms.sum(), x)
+    rounded, storage = derivatives.to(x.dtype).double(), torch.finfo(x.dtype)
+    finite = rounded.isfinite()  # float16 overflows.
+    bound = tolerance(terms.dtype) * sizes + storage.eps * (rounded.abs() + storage.tiny)
+    assert_within(gradient[finite], rounded[finite], bound[finite])
+
+
+def test_the_weighted_k3s_gradient_does_not_cancel(kernels):
+    logprobs = tensor([-15.0], requires_grad=True)
+    kernels.masked_kl(logprobs, tensor([-0.5]), old_logprobs=logprobs.detach()).backward()
+    assert_is(logprobs.grad, [-14.5])

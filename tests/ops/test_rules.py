@@ -7,7 +7,7 @@ from torch import tensor
 import rlhf_ext
 from tests.batches import LAYOUTS, NAN, REALS, REDUCTIONS, assert_is, relaid
 from tests.calls import (
-    FROM_HIDDEN,
+    LINEAR,
     LOSSES,
     OPS,
     PACKABLE,
@@ -101,7 +101,7 @@ def test_views_give_what_their_copies_give(ops, name, layout):
     function = getattr(ops, name)
     found, expected = results(function, name, views), results(function, name, copies)
     # A matrix product may take another route for another layout.
-    (torch.testing.assert_close if name in FROM_HIDDEN else assert_same_bits)(found, expected)
+    (torch.testing.assert_close if name in LINEAR else assert_same_bits)(found, expected)
 
 
 @every_op
@@ -136,7 +136,7 @@ def test_autocast_and_inference_mode_change_nothing(ops, name):
     given = arguments(name)
     function = getattr(ops, name)
     expected = results(function, name, given)
-    with torch.autocast(ops.device.type, torch.bfloat16, enabled=name not in FROM_HIDDEN):
+    with torch.autocast(ops.device.type, torch.bfloat16, enabled=name not in LINEAR):
         assert_same_bits(results(function, name, given), expected)
     with torch.inference_mode():
         found = tensors(function(**given))
@@ -156,7 +156,7 @@ def test_a_rollout_made_in_inference_mode_can_be_trained_on(ops, name):
     assert_same_bits(results(getattr(ops, name), name, {**given, **frozen}), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in FROM_HIDDEN])
+@pytest.mark.parametrize("name", [name for name in OPS if name not in LINEAR])
 @pytest.mark.parametrize("shape", [(700, 70), (2, 25_000)], ids=str)
 def test_the_same_bits_at_any_thread_count(kernels, name, shape):
     """In the emulation, each repeat also has another order of blocks and warps."""

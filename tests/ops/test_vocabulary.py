@@ -9,7 +9,6 @@ import torch
 from torch import tensor
 
 import rlhf_ext
-from rlhf_ext.ops.vocabulary._exact_kl import ExactKl, Partial
 from tests import oracle
 from tests.batches import (
     NAN,
@@ -23,7 +22,7 @@ from tests.batches import (
     draw_upstream,
     tolerance,
 )
-from tests.calls import VOCABULARY, arguments, tensors, trained
+from tests.calls import FROM_HIDDEN, FROM_LOGITS, arguments, tensors, trained
 
 INF = math.inf
 
@@ -338,7 +337,7 @@ def test_a_bad_logit_shows_at_its_own_position_only(ops, vocabulary, bad):
     assert [x.isnan().tolist() for x in found] == [[True] * 4 + [False]] * 4
 
 
-@pytest.mark.parametrize("name", VOCABULARY[:-1])
+@pytest.mark.parametrize("name", [*FROM_LOGITS, *FROM_HIDDEN])
 @pytest.mark.parametrize("bad", [-100, -1, 5, 2**40])
 def test_a_bad_token_raises_on_cpu_and_gives_nan_on_cuda(ops, name, bad):
     given = {**arguments(name, (3,)), "mask": None}
@@ -368,7 +367,7 @@ def test_masked_rows_are_not_read_nor_a_slice_copied(kernels):
     assert_within(logits.grad[..., 0], -mask / vocabulary, 1e-9)
 
 
-@pytest.mark.parametrize("name", VOCABULARY)
+@pytest.mark.parametrize("name", [*FROM_LOGITS, *FROM_HIDDEN, "exact_kl"])
 @pytest.mark.parametrize("with_options", [False, True])
 def test_first_and_second_derivatives(ops, name, with_options):
     given = arguments(name, (2, 2), torch.float64, vocabulary=3)
@@ -390,24 +389,3 @@ def test_first_and_second_derivatives(ops, name, with_options):
         for g in (False, True)
     )
     torch.testing.assert_close(graphed, plain, rtol=1e-10, atol=1e-14)
-
-
-@pytest.mark.parametrize("spread", [1e-4, 3])
-def test_the_kls_sums_merge_across_tiles_and_shards(kernels, spread):
-    logits = 3 * torch.randn(5, 301, device=kernels.device) - 100
-    logits[0, :7] = -torch.inf  # All of one slice.
-    ref, mask = logits + spread * torch.randn_like(logits), logits[:, -1] < logits[:, -1].max()
-    mask[0] = True
-
-    def over(span, earlier=None):
-        return ExactKl(ref[:, span], mask, 1.0, 0.0).forward(logits[:, span], None, earlier)
-
-    spans, tiled = [slice(0, 7), slice(7, 200), slice(200, 301)], None
-    for span in spans:
-        tiled = over(span, tiled)
-    sharded = over(slice(0), Partial((), (torch.stack([over(s).state[0] for s in spans]),)))
-    pairs = zip(logits.tolist(), ref.tolist(), strict=True)
-    terms = tensor([oracle.exact_kl(*pair, 1.0)[:2] for pair in pairs], dtype=torch.float64)
-    exact, sizes = terms.T * mask.cpu()
-    for found in (tiled, sharded):
-        assert_within(found.results[0].cpu(), exact, tolerance(torch.float32) * sizes)

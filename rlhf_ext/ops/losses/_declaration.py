@@ -16,6 +16,7 @@ from rlhf_ext._arguments import result_dtype
 
 # The kernels take an index into this, so the order matters.
 REDUCTIONS = ("none", "sum", "token_mean", "seq_mean_token_mean", "seq_mean_token_sum")
+WITH_ROW_REDUCTIONS = (*REDUCTIONS, "row_sum", "row_mean")  # For `masked_reduce` alone.
 # Each token's term of the loss, and its value of each statistic.
 Terms = tuple[Tensor, list[Tensor]]
 
@@ -55,12 +56,13 @@ def _register_fakes(loss: Loss) -> None:
     @_backend.fake(name + "_training")
     def training(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         *own, _mask, cu_seqlens, index, _normalizer, _number = arguments
-        reduction = REDUCTIONS[index]
+        reduction = WITH_ROW_REDUCTIONS[index]
         dtype = result_dtype(x, *(a for a in own if isinstance(a, Tensor)))
-        rows = math.prod(x.shape[:-1]) if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        scales = 1 + rows if reduction == "seq_mean_token_mean" else 1
+        rows = x.shape[:-1] if cu_seqlens is None else (cu_seqlens.shape[0] - 1,)
+        scales = 1 + math.prod(rows) if reduction in ("seq_mean_token_mean", "row_mean") else 1
+        shape = {"none": x.shape, "row_sum": rows, "row_mean": rows}.get(reduction, ())
         return (
-            x.new_empty(x.shape if reduction == "none" else (), dtype=dtype),
+            x.new_empty(shape, dtype=dtype),
             *([x.new_empty(len(loss.stats), dtype=dtype)] if loss.stats else []),
             x.new_empty(scales, dtype=torch.float64),
             *([] if name == "masked_reduce" else [x.new_empty(x.shape, dtype=dtype)]),

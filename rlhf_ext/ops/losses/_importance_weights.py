@@ -10,8 +10,7 @@ from rlhf_ext._arguments import Batch, option, result_dtype
 from rlhf_ext._backend import serves
 from rlhf_ext.ops._rows import Rows
 from rlhf_ext.ops.losses._declaration import REDUCTIONS, Loss, Terms
-from rlhf_ext.ops.losses._kl import exp_excess
-from rlhf_ext.ops.losses._policy import check_bounds, limited
+from rlhf_ext.ops.losses._policy import check_bounds, exp_excess, limited
 from rlhf_ext.ops.losses._run import run_loss
 
 # The kernels take an index into this, so the order matters.

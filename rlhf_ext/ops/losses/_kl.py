@@ -10,6 +10,7 @@ from rlhf_ext._arguments import Batch, number, option
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops.losses._declaration import Terms, per_token_loss
+from rlhf_ext.ops.losses._policy import exp_excess, limited
 from rlhf_ext.ops.losses._reduction import check_reduction
 from rlhf_ext.ops.losses._run import run_loss
 
@@ -22,6 +23,7 @@ def masked_kl(
     ref_logprobs: Tensor,
     mask: Tensor | None = None,
     *,
+    old_logprobs: Tensor | None = None,
     estimator: str = "k3",
     gradient: str | None = None,
     clamp: float | None = None,
@@ -36,6 +38,9 @@ def masked_kl(
     Args:
         logprobs: `[..., T]`, under the policy.
         ref_logprobs: `[..., T]`, under the reference model.
+        old_logprobs: `[..., T]`, under the policy that sampled the tokens. Each token's estimate,
+            after any `clamp`, is then multiplied by `exp(logprobs - old_logprobs)`, with the
+            gradient through both factors. That log-ratio is limited as in `ppo_loss`.
         estimator: with `d = logprobs - ref_logprobs`: "k1" is `d`, "k2" is `d**2 / 2`, "k3" is
             `exp(-d) - 1 + d`, and "abs" is `|d|`. As a loss, k1 regularises nothing.
         gradient: keep the value of `estimator`, but take this estimator's gradient.
@@ -47,21 +52,25 @@ def masked_kl(
     batch.mask(mask)
     reducing = check_reduction(batch, mask, cu_seqlens, reduction, normalizer)
     batch.per_token("ref_logprobs", ref_logprobs)
-    check_not_swapped("logprobs", logprobs, ref_logprobs)
+    check_not_swapped("logprobs", logprobs, "ref_logprobs", ref_logprobs)
     options = (
         option("estimator", estimator, ESTIMATORS),
         None if gradient is None else option("gradient", gradient, ESTIMATORS),
         math.inf if clamp is None else number("clamp", clamp, 0),
     )
-    return run_loss(_terms, serves(logprobs), logprobs, (ref_logprobs,), options, reducing)
+    if old_logprobs is None:
+        return run_loss(_terms, serves(logprobs), logprobs, (ref_logprobs,), options, reducing)
+    batch.per_token("old_logprobs", old_logprobs)
+    others = ref_logprobs, old_logprobs
+    return run_loss(_weighted_terms, serves(logprobs), logprobs, others, options, reducing)
 
 
-def check_not_swapped(name: str, policy: Tensor, reference: Tensor) -> None:
-    """Refuses a call in which only the reference model's tensor wants a gradient."""
-    if reference.requires_grad and not policy.requires_grad:
+def check_not_swapped(name: str, trained: Tensor, other_name: str, other: Tensor) -> None:
+    """Refuses a call in which only the reference's or the teacher's tensor wants a gradient."""
+    if other.requires_grad and not trained.requires_grad:
         raise ArgumentValueError(
-            f"ref_{name} requires grad and {name} does not: were they swapped? The policy comes "
-            f"first, and only it gets a gradient. If not, detach ref_{name}."
+            f"{other_name} requires grad and {name} does not: were they swapped? The model that is "
+            f"trained comes first, and only it gets a gradient. If not, detach {other_name}."
         )
 
 
@@ -79,6 +88,11 @@ def _terms(
     return _WithGradientOf.apply(value.clamp(-clamp, clamp), estimate_kl(gradient, d)), []
 
 
+@per_token_loss("weighted_kl")
+def _weighted_terms(logprobs: Tensor, ref_logprobs: Tensor, old: Tensor, *options: Any) -> Terms:
+    return limited(logprobs - old).exp() * _terms.terms(logprobs, ref_logprobs, *options)[0], []
+
+
 def estimate_kl(estimator: int, d: Tensor) -> Tensor:
     """Each token's estimate of the KL, from its log-ratio `d`, in plain PyTorch."""
     name = ESTIMATORS[estimator]
@@ -90,17 +104,6 @@ def estimate_kl(estimator: int, d: Tensor) -> Tensor:
         return exp_excess(-d)
     # The gradient of abs would hide a NaN as 0.
     return d * torch.where(d.isnan(), d, d.sign()).detach()
-
-
-def exp_excess(x: Tensor) -> Tensor:
-    """`exp(x) - 1 - x`, by its series where the subtraction would cancel."""
-    near = x.abs() < 0.1
-    small = torch.where(near, x, 0)
-    series = torch.ones_like(x)
-    for k in range(10, 2, -1):
-        series = 1 + series * small / k
-    # Past 1,000 the exponential is infinite, and an infinite x must not make that NaN.
-    return torch.where(near, small * small * series / 2, x.expm1() - x.clamp(max=1000))
 
 
 class _WithGradientOf(torch.autograd.Function):

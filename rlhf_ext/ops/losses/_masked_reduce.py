@@ -4,7 +4,7 @@ from torch import Tensor
 
 from rlhf_ext._arguments import Batch
 from rlhf_ext._backend import serves
-from rlhf_ext.ops.losses._declaration import Terms, per_token_loss
+from rlhf_ext.ops.losses._declaration import WITH_ROW_REDUCTIONS, Terms, per_token_loss
 from rlhf_ext.ops.losses._reduction import check_reduction
 from rlhf_ext.ops.losses._run import run_loss
 
@@ -24,7 +24,8 @@ def masked_reduce(
         mask: `[..., T]`. Whatever a masked position holds reaches no result and no gradient.
         reduction: "none" (per token), "sum", "token_mean" (the sum over the number of unmasked
             tokens), "seq_mean_token_mean" (the sum of the rows' means over the number of non-empty
-            rows) or "seq_mean_token_sum" (the sum over the number of non-empty rows).
+            rows) or "seq_mean_token_sum" (the sum over the number of non-empty rows). This op
+            alone also has "row_sum" and "row_mean": a number for each row, 0 for an empty one.
         normalizer: a number or 0-d tensor that replaces the denominator; 0 gives 0. Given the
             whole batch's count, the results of its micro-batches add up to the whole batch's.
         cu_seqlens: `[S + 1]` row offsets. Token tensors are then `[N]` or `[1, N]`, and
@@ -32,7 +33,7 @@ def masked_reduce(
     """
     batch = Batch("x", x, cu_seqlens)
     batch.mask(mask)
-    reducing = check_reduction(batch, mask, cu_seqlens, reduction, normalizer)
+    reducing = check_reduction(batch, mask, cu_seqlens, reduction, normalizer, WITH_ROW_REDUCTIONS)
     return run_loss(unchanged_terms, serves(x), x, (), (), reducing)
 
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from rlhf_ext._arguments import Batch, number
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops.losses._declaration import Terms
-from rlhf_ext.ops.losses._kl import exp_excess
 from rlhf_ext.ops.losses._reduction import Reduction, check_reduction
 
 LOG_RATIO_LIMIT = 20
@@ -64,6 +63,17 @@ def limited(log_ratio: Tensor) -> Tensor:
     """A log-ratio clamped to the limit, with a gradient up to and at it."""
     clamped = log_ratio.detach().clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     return torch.where(log_ratio.abs() > LOG_RATIO_LIMIT, clamped, log_ratio)
+
+
+def exp_excess(x: Tensor) -> Tensor:
+    """`exp(x) - 1 - x`, by its series where the subtraction would cancel."""
+    near = x.abs() < 0.1
+    small = torch.where(near, x, 0)
+    series = torch.ones_like(x)
+    for k in range(10, 2, -1):
+        series = 1 + series * small / k
+    # Past 1,000 the exponential is infinite, and an infinite x must not make that NaN.
+    return torch.where(near, small * small * series / 2, x.expm1() - x.clamp(max=1000))
 
 
 def policy_terms(terms: Tensor, weights: Tensor | None, log_ratio: Tensor, *flags: Tensor) -> Terms:

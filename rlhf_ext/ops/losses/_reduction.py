@@ -5,9 +5,10 @@ from torch import Tensor
 
 from rlhf_ext._arguments import Batch, option, result_dtype
 from rlhf_ext._errors import ArgumentValueError
-from rlhf_ext.ops._rows import Rows, coefficient
-from rlhf_ext.ops.losses._declaration import REDUCTIONS, Loss
+from rlhf_ext.ops._rows import Rows, coefficient, widest
+from rlhf_ext.ops.losses._declaration import REDUCTIONS, WITH_ROW_REDUCTIONS, Loss
 
+_UNDIVIDED = ("none", "sum", "row_sum", "row_mean")  # They have no denominator to replace.
 # The mask, cu_seqlens, the reduction's index and the normalizer.
 Reduction = tuple[Tensor | None, Tensor | None, int, Tensor | float | None]
 
@@ -18,11 +19,12 @@ def check_reduction(
     cu_seqlens: Tensor | None,
     reduction: str,
     normalizer: Tensor | float | None,
+    choices: tuple[str, ...] = REDUCTIONS,
 ) -> Reduction:
     """Checks `reduction` and `normalizer`, and packs them with the rows' layout."""
-    index = option("reduction", reduction, REDUCTIONS)
+    index = option("reduction", reduction, choices)
     if normalizer is not None:
-        if reduction in ("none", "sum"):
+        if reduction in _UNDIVIDED:
             raise ArgumentValueError(
                 f"normalizer needs a reduction with a denominator, got reduction={reduction!r}"
             )
@@ -41,7 +43,7 @@ def plain_loss(
     mask, cu_seqlens, index, normalizer = reducing
     dtype = result_dtype(x, *inputs)
     rows = Rows(x, mask, cu_seqlens)
-    reduction = REDUCTIONS[index]
+    reduction = WITH_ROW_REDUCTIONS[index]
     counts = rows.counts()
     tokens = counts.sum()
     denominator = tokens if reduction == "token_mean" else (counts > 0).sum()
@@ -57,7 +59,7 @@ def plain_loss(
     # Inputs are selected before the formula as well as after it: a gradient of 0 times a NaN
     # derivative is NaN. For the same reason a denominator of 0 detaches.
     x = rows.select(x.to(dtype) * rows.validity)
-    if reduction not in ("none", "sum"):
+    if reduction not in _UNDIVIDED:
         x = torch.where(denominator == 0, x.detach(), x)
     constants = [None if other is None else constant(other) for other in inputs]
     terms, stats = loss.terms(*[rows] * loss.with_rows, x, *constants, *options)
@@ -67,6 +69,10 @@ def plain_loss(
     summary = torch.stack([tokens.to(dtype), *means]) * rows.validity
     if reduction == "none":
         return terms * rows.validity, summary
+    if reduction in ("row_sum", "row_mean"):
+        sums = rows.sums(terms.to(widest(terms, dtype)))
+        sums = sums / counts.clamp(min=1) if reduction == "row_mean" else sums
+        return sums.to(dtype) * rows.validity, summary
     if reduction == "seq_mean_token_mean":
         terms = terms / rows.spread(counts).clamp(min=1)
     total = terms.sum()

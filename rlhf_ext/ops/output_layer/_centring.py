@@ -64,9 +64,8 @@ def logits_function(
 ) -> Callable[[Tensor], Tensor]:
     """Prepares the weight once, and returns a function from hidden states to their logits.
 
-    A sampler draws from these. They are those of `float32_logits=True`,
-    before any scale or cap. Without a cap they may be off
-    by a constant for each position.
+    A sampler draws from these. They are those of `float32_logits=True`, before any scale or cap.
+    Without a cap they may be off by a constant for each position.
     """
     product = product_dtype(weight)
     wide = torch.promote_types(product, torch.float32)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf_ext._backend import serves
-from rlhf_ext.ops.output_layer._call import check_call, local_inputs
+from rlhf_ext.ops.output_layer._call import Layer, check_call, check_layer, local_inputs
 from rlhf_ext.ops.output_layer._centring import narrows
 from rlhf_ext.ops.output_layer._named_rows import NamedRows
 from rlhf_ext.ops.output_layer._run import register, run
@@ -38,6 +38,7 @@ def linear_logprobs(
     vocab_start: int | None = None,
     float32_logits: bool = False,
     allow_sync: bool = False,
+    keep_bytes: int | None = None,
 ) -> Tensor:
     """The log-probs of `tokens` from hidden states, without ever holding all the logits.
 
@@ -57,10 +58,14 @@ def linear_logprobs(
         float32_logits: never round the logits to 16 bits, even if the operands have 16.
         allow_sync: on CUDA, wait for the device once in forward and once in backward, to leave
             masked positions and those with no gradient out of the products. The CPU always does.
+        keep_bytes: how much of the logits forward may keep, so that backward need not compute them
+            again. As many positions as fit are kept. The default is twice the weight's bytes, or
+            1 MiB if that is more; 0 keeps none, and so does `torch.compile`. With a
+            `process_group` on CUDA, a number above 0 waits once, for the ranks' sizes.
     """
     softmax, sharding = check_softmax(temperature, scale, softcap), (process_group, vocab_start)
     given = (hidden, weight, bias, tokens, support, mask)
-    return _run(given, softmax, sharding, float32_logits, allow_sync, False)[0]
+    return _run(given, softmax, sharding, float32_logits, allow_sync, keep_bytes, False)[0]
 
 
 def linear_logprobs_and_entropy(
@@ -78,11 +83,12 @@ def linear_logprobs_and_entropy(
     vocab_start: int | None = None,
     float32_logits: bool = False,
     allow_sync: bool = False,
+    keep_bytes: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`linear_logprobs`, and from the same pass each position's entropy. Both have gradients."""
     softmax, sharding = check_softmax(temperature, scale, softcap), (process_group, vocab_start)
     given = (hidden, weight, bias, tokens, support, mask)
-    return _run(given, softmax, sharding, float32_logits, allow_sync, True)
+    return _run(given, softmax, sharding, float32_logits, allow_sync, keep_bytes, True)
 
 
 def _run(
@@ -91,18 +97,20 @@ def _run(
     sharding: tuple[Any, Any],
     float32_logits: bool,
     allow_sync: bool,
+    keep_bytes: int | None,
     with_entropy: bool,
 ) -> Any:
     hidden, weight, bias, tokens, support, mask = given
     if is_dtensor(hidden) or is_dtensor(weight) or is_dtensor(bias):
-        (hidden, weight, bias), sharding = local_inputs(hidden, weight, bias, sharding)
+        (hidden, weight, bias), sharding = local_inputs(given[:3], sharding)
         tokens, support, mask = map(
             replicated, ("tokens", "support", "mask"), (tokens, support, mask)
         )
     batch = check_positions("hidden", hidden, mask)
     formula = LogProbs(tokens, check_targets(batch, tokens, support), mask, *softmax, with_entropy)
-    call = check_call(batch, (hidden, weight, bias), formula, sharding, float32_logits, allow_sync)
-    if support is not None and not with_entropy and narrows(weight, call.product):
+    layer = check_layer(batch, (hidden, weight, bias), float32_logits)
+    if support is not None and not with_entropy and narrows(weight, layer.product):
         # Only a few rows are read, so a cast would cost more than it saves.
-        call = call._replace(product=torch.float32, logits=torch.float32)
+        layer = Layer(hidden, weight, bias, torch.float32, torch.float32)
+    call = check_call(layer, formula, sharding, allow_sync, keep_bytes)
     return run(call, serves(hidden), None if support is None else NamedRows)

@@ -24,7 +24,10 @@ from rlhf_ext._arguments import (
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._rows import scan_with_cuts, widest
+from rlhf_ext.ops.returns._whiten import moments_of_ranks
 
+# The kernels take an index into this, so the order matters.
+SCALES = ("group", "batch", "none")
 # Gives each score the sum of a vector over that score's group.
 Total = Callable[[Tensor], Tensor]
 
@@ -58,23 +61,55 @@ def group_advantages(
     """
     _check_tensors(scores, groups, mask)
     option("baseline", baseline, ("mean", "leave_one_out"))
-    option("scale", scale, ("group", "batch", "none"))
+    scaling = option("scale", scale, SCALES)
     eps = number("eps", eps, 0, LARGEST)
     if process_group is not None:
         check_group(process_group)
 
-    dtype = result_dtype(scores)
-    keep = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask.bool()
-    x, own = scores.detach().to(widest(scores, dtype)).where(keep, 0), slice(None)
+    dtype, own = result_dtype(scores), None
+    if not scores.is_floating_point():
+        scores = scores.to(widest(scores, dtype))
     if isinstance(groups, Tensor):
         groups = groups.long()
         if process_group is not None:
-            own, (x, keep, groups) = _of_all_ranks(process_group, x, keep.long(), groups)
-            keep, process_group = keep.bool(), None
-        in_group = _by_id(groups, serves(scores, False))
+            keep = torch.ones_like(groups) if mask is None else mask.bool().long()
+            scores = scores.detach().to(widest(scores, dtype)).where(keep.bool(), 0)
+            own, (scores, mask, groups) = _of_all_ranks(process_group, scores, keep, groups)
+            process_group = None
+    if serves(scores, False):
+        grouping = (
+            (0, *groups.sort(stable=True))
+            if isinstance(groups, Tensor)
+            else (int(groups), None, None)
+        )
+        moments = moments_of_ranks(scores, mask, process_group) if scale == "batch" else None
+        options = baseline == "leave_one_out", scaling, eps
+        advantages = _backend.ops.group_advantages(scores, mask, *grouping, moments, *options)
     else:
-        in_group = functools.partial(_by_size, int(groups))
+        advantages = _plain(scores, groups, mask, baseline, scale, eps, process_group)
+    advantages = advantages if own is None else advantages[own]
+    return advantages if advantages.dtype == dtype else advantages.to(dtype)
 
+
+@_backend.fake("group_advantages")
+def _(scores: Tensor, *rest: object) -> Tensor:
+    return scores.new_empty(scores.shape, dtype=result_dtype(scores))
+
+
+def _plain(
+    scores: Tensor,
+    groups: Tensor | int,
+    mask: Tensor | None,
+    baseline: str,
+    scale: str,
+    eps: float,
+    process_group: Any,
+) -> Tensor:
+    keep = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask.bool()
+    x = scores.detach().to(widest(scores, result_dtype(scores))).where(keep, 0)
+    in_group: Total = (
+        _by_id(groups) if isinstance(groups, Tensor) else functools.partial(_by_size, int(groups))
+    )
     advantages, count = _centred(x, keep, in_group)
     divisor = x.new_ones(())
     if scale == "group":
@@ -84,7 +119,7 @@ def group_advantages(
         divisor = _deviation(*_centred(x, keep, in_batch), in_batch) + eps
     if baseline == "leave_one_out":
         advantages = advantages * count / (count - 1).clamp(min=1)
-    return torch.where(keep & (divisor != 0), advantages / divisor, 0)[own].to(dtype)
+    return torch.where(keep & (divisor != 0), advantages / divisor, 0)
 
 
 def _check_tensors(scores: Tensor, groups: Tensor | int, mask: Tensor | None) -> None:
@@ -118,7 +153,7 @@ def _by_size(size: int, x: Tensor) -> Tensor:
     return x.view(-1, size).sum(1, keepdim=True).expand(-1, size).flatten()
 
 
-def _by_id(ids: Tensor, compiled: bool) -> Total:
+def _by_id(ids: Tensor) -> Total:
     """Sorted by id, a group's sum is a scan that is cut at its end. That needs no atomics."""
     ascending, order = ids.sort(stable=True)
     goes_on = F.pad(ascending[1:] == ascending[:-1], (0, 1))[: len(ids)]
@@ -128,10 +163,7 @@ def _by_id(ids: Tensor, compiled: bool) -> Total:
     first, factors = torch.empty_like(order).scatter(0, order, starts), goes_on.float()
 
     def total(x: Tensor) -> Tensor:
-        x = x.index_select(0, order)
-        if compiled:
-            return _backend.ops.reverse_scan(x, factors, 0).index_select(0, first)
-        return scan_with_cuts(x, factors, ~goes_on).index_select(0, first)
+        return scan_with_cuts(x.index_select(0, order), factors, ~goes_on).index_select(0, first)
 
     return total
 

@@ -33,7 +33,10 @@ def reverse_scan(terms: Tensor, factors: Tensor, *, dim: int) -> Tensor:
 
 def _compiled(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
     if torch.is_grad_enabled() and (terms.requires_grad or factors.requires_grad):
-        return apply(_Differentiable, terms, factors, dim)
+        # torch.compile takes no tensor twice.
+        return apply(
+            _Differentiable, terms, terms.view_as(terms) if factors is terms else factors, dim
+        )
     return _backend.ops.reverse_scan(terms, factors, dim)
 
 
@@ -78,6 +81,9 @@ class _Differentiable(torch.autograd.Function):
         if upstream is None:
             return None, None, None
         (factors, z), dim = ctx.saved_tensors, ctx.dim
+        if not torch.is_grad_enabled():
+            grad_z, grad_factors = _backend.ops.reverse_scan_backward(upstream, factors, z, dim)
+            return grad_z.to(ctx.dtype), None if z is None else grad_factors.to(factors.dtype), None
         grad_z = _compiled(upstream.flip(dim), _next(factors.flip(dim), dim), dim).flip(dim)
         grad_factors = None
         if z is not None:
@@ -90,3 +96,9 @@ class _Differentiable(torch.autograd.Function):
 @_backend.fake("reverse_scan")
 def _(terms: Tensor, factors: Tensor, dim: int) -> Tensor:
     return empty_result(terms, factors)
+
+
+@_backend.fake("reverse_scan_backward")
+def _(upstream: Tensor, factors: Tensor, z: Tensor | None, dim: int) -> tuple[Tensor, Tensor]:
+    grad_z = empty_result(upstream, factors, z)
+    return grad_z, grad_z.new_empty(0 if z is None else z.shape)

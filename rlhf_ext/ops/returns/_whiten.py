@@ -1,5 +1,7 @@
 """Whitening: normalising to mean 0 and variance 1, within a process or over all of them."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -50,13 +52,20 @@ def whiten(
     )
     if not serves(x, False):
         return _plain_whiten(x, mask, process_group, *options)
-    moments = None
-    if process_group is not None:
-        # An all-gather as a sum of one row per rank: every back end has that, and it is exact.
-        moments = x.new_zeros((process_group.size(), 3), dtype=torch.float64)
-        moments[process_group.rank()] = _backend.ops.moments(x, mask)
-        dist.all_reduce(moments, group=process_group)
+    moments = None if process_group is None else moments_of_ranks(x, mask, process_group)
     return _backend.ops.whiten(x, mask, moments, *options)
+
+
+def moments_of_ranks(x: Tensor, mask: Tensor | None, process_group: Any) -> Tensor:
+    """The count, mean and sum of squared deviations on each rank, or with no group on this one."""
+    own = _backend.ops.moments(x, mask)
+    if process_group is None:
+        return own
+    # An all-gather as a sum of one row per rank: every back end has that, and it is exact.
+    moments = own.new_zeros((process_group.size(), 3))
+    moments[process_group.rank()] = own
+    dist.all_reduce(moments, group=process_group)
+    return moments
 
 
 @torch.no_grad()

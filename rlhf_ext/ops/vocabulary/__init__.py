@@ -1,7 +1,19 @@
-"""Ops over the vocabulary, from logits: log-probs, entropy and the exact KL."""
+"""Ops over the vocabulary, from logits: log-probs, entropy and divergences."""
 
-from rlhf_ext.ops.vocabulary._exact_kl import exact_kl
-from rlhf_ext.ops.vocabulary._formula import Formula, Gradients, Partial, split
+from rlhf_ext.ops.vocabulary._divergence import (
+    Divergence,
+    check_divergence,
+    exact_kl,
+    token_divergence,
+)
+from rlhf_ext.ops.vocabulary._formula import (
+    Formula,
+    Gradients,
+    Partial,
+    outcome_of,
+    over_logits,
+    split,
+)
 from rlhf_ext.ops.vocabulary._logprobs import (
     LogProbs,
     overwriting_logprobs,

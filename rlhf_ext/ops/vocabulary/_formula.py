@@ -32,6 +32,12 @@ class Formula(Protocol):
     ) -> Partial:
         """The results over `logits`, which begin at the id `start`, and the slices in `earlier`."""
 
+    def finished(self, own: Partial, axes: int, shard: Shard | None, size: int) -> Partial:
+        """The outcome over all ranks, from that over this rank's `size` ids."""
+
+    def reads_twice(self) -> bool:
+        """Whether forward takes a second pass, by the formula `after(the first one's outcome)`."""
+
     def backward(
         self, logits: Tensor, start: int | None, state: Sequence[Tensor], grads: Gradients
     ) -> Tensor:
@@ -53,10 +59,16 @@ def over_logits(formula: Formula, logits: Tensor, shard: Shard | None, compiled:
         return formula.plain(logits, shard)
     if logits.requires_grad and torch.is_grad_enabled():
         return apply(Differentiable, logits, (formula, shard))
-    return _forward(formula, logits, shard).results
+    return outcome_of(formula, logits, shard).results
 
 
-def _forward(formula: Any, logits: Tensor, shard: Shard | None) -> Partial:
+def outcome_of(formula: Any, logits: Tensor, shard: Shard | None) -> Partial:
+    """The kernels' results and state for whole logits, or for this rank's shard of them."""
+    first = _one_pass(formula, logits, shard)
+    return _one_pass(formula.after(first), logits, shard) if formula.reads_twice() else first
+
+
+def _one_pass(formula: Formula, logits: Tensor, shard: Shard | None) -> Partial:
     if shard is None:
         return formula.forward(logits)
     own = formula.forward(logits, shard.start)
@@ -69,7 +81,7 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: tuple[Any, ...]) -> tuple[Tensor, ...]:
         formula, ctx.shard = call
-        results, state = _forward(formula, logits, ctx.shard)
+        results, state = outcome_of(formula, logits, ctx.shard)
         tensors, ctx.numbers = split(formula)
         save(ctx, (logits, *state, *tensors))
         ctx.kind, ctx.states = type(formula), len(state)

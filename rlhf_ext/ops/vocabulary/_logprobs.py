@@ -137,6 +137,9 @@ class LogProbs(Targets):
             raise ArgumentValueError(*error.args) from None
         return self._partial(*outputs)
 
+    def reads_twice(self) -> bool:
+        return False
+
     def finished(self, own: Partial, axes: int, shard: Shard | None, size: int) -> Partial:
         if shard is None and not _backend.on_host(self.tokens):
             return own  # A GPU has found no logit for a bad id, which makes its result NaN.

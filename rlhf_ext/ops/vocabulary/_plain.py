@@ -83,13 +83,24 @@ def plain_token_logprobs(
     return logprobs, select(entropy, mask).to(dtype).contiguous()
 
 
-def kl_per_position(
-    logits: Tensor, ref_logits: Tensor, mask: Tensor | None, scale: float, tanh_scale: float
+def log_probs(
+    logits: Tensor, mask: Tensor | None, scale: float, tanh_scale: float, shard: Shard | None
 ) -> Tensor:
-    """The exact KL at each position, in plain PyTorch."""
-    log_p = _log_softmax(_capped(logits, mask, tanh_scale), scale)
-    log_q = _log_softmax(_capped(ref_logits.detach(), mask, tanh_scale), scale)
+    """The log-probs of all of this rank's ids."""
+    return _log_softmax(_capped(logits, mask, tanh_scale), scale, shard)
+
+
+def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """These ids' part of KL(p || q)."""
     # This adds sum(q) - sum(p), which is 0 in theory, to cancel the rounding error of the rest.
-    kl = _expectation(log_p, log_p - log_q - 1) + log_q.exp().sum(-1)
-    # Rounding may dip below 0. Only the value is clamped, so that the derivatives are unchanged.
-    return (kl - kl.detach().clamp(max=0)).to(result_dtype(logits, ref_logits))
+    return _expectation(log_p, log_p - log_q - 1) + log_q.exp().sum(-1)
+
+
+def jsd(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:
+    """These ids' part of the generalised Jensen-Shannon divergence."""
+    mixture = (1 - beta) * log_p.exp() + beta * log_q.exp()
+    # Below this floor a term is nothing, and the logarithm's second derivative would overflow.
+    log_m = mixture.clamp(min=torch.finfo(mixture.dtype).tiny ** 0.45).log()
+    return beta * _expectation(log_q, log_q - log_m) + (1 - beta) * _expectation(
+        log_p, log_p - log_m
+    )

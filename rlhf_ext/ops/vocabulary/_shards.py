@@ -1,15 +1,14 @@
 """A vocabulary sharded over the ranks of a process group, as under tensor parallelism."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf_ext._arguments import check_group
-from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+from rlhf_ext._arguments import check_group, whole_number
+from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops._rows import nan_unless
 from rlhf_ext.ops.vocabulary._targets import Targets, check_ids
 
@@ -31,16 +30,18 @@ def check_shard(group: object, start: object, size: int) -> Shard | None:
     check_group(group)
     if start is None:
         return Shard(group, group.rank() * size, size)  # type: ignore[attr-defined]
-    if isinstance(start, bool) or not isinstance(start, (int, numbers.Integral)):
-        raise ArgumentTypeError(f"vocab_start must be an int, got {type(start).__name__}")
-    if start < 0:
-        raise ArgumentValueError(f"vocab_start must be at least 0, got {start}")
-    return Shard(group, int(start), size)
+    return Shard(group, whole_number("vocab_start", start), size)
 
 
 def is_dtensor(x: object) -> bool:
     # Importing the class would load much of torch.distributed.
     return type(x) is not Tensor and hasattr(x, "placements")
+
+
+def are_alike(x: Any, y: Any) -> bool:
+    """Whether both are DTensors of one shape, which are sharded in the same way."""
+    both = is_dtensor(x) and is_dtensor(y)
+    return both and (x.shape, x.device_mesh, x.placements) == (y.shape, y.device_mesh, y.placements)
 
 
 def replicated(name: str, x: Any) -> Any:

@@ -28,19 +28,23 @@ class Targets(NamedTuple):
     with_entropy: bool
 
 
-def check_softmax(temperature: float, scale: float, softcap: float | None) -> tuple[float, float]:
+def check_softmax(
+    temperature: float, scale: float, softcap: float | None, prefix: str = ""
+) -> tuple[float, float]:
     """Checks the options of the softmax. Returns them as `scale` and `tanh_scale`."""
-    temperature = _factor("temperature", temperature)
-    if softcap is not None:
-        scale, softcap = _factor("scale", scale), _factor("softcap", softcap)
-        tanh_scale = _factor("scale / softcap", scale / softcap)
-        return _factor("softcap / temperature", softcap / temperature), tanh_scale
-    if type(scale) is float and scale == 1:
+    temperature = check_factor("temperature", temperature)
+    if softcap is None and type(scale) is float and scale == 1:
         return 1 / temperature, 0.0
-    return _factor("scale / temperature", _factor("scale", scale) / temperature), 0.0
+    scale = check_factor(f"{prefix}scale", scale)
+    if softcap is None:
+        return check_factor(f"{prefix}scale / temperature", scale / temperature), 0.0
+    softcap = check_factor(f"{prefix}softcap", softcap)
+    tanh_scale = check_factor(f"{prefix}scale / {prefix}softcap", scale / softcap)
+    return check_factor(f"{prefix}softcap / temperature", softcap / temperature), tanh_scale
 
 
-def _factor(name: str, value: float) -> float:
+def check_factor(name: str, value: float) -> float:
+    """Checks a number that the kernels multiply logits by."""
     if type(value) is float and _SMALLEST <= value <= _LARGEST:
         return value
     return number(name, positive(name, value), _SMALLEST, _LARGEST)
