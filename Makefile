@@ -40,7 +40,7 @@ test-torchrl: $(PEERS)/torchrl/.installed
 	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 test-trl: $(PEERS)/trl/.installed
-	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo)
+	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo trl_distillation)
 
 test-releases: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_releases.py

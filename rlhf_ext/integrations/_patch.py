@@ -50,8 +50,11 @@ class Patch:
             if path.partition(".")[0] == self._host.package and isinstance(module, ModuleType)
         ]
         for holder in (owner,) if name.startswith("_") else (owner, *modules):
-            if vars(holder).get(name) is old:
+            held = vars(holder).get(name)
+            if held is old:
                 setattr(holder, name, new)
+            elif isinstance(held, staticmethod) and held.__func__ is old:
+                setattr(holder, name, staticmethod(new))
         # What is registered under our own name is no part of the patch, and outlives it.
         for registry in self._registries:
             registry.update(

@@ -1,4 +1,4 @@
-"""TRL's log-probs and entropy, under its names and signatures, and its fused output layer."""
+"""TRL's log-probs and entropy, under its names and signatures; its fused layer and divergences."""
 
 import functools
 import inspect
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
-from rlhf_ext.integrations import _trl_layer
-from rlhf_ext.integrations._counts import count
+from _rlhf_ext_hooks import after_import
+from rlhf_ext.integrations import _trl_distillation, _trl_layer
+from rlhf_ext.integrations._counts import count, say
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch
 from rlhf_ext.integrations._probe import Probe
@@ -37,6 +38,24 @@ __all__ = [
 _HOST = Host("trl", "trl", "1.12.0, 1.16.0 or 1.20.0")
 _UTILS = "trl.trainer.utils"
 _LAYER, _USE_TRITON = f"{_UTILS}:_ChunkedLogProbFunction", f"{_UTILS}:_use_triton"
+# These trainers are slow to import, and some warn, so each is patched only once it is imported.
+_DISTILLATION: dict[str, tuple[Any, Any]] = {
+    "trl.trainer.distillation_trainer:_chunked_divergence_loss": (
+        _trl_distillation.chunked_divergence_loss,
+        _cases.chunked_divergences,
+    ),
+    **{
+        f"trl.experimental.{name}.{name}_trainer:{trainer}.generalized_jsd_loss": (
+            ours,
+            _cases.divergences,
+        )
+        for name, trainer, ours in [
+            ("gkd", "GKDTrainer", _trl_distillation.gkd_loss),
+            ("gold", "GOLDTrainer", _trl_distillation.gold_loss),
+            ("iw_opd", "IWOPDTrainer", _trl_distillation.iw_opd_loss),
+        ]
+    },
+}
 _PATCH = Patch(_HOST)
 _devices: set[str] = set()  # Those that the patch serves.
 
@@ -116,17 +135,38 @@ def _on_devices(probe: Probe, name: str) -> Callable[..., Any]:
     """Our function for tensors on the patch's devices, and TRL's for others."""
 
     @functools.wraps(probe.ours)
-    def choose(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (kind := logits.device.type) in _devices:
-            return probe.ours(logits, *args, **kwargs)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        if (kind := first.device.type) in _devices:
+            return probe.ours(*args, **kwargs)
         count(name, f"{kind} is not among the devices of patch()")
-        return probe.theirs(logits, *args, **kwargs)
+        return probe.theirs(*args, **kwargs)
 
     return choose
 
 
+def _patch_distillation(target: str, announce: bool = False) -> None:
+    """Swaps in one trainer's loss, if the patch is on and TRL has imported that trainer."""
+    if not _devices or target.partition(":")[0] not in sys.modules:
+        return
+    if target not in _HOST.probes:
+        ours, cases = _DISTILLATION[target]
+        _HOST.replaces(target, cases, optional=True)(ours)
+        if target not in _HOST.probes:  # This release has no such function.
+            return
+        _HOST.verify(target)
+    if not (probe := _HOST.probes[target]).ours.refusal:
+        _PATCH.apply({target: (probe.theirs, _on_devices(probe, name_of(probe.theirs)))})
+        if announce:
+            say(f"patched {target.partition(':')[2]} too")
+
+
+for _target in _DISTILLATION:
+    after_import(_target.partition(":")[0], functools.partial(_patch_distillation, _target, True))
+
+
 def patch(*, devices: Collection[str] = ("cpu",)) -> None:
-    """Swaps this module's functions, and our fused output layer, into TRL.
+    """Swaps this module's functions, our fused output layer and our divergences into TRL.
 
     Args:
         devices: of "cpu" and "cuda", those whose logits we take. The default is where we are
@@ -137,7 +177,11 @@ def patch(*, devices: Collection[str] = ("cpu",)) -> None:
     if set(devices) == _devices:
         return
     unpatch()
-    probes = {name: probe for name, probe in _HOST.probes.items() if not probe.ours.refusal}
+    probes = {
+        name: probe
+        for name, probe in _HOST.probes.items()
+        if not probe.ours.refusal and name not in _DISTILLATION
+    }
     layer = probes.pop(_LAYER, None)
     swaps = {name: (p.theirs, _on_devices(p, name_of(p.theirs))) for name, p in probes.items()}
     if layer:
@@ -150,6 +194,8 @@ def patch(*, devices: Collection[str] = ("cpu",)) -> None:
             swaps[_USE_TRITON] = _use_triton, lambda on: on.type in _devices or _use_triton(on)
     _PATCH.apply(swaps)
     _devices.update(devices)
+    for target in _DISTILLATION:
+        _patch_distillation(target)
     _PATCH.announce(f" on {' and '.join(sorted(_devices))}")
 
 
