@@ -1,6 +1,7 @@
 """Peak memory of the ops over the vocabulary at training sizes, beside eager PyTorch."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from rlhf_ext._bench.workloads import LINEAR, Inputs, Workload
 def measure(by: str, op: str, tokens: int) -> dict[str, Any]:
     """Measures an op's peak megabytes beyond its inputs: forward, and with backward.
 
-    The second figure leaves out the gradients too.
+    The second figure leaves out the gradients too. The output layer keeps no logits.
     """
     function = getattr(rlhf_ext if by == OURS else eager, op)
+    if by == OURS and op in LINEAR:
+        function = functools.partial(function, keep_bytes=0)
     shape = (tokens, 768, GPT2) if op in LINEAR else (tokens, GPT2)
     inputs = Inputs(Workload(op, shape, backward=True), DEVICE)
     with peak_memory(DEVICE) as forward:
@@ -47,7 +50,9 @@ def main() -> None:
         measure(OURS, op, 1024)
     runs = [(by, op, args.tokens) for op in ops for by in (OURS, EAGER)]
     rows = []
-    for run in [*runs, (OURS, ops[1], 10 * args.tokens)]:
+    runs += [(OURS, ops[1], 10 * args.tokens)]
+    runs += [(OURS, "linear_divergence", times * args.tokens) for times in (1, 10)]
+    for run in runs:
         rows.append(measure(*run))
         print(rows[-1], flush=True)
         if args.results:

@@ -1,18 +1,17 @@
 """The output layer with backward, beside the unfused one and the fused layers of other packages."""
 
 import argparse
+import functools
 import importlib.metadata
-import importlib.util
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-import rlhf_ext
+from benchmarks import layers
 from benchmarks.recording import DEVICE, MB, machine
 from benchmarks.shares import now
 from benchmarks.suite import GPT2, QWEN
@@ -22,93 +21,80 @@ from rlhf_ext._bench.memory import peak_memory
 
 FROZEN, TRAINED = "frozen weight", "trained weight"
 HALF, SUPPORT = "trained, half the upstream gradients 0", "trained, a support of 8"
-TRL, LIGER, TORCH = "TRL", "Liger", "linear_cross_entropy"
-Layer = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+CASES = [FROZEN, TRAINED, HALF, SUPPORT]
+CASES += [f"{kind}, {weight}" for kind in layers.BETAS for weight in (FROZEN, TRAINED)]
+SLOW = 3  # One that takes this many times as long as ours is timed only once.
+Runs = dict[str, Callable[[], list[Tensor]]]
 
 
-def ours(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
-    return rlhf_ext.linear_logprobs(hidden, weight, tokens, support=support, allow_sync=True)
+def runs_of(case: str, shape: list[int], dtype: torch.dtype) -> tuple[Runs, int]:
+    """Each contender's forward and backward, and the bytes of the gradients."""
+    count, width, size = shape
+    torch.manual_seed(0)
+
+    def draw_layer() -> tuple[Tensor, Tensor]:
+        hidden, weight = (
+            torch.randn(rows, width, dtype=dtype, device=DEVICE) for rows in (count, size)
+        )
+        return hidden, weight.mul_(3 / width**0.5)
+
+    student, kind = draw_layer(), case.partition(",")[0]
+    trained = [x.requires_grad_() for x in student[: 1 if case.endswith(FROZEN) else 2]]
+    if kind in layers.BETAS:
+        contenders, upstream = layers.of_divergences(), None
+        given, options = (*student, *draw_layer()), {"kind": kind}
+    else:
+        contenders, upstream = (
+            layers.of_logprobs(case == SUPPORT),
+            torch.randn(count, device=DEVICE),
+        )
+        upstream[torch.randperm(count)[: count // 2 * (case == HALF)]] = 0
+        tokens = torch.randint(size, (count,), device=DEVICE)
+        support = (tokens[:, None] + size // 8 * torch.arange(8, device=DEVICE)) % size
+        given, options = (*student, tokens, support if case == SUPPORT else None), {}
+
+    def run(layer: Callable[..., Tensor]) -> list[Tensor]:
+        result = layer(*given, **options).float()
+        return [result.detach(), *torch.autograd.grad(result, trained, upstream)]
+
+    runs: Runs = {name: functools.partial(run, layer) for name, layer in contenders.items()}
+    return runs, sum(x.nbytes for x in trained)
 
 
-def unfused(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
-    logits = F.linear(hidden, weight)
-    if support is not None:  # The token is the support's first id.
-        return logits.gather(1, support).float().log_softmax(1)[:, 0]
-    return -F.cross_entropy(logits.float(), tokens, reduction="none")
-
-
-def trls(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
-    from trl.kernels import ChunkedLogProbFunction
-    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE as chunk
-
-    options = (1.0, chunk, None, 1.0, (), support)
-    return ChunkedLogProbFunction.apply(hidden, weight, None, tokens, *options)[0]
-
-
-def ligers(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
-    from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
-        LigerFusedLinearScaledCrossEntropyFunction as Function,
-    )
-
-    return -Function.apply(hidden, weight, tokens)
-
-
-def torchs(hidden: Tensor, weight: Tensor, tokens: Tensor, support: Tensor | None) -> Tensor:
-    chunked = torch.nn.LinearCrossEntropyOptions()
-    return -F.linear_cross_entropy(hidden, weight, tokens, reduction="none", options=chunked)
-
-
-def contenders(case: str) -> dict[str, Layer]:
-    found: dict[str, Layer] = {OURS: ours, EAGER: unfused}
-    if importlib.util.find_spec("trl"):
-        found[TRL] = trls
-    if importlib.util.find_spec("liger_kernel") and DEVICE.type == "cuda" and case != SUPPORT:
-        found[LIGER] = ligers
-    if hasattr(F, "linear_cross_entropy") and case != SUPPORT:
-        found[TORCH] = torchs
+def agreeing(case: str, runs: Runs, dtype: torch.dtype) -> Runs:
+    """Those that give the unfused layer's results. This also warms them up."""
+    expected, found = runs[EAGER](), {}
+    for name, run in runs.items():
+        try:
+            for x, y in zip(expected if name == EAGER else run(), expected, strict=True):
+                error = float((x - y).norm() / y.norm())
+                if not error < max(1e-4, 4 * torch.finfo(dtype).eps):
+                    raise ValueError(f"it is off by {error:.1e}")
+            found[name] = run
+        except Exception as error:
+            if name == OURS:
+                raise
+            # A peer may have no kernel for this card, or have changed its interface.
+            print(f"{case:<42}{name:<22}left out: {error!r:.100}")
     return found
 
 
 def measure(case: str, shape: list[int], dtype: torch.dtype, rounds: int) -> dict[str, Any]:
-    """Checks each contender against the unfused layer, and then times them in turns."""
-    count, width, size = shape
-    torch.manual_seed(0)
-    hidden = torch.randn(count, width, dtype=dtype, device=DEVICE, requires_grad=True)
-    weight = torch.randn(size, width, dtype=dtype, device=DEVICE).mul_(3 / width**0.5)
-    trained = [hidden] if case == FROZEN else [hidden, weight.requires_grad_()]
-    tokens = torch.randint(size, (count,), device=DEVICE)
-    support = (tokens[:, None] + size // 8 * torch.arange(8, device=DEVICE)) % size
-    upstream = torch.randn(count, device=DEVICE)
-    upstream[torch.randperm(count)[: count // 2 * (case == HALF)]] = 0
-
-    def run(layer: Layer) -> list[Tensor]:
-        logprobs = layer(hidden, weight, tokens, support if case == SUPPORT else None).float()
-        return [logprobs.detach(), *torch.autograd.grad(logprobs, trained, upstream)]
-
-    layers, expected = contenders(case), run(unfused)
-    measured: dict[str, dict[str, Any]] = {}
-    for name, layer in list(layers.items()):
-        try:
-            for x, y in zip(run(layer), expected, strict=True):
-                error = float((x - y).norm() / y.norm())
-                if not error < max(1e-4, 4 * torch.finfo(dtype).eps):
-                    raise ValueError(f"it is off by {error:.1e}")
-        except Exception as error:
-            if name in (OURS, EAGER):
-                raise
-            # A peer may have no kernel for this card, or have changed its interface.
-            print(f"{case:<42}{name:<22}left out: {error!r:.100}")
-            del layers[name]
-            continue
-        with peak_memory(DEVICE) as peak:
-            run(layer)
-        extra = (peak.bytes or 0) - sum(x.nbytes for x in trained)
-        measured[name] = {"peak_mb": round(max(extra, 0) / MB), "seconds": []}
+    """Times the contenders in turns."""
+    runs, gradients = runs_of(case, shape, dtype)
+    runs = agreeing(case, runs, dtype)
+    measured: dict[str, dict[str, Any]] = {name: {"seconds": []} for name in runs}
     for _ in range(rounds):
-        for name, layer in layers.items():
-            began = now()
-            run(layer)
-            measured[name]["seconds"].append(round(now() - began, 5))
+        for name, run in runs.items():
+            if (seconds := measured[name]["seconds"]) and seconds[0] > SLOW * measured[OURS][
+                "seconds"
+            ][0]:
+                continue
+            with peak_memory(DEVICE) as peak:
+                began = now()
+                run()
+                seconds.append(round(now() - began, 5))
+            measured[name]["peak_mb"] = round(max((peak.bytes or 0) - gradients, 0) / MB)
     return {"case": case, "shape": shape, "dtype": str(dtype)[6:], "contenders": measured}
 
 
@@ -117,17 +103,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = [8192, 4096, QWEN] if on_gpu else [2048, 768, GPT2]
     parser.add_argument("--shape", type=int, nargs=3, default=usual, metavar=("N", "H", "V"))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose names hold it")
     parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     described, rows = machine(), []
-    for name, package in {TRL: "trl", LIGER: "liger_kernel"}.items():
-        if name in contenders(TRAINED):
+    for name, package in layers.PACKAGES.items():
+        if layers.installed(name):
             described["versions"][package] = importlib.metadata.version(package)
         else:
-            print(f"{name} is not installed, or does not run on this device")
-    for case in (FROZEN, TRAINED, HALF, SUPPORT):
+            print(f"{name} is not installed")
+    for case in (case for case in CASES if args.only in case):
         dtype = torch.bfloat16 if on_gpu else torch.float32
         rows.append(measure(case, args.shape, dtype, args.rounds))
         for name, own in rows[-1]["contenders"].items():

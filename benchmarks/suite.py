@@ -45,7 +45,8 @@ def on_cpu() -> Iterator[Entry]:
             yield Entry("losses", Workload(op, shape, backward=op in LOSSES))
     for shape in [(64, 1024), (256, 4096)]:
         yield Entry("losses", Workload("ppo_loss", shape, True, mask_dtype="float32"))
-    yield Entry("losses", Workload("group_advantages", (512, 8)))
+    for groups in (32, 512):
+        yield Entry("losses", Workload("group_advantages", (groups, 8)))
 
     for op in OVER_LOGITS:
         for backward in (False, True):

@@ -78,7 +78,7 @@ def stages(out: Path) -> dict[str, list[Step]]:
         "streams": gpu_tests("streams", 60, "side_stream"),
         "waits": table("waits", 40, "benchmarks.waits"),
         "serial": gpu_tests("serial", 90, "alone_on_the_card and not side_stream"),
-        "layer": table("layer", 120, "benchmarks.output_layer", f"--results={out}/layer-cuda.json"),
+        "layer": table("layer", 240, "benchmarks.output_layer", f"--results={out}/layer-cuda.json"),
         "step": table("step", 90, "benchmarks.grpo_step"),
         "sanitizers": [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")],
         "benchmarks": timing("benchmarks", 150, "not headline", "speed"),
