@@ -17,7 +17,7 @@ def check_version(path: object, found: object, newest: int) -> None:
     """Raises unless the format version `found` in a file is one that this release reads."""
     if found not in range(1, newest + 1):
         raise UserValueError(
-            f"{path} has format version {found}, and this release of rlhf_ext reads "
+            f"{path} has format version {found!r}, and this release of rlhf_ext reads "
             f"{'up to ' * (newest > 1)}version {newest}"
         )
 

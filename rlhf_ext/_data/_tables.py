@@ -108,6 +108,8 @@ def _delimited_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row
         return
     lines = io.StringIO(text).readlines()
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    if lines[0].startswith("```"):  # Its closing line would be read as a row.
+        raise UserValueError(f"{path} is inside a Markdown code fence: delete the lines with ```")
     start, delimiter, _ = _header(path, lines, known)
     try:
         records = _records(path, lines, start, delimiter, csv.QUOTE_MINIMAL)

@@ -151,3 +151,9 @@ def test_no_held_out_prompt_is_trained_on_even_if_repeated():
     assert (len(training), len(held_out)) == (32, 4)
     assert not set(training) & set(held_out)
     assert hold_out(["one"], seed=0) == (["one"], [])
+
+
+def test_a_table_in_a_code_fence_is_refused(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("```csv\nprompt\nHello\n```\n")
+    with pytest.raises(ValueError, match="inside a Markdown code fence"):
+        read_prompts(path)

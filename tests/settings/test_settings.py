@@ -40,6 +40,7 @@ def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
         ("batch_size = 1\nbatch-size = 2", "set twice"),
         ('preset = "poetry"', "preset must be 'sentiment', "),
         ("format = 4", "format version 4"),
+        ('format = "3"', "format version '3'"),
     ],
 )
 def test_a_bad_config_file(train, capsys, line, message):
