@@ -94,7 +94,8 @@ def memory() -> str:
         return [f"`{run['op']}`", _shape(run["shape"]), run["by"], *megabytes]
 
     headings = ["op", "shape", "by", "forward, MB", "with backward, MB"]
-    return _markdown(headings, map(row, load("memory-cpu")["results"]), 3)
+    table = _markdown(headings, map(row, load("memory-cpu")["results"]), 3)
+    return f"{_described('memory-cpu')}\n\n{table}"
 
 
 def _layer_seconds(run: Result) -> dict[str, float]:
@@ -167,7 +168,12 @@ def headline() -> str:
     scan, loss = find("scans", "gae", (64, 1024)), find("losses", "ppo_loss", (256, 4096))
     logits = find("vocabulary", "token_logprobs_and_entropy", (1024, 50_257))
     ours, plain = load("memory-cpu")["results"][:2]
-    frozen = _layer_seconds(load("layer-cpu")["results"][0])
+    frozen, *others = map(_layer_seconds, load("layer-cpu")["results"])
+
+    def over_divergences(name: str) -> str:
+        gains = [seconds[name] / seconds[OURS] for seconds in others[-6:]]
+        return f"{figure(min(gains), 2)} to {figure(max(gains), 2)}"
+
     fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
     trainer, peer = load("trl-cpu")["results"]
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
@@ -187,6 +193,9 @@ def headline() -> str:
             "- Under a frozen weight, the fused output layer with backward is "
             f"{figure(frozen[EAGER] / frozen[OURS], 2)} times as fast as the unfused one,\n"
             f"  and {figure(frozen['TRL'] / frozen[OURS], 2)} times TRL's.",
+            f"- The fused divergences are {over_divergences(EAGER)} times as fast as the unfused "
+            f"ones, {over_divergences('Liger')} times\n  Liger's and {over_divergences('TRL')} "
+            "times TRL's.",
             "- A training step is mostly the model: the ops make a distilgpt2 step "
             f"{figure(unfused / fused, 2)} times as fast.",
             f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
