@@ -15,7 +15,6 @@ import torch
 
 from build_tools.graph import ROOT
 
-TIMEOUT = 3000
 LAUNCHERS = {
     "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
     "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port",
@@ -51,19 +50,19 @@ def run_command(launcher, *arguments):
     assert done.stdout.count("at exit: 0 gloo") == 2, done.stdout
 
 
-def run_on_cpu(*arguments):
+def run_on_cpu(*arguments, timeout):
     """`python -m` with these arguments, in one process that sees no GPU."""
     settings = {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
-    return (_started if torch.cuda.is_available() else forked)(arguments, settings)
+    return (_started if torch.cuda.is_available() else forked)(arguments, settings, timeout=timeout)
 
 
-def _started(arguments, settings):
+def _started(arguments, settings, timeout=300):
     command = [sys.executable, "-m", *map(str, arguments)]
-    options = {"capture_output": True, "text": True, "timeout": TIMEOUT}
+    options = {"capture_output": True, "text": True, "timeout": timeout}
     return subprocess.run(command, cwd=ROOT, env=os.environ | settings, **options)
 
 
-def forked(arguments, *settings):
+def forked(arguments, *settings, timeout=300):
     """`python -m` in a process for each of the `settings`. When one fails, the rest are killed."""
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder, "stdout"), Path(folder, "stderr")
@@ -73,7 +72,7 @@ def forked(arguments, *settings):
             process.start()
         try:
             while running and not status:
-                ended = multiprocessing.connection.wait([p.sentinel for p in running], TIMEOUT)
+                ended = multiprocessing.connection.wait([p.sentinel for p in running], timeout)
                 assert ended, "timed out"
                 process = next(p for p in running if p.sentinel in ended)
                 process.join()

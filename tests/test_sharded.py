@@ -134,7 +134,8 @@ def check_dtensors(mesh):
             if torch.is_tensor(x)
         }
         found = results(getattr(rlhf_ext, name), name, given | spread)
-        assert (type(found[0]), type(found[-1])) == (torch.Tensor, DTensor)
+        made = 1 + name.endswith("entropy")
+        assert [type(x) for x in found] == [torch.Tensor] * made + [DTensor] * (len(found) - made)
         if name in ("exact_kl", "token_divergence"):
             with pytest.raises(TypeError, match="DTensors of one shape that are sharded alike"):
                 getattr(rlhf_ext, name)(**given | {"logits": spread["logits"]})

@@ -90,6 +90,12 @@ def require_ordinary(first: Tensor, *others: Tensor | None) -> None:
         raise NotServedError(obstacle)
 
 
+def require_lasting(*weights: Tensor) -> None:
+    """Requires weights that are still whole when backward runs."""
+    zero3 = any(hasattr(weight, "ds_id") for weight in weights)
+    require(not zero3, "DeepSpeed's ZeRO-3 will take the weight away")
+
+
 def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

@@ -5,7 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from rlhf_ext import token_divergence
-from rlhf_ext.integrations._serving import require, require_ordinary, require_plain, require_wide
+from rlhf_ext.integrations._serving import (
+    require,
+    require_lasting,
+    require_ordinary,
+    require_plain,
+    require_wide,
+)
 from rlhf_ext.ops import divergence_and_entropy
 
 
@@ -37,8 +43,7 @@ def chunked_divergence_loss(
     """`DistillationTrainer`'s loss, the sum of the student's entropies, and the tokens' number."""
     weights = student_lm_head_weight, teacher_lm_head_weight
     require_ordinary(student_hidden_states, teacher_hidden_states, *weights)
-    zero3 = any(hasattr(weight, "ds_id") for weight in weights)
-    require(not zero3, "DeepSpeed's ZeRO-3 will take the weight away")
+    require_lasting(*weights)
     divergences, entropies = divergence_and_entropy(
         student_hidden_states,
         student_lm_head_weight,

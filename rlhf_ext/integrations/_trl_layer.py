@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import linear_logprobs, linear_logprobs_and_entropy
-from rlhf_ext.integrations._serving import require, require_ordinary
+from rlhf_ext.integrations._serving import require, require_lasting, require_ordinary
 
 NOT_OFFERED = ("log_sum_sq_probs", "mean_logits", "is_top1")
 
@@ -28,7 +28,7 @@ def output_layer(
     others = [name for name in outputs if name not in ("log_probs", "entropy")]
     require(not others, f"the trainer also asks for {', '.join(others)}")
     require_ordinary(hidden, weight, bias, targets, support_ids, score_ids)
-    require(not hasattr(weight, "ds_id"), "DeepSpeed's ZeRO-3 will take the weight away")
+    require_lasting(weight)
     options: dict[str, Any] = {"temperature": temperature, "scale": logit_scale, "bias": bias}
     options |= {"softcap": final_logit_softcapping, "allow_sync": True}
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -31,6 +33,14 @@ def coefficient(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     given = value.detach() if isinstance(value, Tensor) else like.new_ones(()) * value
     validity = nan_unless(given >= 0, lambda: f"{name} must be at least 0, got {given.item()}")
     return given.to(like.dtype) * validity
+
+
+def gathered(own: Tensor, process_group: Any) -> Tensor:
+    """An all-gather, as a sum of one row per rank: every back end has that, and it is exact."""
+    every = own.new_zeros(process_group.size(), *own.shape)
+    every[process_group.rank()] = own
+    dist.all_reduce(every, group=process_group)
+    return every
 
 
 def following(x: Tensor, by: int, fill: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch import tensor
 import rlhf_ext
 from rlhf_ext.ops import divergence_and_entropy
 from rlhf_ext.ops.output_layer import _plan
+from rlhf_ext.ops.vocabulary import Divergence, Partial
 from tests import oracle
 from tests.batches import NAN, REALS, Batch, assert_is, assert_within, case_id, tolerance
 from tests.calls import KINDS, arguments, assert_same_bits, results
@@ -154,6 +155,33 @@ def test_first_and_second_derivatives(ops, kind, name):
 
     assert torch.autograd.gradcheck(function, first)
     assert torch.autograd.gradgradcheck(function, first, fast_mode=True)
+
+
+@every_kind
+@pytest.mark.parametrize("apart", [1e-4, 3])
+def test_the_sums_merge_across_tiles_and_shards(kernels, kind, apart):
+    logits = 3 * torch.randn(5, 301, device=kernels.device) - 100
+    logits[0, :7] = -INF  # All of one slice.
+    teacher, mask = logits + apart * torch.randn_like(logits), logits[:, -1] < logits[:, -1].max()
+    mask[0], spans = True, [slice(0, 7), slice(7, 200), slice(200, 301)]
+
+    def over(formula, span, earlier=None):
+        return formula.against(teacher[:, span]).forward(logits[:, span], None, earlier)
+
+    def tiled(formula):
+        return functools.reduce(lambda earlier, span: over(formula, span, earlier), spans, None)
+
+    def sharded(formula):
+        every = torch.stack([over(formula, span).state[0] for span in spans])
+        return over(formula, slice(0), Partial((), (every,)))
+
+    pairs = zip(logits.tolist(), teacher.tolist(), strict=True)
+    terms = tensor([oracle.divergence(*pair, kind)[:2] for pair in pairs], dtype=torch.float64)
+    exact, sizes = terms.T * mask.cpu()
+    formula = Divergence(None, mask, None, KINDS.index(kind), 0.5, 1.0, 0.0, 1.0, 0.0)
+    for merged in (tiled, sharded):
+        found = merged(formula.after(merged(formula)) if formula.reads_twice() else formula)
+        assert_within(found.results[0].cpu(), exact, tolerance(torch.float32) * sizes)
 
 
 # Positions in a chunk, and those whose logits are kept: all, some or none.

@@ -31,7 +31,7 @@ def contents(out):
 )
 def test_killed_at_any_moment(tmp_path, kind, stride):
     stride = os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
-    done = run_on_cpu("tests.runs.killing", tmp_path, stride, kind)
+    done = run_on_cpu("tests.runs.killing", tmp_path, stride, kind, timeout=3000)
     assert done.returncode == 0, done.stderr[-3000:]
     runs, expected = list((tmp_path / "runs").iterdir()), contents(tmp_path / "runs" / "unbroken")
     assert len(runs) > (20 if kind == "train" else 10)

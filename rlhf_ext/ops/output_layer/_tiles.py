@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     """The memory for a chunk's logits, for the ids in `span` of this rank's weight."""
 
     span: slice
+    start: int  # Its first id in the whole vocabulary.
     logits: Tensor
     teacher_logits: Tensor | None
 
@@ -45,7 +46,6 @@ class Walk:
     def __init__(self, call: Call, positions: Positions, rows: int | None = None) -> None:
         self.call, self.positions = call, positions
         self.layer, self.teacher = call.layer.cast(), call.teacher and call.teacher.cast()
-        self.start = 0 if call.shard is None else call.shard.start
         self.spans = _plan.spans(call, positions.count if rows is None else rows)
 
     def chunks(
@@ -64,6 +64,7 @@ class Walk:
             layer and _backend.empty(layer.weight, (rows * width,), layer.logits)
             for layer in (self.layer if kept is None else None, self.teacher)
         )
+        offset = 0 if self.call.shard is None else self.call.shard.start
         for first in range(begin, end, rows):
             count, tiles = min(rows, end - first), []
             for span in self.spans:
@@ -72,7 +73,7 @@ class Walk:
                 else:
                     logits = tile_of(kept, end - begin, span).narrow(0, first - begin, count)
                 teacher_logits = self.teacher and tile_of(teachers, count, span, held)
-                tiles.append(Tile(span, logits, teacher_logits))
+                tiles.append(Tile(span, offset + span.start, logits, teacher_logits))
             at, mask = self.positions.between(first, first + count)
             hidden = gather(self.layer, at), self.teacher and gather(self.teacher, at)
             yield Chunk(first, at, *hidden, self.call.formula.at(at, mask), tiles)
@@ -97,15 +98,14 @@ class Walk:
         whole = shard is None and len(self.spans) == 1
         for tile in chunk.tiles:
             self.compute(chunk, tile)
-            start = None if whole else self.start + tile.span.start
-            own = self.teach(chunk, tile).forward(tile.logits, start, own)
+            own = self.teach(chunk, tile).forward(tile.logits, None if whole else tile.start, own)
         assert own
         own = own if whole else chunk.formula.finished(own, 1, shard, size)
         if not chunk.formula.reads_twice():
             return own
         formula, own = chunk.formula.after(own), None
         for tile in chunk.tiles:
-            own = bound(formula, tile).forward(tile.logits, self.start + tile.span.start, own)
+            own = bound(formula, tile).forward(tile.logits, tile.start, own)
         assert own
         return formula.finished(own, 1, shard, size)
 

@@ -41,8 +41,7 @@ class Recompute:
 
         def gradient_of(chunk: Chunk, tile: Tile, *rest: Any) -> Tensor:
             walk.compute(chunk, tile)
-            start = walk.start + tile.span.start
-            return walk.teach(chunk, tile).backward_(tile.logits, start, *rest)
+            return walk.teach(chunk, tile).backward_(tile.logits, tile.start, *rest)
 
         return walk.backward(saved, grads, wanted, gradient_of)
 
@@ -68,7 +67,7 @@ class KeepLogits:
 
         def keep(chunk: Chunk, own: Partial) -> None:
             if chunk.begin >= fresh:
-                cls.keep(walk, chunk, own)
+                cls.keep(chunk, own)
 
         results, state = walk.forward(chunks, keep)
         return Partial(results, (*state, kept))
@@ -92,7 +91,7 @@ class KeepLogits:
         return walk.backward(state, grads, wanted, gradient_of)
 
     @staticmethod
-    def keep(walk: Walk, chunk: Chunk, own: Partial) -> None:
+    def keep(chunk: Chunk, own: Partial) -> None:
         """Turns a chunk's logits into what is kept."""
 
     @staticmethod
@@ -100,17 +99,17 @@ class KeepLogits:
         walk: Walk, chunk: Chunk, tile: Tile, missing: int, kept: Tensor, among: Index, *rest: Any
     ) -> Tensor:
         """A tile's gradient. Its first `missing` rows were not kept; the rest is `kept[among]`."""
-        formula, start = walk.teach(chunk, tile), walk.start + tile.span.start
+        formula = walk.teach(chunk, tile)
         if not missing and isinstance(among, slice) and not _backend.on_host(kept):
             # Out of place, as backward may run again. On a CPU new memory costs more than a copy.
-            return formula.backward(kept[among], start, *rest)
+            return formula.backward(kept[among], tile.start, *rest)
         if missing:
             walk.compute(chunk, tile, missing)
         if isinstance(among, slice):
             tile.logits[missing:] = kept[among]
         else:
             torch.index_select(kept, 0, among, out=tile.logits[missing:])
-        return formula.backward_(tile.logits, start, *rest)
+        return formula.backward_(tile.logits, tile.start, *rest)
 
 
 class KeepLogitGradient(KeepLogits):
@@ -119,9 +118,9 @@ class KeepLogitGradient(KeepLogits):
     holds = True
 
     @staticmethod
-    def keep(walk: Walk, chunk: Chunk, own: Partial) -> None:
+    def keep(chunk: Chunk, own: Partial) -> None:
         for tile in chunk.tiles:
-            _differentiate(walk, chunk, tile, own)
+            _differentiate(chunk, tile, own)
 
     @staticmethod
     def restore(
@@ -131,8 +130,7 @@ class KeepLogitGradient(KeepLogits):
         if missing:
             walk.compute(chunk, tile, missing)
             first: Any = [[x if x is None else x[:missing] for x in tensors] for tensors in rest]
-            start = walk.start + tile.span.start
-            walk.teach(chunk, tile, missing).backward_(tile.logits[:missing], start, *first)
+            walk.teach(chunk, tile, missing).backward_(tile.logits[:missing], tile.start, *first)
         kept = (
             kept[among] if isinstance(among, slice) else torch.index_select(kept, 0, among, out=out)
         )
@@ -155,7 +153,7 @@ class KeepHiddenGradient:
         def keep(chunk: Chunk, own: Partial) -> None:
             total, weight = walk.new_sum(chunk), walk.layer.weight
             for tile in chunk.tiles:
-                grad_logits = _differentiate(walk, chunk, tile, own).to(weight.dtype)
+                grad_logits = _differentiate(chunk, tile, own).to(weight.dtype)
                 multiply(total, grad_logits, weight[tile.span], tile.span.start > 0)
             kept[chunk.at] = total.to(kept.dtype)
 
@@ -259,10 +257,10 @@ def _is_simple(call: Call, count: int, trained: bool) -> bool:
     )
 
 
-def _differentiate(walk: Walk, chunk: Chunk, tile: Tile, own: Partial) -> Tensor:
+def _differentiate(chunk: Chunk, tile: Tile, own: Partial) -> Tensor:
     """Overwrites a tile with the gradient of each position's result."""
-    start, ones = walk.start + tile.span.start, [torch.ones_like(own.results[0])]
-    return bound(chunk.formula, tile).backward_(tile.logits, start, own.state, ones)
+    ones = [torch.ones_like(own.results[0])]
+    return bound(chunk.formula, tile).backward_(tile.logits, tile.start, own.state, ones)
 
 
 def _walk_keeping(call: Call, positions: Positions, rows: int) -> Walk:
@@ -271,9 +269,10 @@ def _walk_keeping(call: Call, positions: Positions, rows: int) -> Walk:
 
 
 def _find_kept(call: Call, active: Tensor, rows: int) -> tuple[Positions, int, Tensor | None]:
-    """Backward's positions, how many come before the kept ones, and those's rows in what is kept.
+    """Finds which of backward's positions forward has kept, in a buffer of `rows` rows.
 
-    The last is None if they are all of its `rows`.
+    Returns the positions, how many of them come before the kept ones, and each kept one's row in
+    the buffer. The last is None if backward needs every row.
     """
     total, mask = len(active), call.formula.mask
     if not _plan.drops(call):

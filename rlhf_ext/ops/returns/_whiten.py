@@ -10,7 +10,7 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import LARGEST, Batch, check_group, number, result_dtype, switch
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
-from rlhf_ext.ops._rows import Rows, widest
+from rlhf_ext.ops._rows import Rows, gathered, widest
 
 
 def whiten(
@@ -59,13 +59,7 @@ def whiten(
 def moments_of_ranks(x: Tensor, mask: Tensor | None, process_group: Any) -> Tensor:
     """The count, mean and sum of squared deviations on each rank, or with no group on this one."""
     own = _backend.ops.moments(x, mask)
-    if process_group is None:
-        return own
-    # An all-gather as a sum of one row per rank: every back end has that, and it is exact.
-    moments = own.new_zeros((process_group.size(), 3))
-    moments[process_group.rank()] = own
-    dist.all_reduce(moments, group=process_group)
-    return moments
+    return own if process_group is None else gathered(own, process_group)
 
 
 @torch.no_grad()

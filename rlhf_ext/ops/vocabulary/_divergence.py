@@ -11,6 +11,7 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import Batch, number, option, result_dtype
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+from rlhf_ext.ops._rows import gathered
 from rlhf_ext.ops.losses import check_not_swapped, check_reduction, run_loss, unchanged_terms
 from rlhf_ext.ops.vocabulary import _plain, _shards
 from rlhf_ext.ops.vocabulary._formula import Gradients, Partial, over_logits
@@ -19,7 +20,7 @@ from rlhf_ext.ops.vocabulary._targets import check_factor, check_positions, chec
 
 # The kernels take an index into this, so the order matters.
 KINDS = ("reverse_kl", "forward_kl", "jsd")
-_REVERSE_KL, _FORWARD_KL, _JSD = range(len(KINDS))
+_REVERSE_KL, _JSD = KINDS.index("reverse_kl"), KINDS.index("jsd")
 _SAVED_PER_ROW = 9  # The float64s of Kl::Saved in csrc/math/kl.h.
 
 
@@ -51,7 +52,7 @@ def token_divergence(
         teacher_scale, teacher_softcap: the teacher's.
 
     Returns:
-        `[...]`.
+        The divergences, shaped `[...]`.
     """
     options = check_divergence(
         kind, beta, temperature, (scale, softcap), (teacher_scale, teacher_softcap)
@@ -176,7 +177,7 @@ class Divergence(NamedTuple):
         if shard is None:
             return own
         nothing = own.results[0].new_empty(*own.results[0].shape, 0)
-        every = Partial((), (_shards.gathered(own.state[0], shard),))
+        every = Partial((), (gathered(own.state[0], shard.group),))
         return self.against(nothing).forward(nothing, 0, every)
 
     def backward(

@@ -15,6 +15,7 @@ from rlhf_ext import _backend
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
+from rlhf_ext.ops._rows import gathered
 from rlhf_ext.ops.vocabulary import _shards
 from rlhf_ext.ops.vocabulary._formula import (
     Differentiable,
@@ -149,7 +150,7 @@ class LogProbs(Targets):
         sums, picked = own.state
         picked = picked.where(_shards.owns(shard, named_ids(self, axes + 1)).reshape_as(picked), 0)
         dist.all_reduce(picked, group=shard.group)
-        every = Partial((), (_shards.gathered(sums, shard), picked * validity.reshape(-1, 1)))
+        every = Partial((), (gathered(sums, shard.group), picked * validity.reshape(-1, 1)))
         return self.forward(picked.new_empty(*validity.shape, 0), 0, every)
 
     def backward(

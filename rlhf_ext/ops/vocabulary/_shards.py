@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlhf_ext._arguments import check_group, whole_number
 from rlhf_ext._errors import ArgumentValueError
-from rlhf_ext.ops._rows import nan_unless
+from rlhf_ext.ops._rows import gathered, nan_unless
 from rlhf_ext.ops.vocabulary._targets import Targets, check_ids
 
 
@@ -73,20 +73,12 @@ def unsharded(name: str, x: Any, axis: int, given: tuple[Any, Any]) -> tuple[Ten
     return x.to_local(), (mesh.get_group(split[0]), mesh.get_local_rank(split[0]) * each)
 
 
-def gathered(own: Tensor, shard: Shard) -> Tensor:
-    """An all-gather, as a sum of one row per rank: every back end has that, and it is exact."""
-    every = own.new_zeros(shard.group.size(), *own.shape)
-    every[shard.group.rank()] = own
-    dist.all_reduce(every, group=shard.group)
-    return every
-
-
 def check_sharded_ids(targets: Targets, rank: int, shard: Shard | None, size: int) -> Tensor:
     """`check_ids` where this rank has `size` ids. It also checks that the slices fit together."""
     if shard is None:
         return check_ids(targets, rank, size)
     bounds = shard.start + size * torch.arange(2, device=targets.tokens.device)
-    slices = gathered(bounds, shard)
+    slices = gathered(bounds, shard.group)
     starts, ends = slices.sort(0).values.unbind(1)
     validity = nan_unless(
         (starts[0] == 0) & (starts[1:] == ends[:-1]).all(),
