@@ -58,3 +58,16 @@ def process_group_named(name: str) -> Any:
 def release_at_exit(mesh: Any) -> None:
     """Lets a mesh's process groups end before Python does. Torch's caches keep a mesh for ever."""
     atexit.register(getattr(mesh, "_pg_registry", {}).clear)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether the module or its `forward` is compiled. Only Dynamo's own attributes say so."""
+    own = vars(module)
+    return own.get("_compiled_call_impl") is not None or (
+        "_orig_mod" in module._modules or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The hooks before and after a module's forward, which torch does not list."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

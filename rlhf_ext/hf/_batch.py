@@ -1,0 +1,79 @@
+"""A batch of token ids, copied to the host and stripped of its padding."""
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor to `device` without waiting for it."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _flags(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
+    if mask is None:
+        return torch.ones_like(ids)
+    if not isinstance(mask, Tensor):
+        raise ArgumentTypeError(f"{name} must be a tensor, got {type(mask).__name__}")
+    if mask.shape != ids.shape:
+        raise ArgumentValueError(
+            f"{name} must have the shape of input_ids, {list(ids.shape)}, got {list(mask.shape)}"
+        )
+    return (mask != 0).to(ids)
+
+
+class Batch:
+    """Each row's attended tokens, moved to the left, and which of them are to be scored.
+
+    Attributes:
+        ids: `[B, T]`, with -1 after each row's end.
+        lengths: `[B]`, the number of attended tokens.
+        columns: `[B, T]`, where each of `ids` stood in `input_ids`.
+        rows, positions: `[n]`, where each scored token is in `ids`. There is at least one.
+    """
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        loss_mask: Tensor | None,
+        vocabulary: int,
+    ) -> None:
+        if not isinstance(input_ids, Tensor) or input_ids.dtype not in _INTEGERS:
+            got = getattr(input_ids, "dtype", type(input_ids).__name__)
+            raise ArgumentTypeError(f"input_ids must be a tensor of integers, got {got}")
+        if input_ids.dim() != 2:
+            raise ArgumentValueError(f"input_ids must be [B, T], got {list(input_ids.shape)}")
+        self.shape = input_ids.shape
+        masks = {"attention_mask": attention_mask, "loss_mask": loss_mask}
+        flags = (_flags(name, mask, input_ids) for name, mask in masks.items())
+        # This is the call's only wait for the device.
+        ids, attended, scored = torch.stack([input_ids, *flags]).cpu().long()
+        if len(wrong := ids[(attended == 1) & ((ids < 0) | (ids >= vocabulary))]):
+            raise ArgumentValueError(
+                f"input_ids must be from 0 to {vocabulary - 1} where attended, got {int(wrong[0])}"
+            )
+
+        self.lengths = attended.sum(1)
+        self.columns = attended.argsort(dim=1, descending=True, stable=True)
+        self.ids = ids.masked_fill(attended == 0, -1).gather(1, self.columns)
+        scored = (scored * attended).gather(1, self.columns)
+        scored[:, :1] = 0  # Nothing predicts a row's first token.
+        self.rows, self.positions = scored.nonzero(as_tuple=True)
+        self._places = self.rows * self.shape[1] + self.columns[self.rows, self.positions]
+        self.is_empty = not len(self.rows)
+        if self.is_empty:
+            # A made-up token gives the weights their zero gradient, which other ranks wait for.
+            self.ids, self.lengths = ids.new_zeros(1, 2), ids.new_tensor([2])
+            self.rows, self.positions = ids.new_tensor([0]), ids.new_tensor([1])
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Puts `values`, one for each scored token, into `[B, T, ...]`. The rest is 0."""
+        zeros = values.new_zeros(self.shape.numel(), *values.shape[1:])
+        places = upload(self._places, values.device)
+        return zeros.index_copy(0, places, values[: len(places)]).unflatten(0, self.shape)

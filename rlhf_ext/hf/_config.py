@@ -1,0 +1,42 @@
+"""What a probe on a few tokens cannot see, and a model's config has to tell."""
+
+import math
+from typing import Any
+
+from rlhf_ext.hf._model import Model
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which RoPE encodes every position by the batch's longest row, if any."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    switches = []
+    for kind in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
+        if "dynamic" in kind.get("rope_type", ""):
+            switches.append(config.max_position_embeddings)
+        elif kind.get("rope_type") == "longrope" or "long_mscale" in kind:
+            switches.append(kind.get(_ORIGINAL) or getattr(config, _ORIGINAL))
+    return min(switches, default=None)
+
+
+def most_nodes(model: Model) -> float:
+    """The longest flat row in which the model still goes by `position_ids` alone."""
+    config, limits = model.config, [math.inf]
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their index.
+        limits.append(config.floor_scale - 1)
+    if model.has_flash_attention:  # It has no chunks, so transformers refuses a longer row.
+        limits.append(getattr(config, "attention_chunk_size", None) or math.inf)
+    return min(limits)
+
+
+def why_alone(model: Model) -> str | None:
+    """The reason, if there is one, that a token's result depends on more than those before it."""
+    if any("capacity" in name and value for name, value in vars(model.config).items()):
+        return "its experts' capacity depends on the batch"
+    if "lsh" in getattr(model.config, "attn_layers", ()):
+        return "its attention hashes the whole row"
+    adapters = getattr(model.core, "peft_config", {}).values()
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        return "its adapter looks for its invocation in the whole row"
+    return None

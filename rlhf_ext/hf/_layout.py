@@ -1,0 +1,70 @@
+"""The two ways to give rows to a model: padded on the right, or as one row of a tree's nodes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext.hf._attention import MaskMaker, NotSharedError, TreeAttention, causal_only, masking
+from rlhf_ext.hf._batch import upload
+from rlhf_ext.hf._model import Model
+from rlhf_ext.hf._tree import Tree, blocks_of
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The inputs of one forward pass, and where each token is among its flattened outputs."""
+
+    inputs: dict[str, Any]
+    index: Tensor  # `[B, T]`, on the host.
+    maker: MaskMaker | None
+
+    @classmethod
+    def padded(cls, model: Model, ids: Tensor) -> "Layout":
+        """`ids` is -1 after each row's end. A causal model's results do not depend on that part."""
+        index = torch.arange(ids.numel()).view_as(ids)
+        return cls(_inputs(model, ids.clamp(min=0).contiguous()), index, causal_only)
+
+    @classmethod
+    def flat(cls, model: Model, ids: Tensor, tree: Tree, positions: Tensor | None) -> "Layout":
+        """Each node of `tree` once. By default, a row's positions count from 0."""
+        at = torch.arange(ids.shape[1]).expand_as(ids)
+        inside = at < tree.ends[:, None]
+        nodes = (tree.nodes[inside],)
+        tokens, position_ids = (
+            x.new_empty(tree.size).index_put_(nodes, x[inside])[None]
+            for x in (ids, at if positions is None else positions)
+        )
+        inputs = _inputs(model, tokens) | {"position_ids": upload(position_ids, model.device)}
+        blocks = blocks_of(tree, model.device.type == "cpu", model.has_flash_attention)
+        return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.device))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model must be called on `inputs` inside this block."""
+        with masking(self.maker):
+            yield
+        if isinstance(self.maker, TreeAttention) and not self.maker.was_used:
+            raise NotSharedError("it does not use the attention functions of transformers")
+
+    def flattened(self, states: Tensor) -> Tensor:
+        """Flattens a model's outputs to what `index` counts, less any soft prompt before them."""
+        length = self.inputs["input_ids"].shape[1]
+        return (states if states.shape[1] == length else states[:, -length:]).flatten(0, 1)
+
+    def run(self, model: Model) -> Tensor:
+        """Calls the model, and returns its logits, or without a head its last hidden states."""
+        with self.applied(), model.uncompiled():
+            output = model.module(**self.inputs)
+        return output.logits if hasattr(output, "logits") else output[0]
+
+
+def _inputs(model: Model, ids: Tensor) -> dict[str, Any]:
+    ids = upload(ids, model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    # They are for a mixture of experts' balancing loss, which would count tokens by the mask.
+    routes = getattr(model.config, "output_router_logits", False)
+    return inputs | ({"output_router_logits": False} if routes else {})

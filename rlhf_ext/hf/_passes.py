@@ -1,0 +1,117 @@
+"""Runs a model over a batch, and applies a formula to its output layer at the scored tokens."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf_ext.hf._attention import take
+from rlhf_ext.hf._batch import Batch, upload
+from rlhf_ext.hf._head import Head
+from rlhf_ext.hf._layout import Layout
+from rlhf_ext.hf._model import Model, hooked
+from rlhf_ext.hf._path import Logits, Path, Rows
+
+# Given the layer at n positions, the n tokens that follow, and their numbers among the batch's
+# scored tokens, it returns tensors of n rows each.
+Formula = Callable[[Head, Tensor, Tensor], Sequence[Tensor]]
+
+
+def read(
+    module: Any,
+    path: Path,
+    batch: Batch,
+    formula: Formula,
+    share: bool = True,
+    wide_head: bool = False,
+) -> list[Tensor]:
+    """Returns the results of `formula`, each with a row for each of the batch's scored tokens.
+
+    With `wide_head`, an output layer that is not fused runs outside autocast.
+    """
+    model = module if isinstance(module, Model) else Model(module)
+    parts, slots, done = [], torch.empty_like(batch.rows), 0
+    for rows, layout in _layouts(model, path, batch, share):
+        scored = torch.isin(batch.rows, rows).nonzero()[:, 0]
+        row, at = batch.rows[scored], batch.positions[scored]
+        sources, tokens = layout.index[torch.searchsorted(rows, row), at - 1], batch.ids[row, at]
+        # A token that several rows have after the same prefix is scored once.
+        distinct, inverse = (sources * model.vocabulary + tokens).unique(return_inverse=True)
+        one = torch.empty_like(distinct).scatter_(0, inverse, torch.arange(len(inverse)))
+        indices = upload(torch.stack([sources[one], tokens[one], scored[one]]), model.device)
+        parts.append(_one_pass(model, path, layout, indices, formula, wide_head))
+        slots[scored], done = done + inverse, done + len(distinct)
+    joined = (torch.cat(column) for column in zip(*parts, strict=True))
+    return [take(results, upload(slots, results.device)) for results in joined]
+
+
+def _layouts(model: Model, path: Path, batch: Batch, share: bool) -> list[tuple[Tensor, Layout]]:
+    """The rows and the layout of each forward pass. Usually there is one."""
+    # A row is needed only up to the token before its last scored one.
+    needed = torch.zeros_like(batch.lengths).scatter_reduce(0, batch.rows, batch.positions, "amax")
+    longest = 0 if path.rows is Rows.ALONE else path.longest
+    together, alone = (
+        ((needed > 0) & some).nonzero()[:, 0]
+        for some in (batch.lengths <= longest, batch.lengths > longest)
+    )
+    passes = []
+    if len(together):
+        ids = batch.ids[together, : needed[together].max()]
+        flat = path.flat(model, ids, needed[together], share, None)
+        passes.append((together, flat or Layout.padded(model, ids)))
+    # Shortest first, as dynamic RoPE keeps the frequencies of the longest row so far.
+    for row in alone[batch.lengths[alone].argsort(), None]:
+        passes.append((row, Layout.padded(model, batch.ids[row, : batch.lengths[row]])))
+    if longest < math.inf:  # A forward pass may be a collective, so all ranks make as many.
+        passes += passes[-1:] * (model.most_over_ranks(len(passes)) - len(passes))
+    return passes
+
+
+def _one_pass(
+    model: Model, path: Path, layout: Layout, indices: Tensor, formula: Formula, wide_head: bool
+) -> Sequence[Tensor]:
+    def apply(head: Head) -> Sequence[Tensor]:
+        device = (head.hidden if head.logits is None else head.logits).device
+        return formula(head, *indices[1:].to(device))
+
+    if path.logits is Logits.ALL:
+        return apply(Head(None, take(layout.flattened(layout.run(model)), indices[0])))
+
+    layer, fused = model.core.get_output_embeddings(), path.logits is Logits.FUSED
+    found: list[Tensor] = []
+    precision = contextlib.ExitStack()
+
+    def before(args: tuple[Tensor, ...]) -> Tensor:
+        hidden = take(layout.flattened(args[0]), indices[0])
+        if fused:  # Only here is a sharded weight whole, and the model's own autocast on.
+            found.extend(
+                apply(Head(hidden, None, layer.weight, layer.bias, path.scale, path.softcap))
+            )
+            hidden = hidden[:0].detach().to(layer.weight.dtype)
+        else:
+            found.append(hidden)
+            hidden = hidden.to(model.core.dtype) if wide_head else hidden
+        if fused or wide_head:  # Autocast would cast the weight even for no positions.
+            precision.enter_context(torch.autocast(hidden.device.type, enabled=False))
+        return hidden.unsqueeze(0)
+
+    def after(_: object, output: Tensor | None) -> Tensor | None:
+        precision.close()
+        if not fused or output is None:  # It is None if the layer raised.
+            return None
+        # DDP and FSDP find the weights that are used, and hook into backward, through the outputs.
+        # So the empty logits are made to depend on our results, and below the other way round.
+        return output.detach() + found[0][:0].sum()
+
+    with (
+        hooked(layer.register_forward_pre_hook, before),
+        hooked(layer.register_forward_hook, after, prepend=True, always_call=True),
+    ):
+        logits = layout.run(model)
+    if fused:
+        nothing = logits.sum()
+        return [result + nothing.to(result) for result in found]
+    return apply(Head(found[0], logits.squeeze(0)))

@@ -1,0 +1,71 @@
+"""The path that a model takes: how its rows are laid out, and how its output layer is run."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rlhf_ext.hf._layout import Layout
+from rlhf_ext.hf._model import Model
+from rlhf_ext.hf._tree import tree_of
+
+# Gathering for attention has a cost, so a flat row must be this much shorter than the batch.
+_WORTHWHILE = 0.97
+
+
+class Rows(enum.Enum):
+    """How rows are given to the model, fastest first."""
+
+    SHARED = "computes each distinct prefix once, and no padding"
+    PACKED = "computes no padding, but shares no prefixes"
+    PADDED = "runs the rows padded, and shares no prefixes"
+    ALONE = "runs one row at a time"
+    NOT_CAUSAL = "is not causal"
+
+
+class Logits(enum.Enum):
+    """How the output layer is run, fastest first."""
+
+    FUSED = "its output layer is fused"
+    SCORED = "its own output layer makes the logits of the scored tokens"
+    ALL = "its own forward pass makes the logits of all tokens"
+
+
+@dataclass(frozen=True)
+class Path:
+    """What the probe found. It holds no part of the model, so it also serves for a copy."""
+
+    rows: Rows
+    reason: str = ""  # Why `rows` is not faster.
+    logits: Logits = Logits.ALL
+    scale: float = 1.0  # These two follow a fused layer.
+    softcap: float | None = None
+    width: int | None = None  # Of the output layer's input, if that is called once.
+    longest: float = math.inf  # A longer row runs alone.
+    most_nodes: float = math.inf  # A larger tree runs padded.
+
+    def flat(
+        self, model: Model, ids: Tensor, lengths: Tensor, share: bool, positions: Tensor | None
+    ) -> Layout | None:
+        """Lays out `ids[b, :lengths[b]]` as one row, if the model allows it and it saves work."""
+        if self.rows not in (Rows.SHARED, Rows.PACKED):
+            return None
+        keys = ids if positions is None else ids + positions * model.vocabulary
+        tree = tree_of(keys, lengths, share and self.rows is Rows.SHARED)
+        if tree.size > min(_WORTHWHILE * ids.numel(), self.most_nodes):
+            return None
+        return Layout.flat(model, ids, tree, positions)
+
+    def described(self, name: str) -> str:
+        """A sentence about the model `name`."""
+        text = f"{name} {self.rows.value}" + f", as {self.reason}" * bool(self.reason)
+        if self.rows is not Rows.ALONE and self.longest < math.inf:
+            text += f"; a row of over {self.longest} tokens runs alone, as its RoPE changes there"
+        if self.rows is Rows.SHARED and self.most_nodes < math.inf:
+            text += f"; over {self.most_nodes} tokens run padded, as it counts them itself"
+        text += f"; {self.logits.value}"
+        if self.logits is not Logits.FUSED:
+            return f"{text}, as they are not one linear layer's, at most scaled and capped."
+        text += f", with a scale of {self.scale:g}" * (self.scale != 1)
+        return text + (f", with a cap of {self.softcap:g}." if self.softcap else ".")
