@@ -20,12 +20,11 @@ from rlhf_ext._bench import results
 from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext._data import OPENINGS, read_prompts
 from rlhf_ext._lm.generation import _decode
-from rlhf_ext._lm.models import _model
 from rlhf_ext.train import PPOConfig, PPOTrainer, _loss, _objectives, _ppo
 from rlhf_ext.train._estimators import _gae
 
 
-def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature: float) -> Tensor:
+def token_logprobs(logits: Tensor, tokens: Tensor, mask: Any, *, temperature: float) -> Tensor:
     scaled = logits if temperature == 1 else logits / temperature
     return scaled.log_softmax(-1).gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
 
@@ -33,7 +32,7 @@ def token_logprobs(logits: Tensor, tokens: Tensor, mask: Tensor, *, temperature:
 def linear_logprobs(
     hidden: Tensor,
     weight: Tensor,
-    *targets: Tensor,
+    tokens: Tensor,
     bias: Tensor | None,
     temperature: float,
     **head: Any,
@@ -41,7 +40,7 @@ def linear_logprobs(
     if head["scale"] != 1 or head["softcap"]:
         raise SystemExit("this benchmark needs a model whose logits are not scaled or capped")
     logits = torch.nn.functional.linear(hidden, weight, bias)
-    return token_logprobs(logits, *targets, temperature=temperature)
+    return token_logprobs(logits, tokens, None, temperature=temperature)
 
 
 SIDES = {
@@ -54,7 +53,7 @@ SIDES = {
 def timed_ops(side: str) -> Iterator[Stopwatch]:
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
-        for module in (_model, _ppo, _gae, _decode, _loss, _objectives):
+        for module in (rlhf_ext.ops, _ppo, _gae, _decode, _loss, _objectives):
             for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
                 function = SIDES[side].get(name, getattr(module, name))
                 stack.enter_context(

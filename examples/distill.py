@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import rlhf_ext
+from rlhf_ext import hf, masked_reduce
 
 PROMPTS = ["The", "In the", "She said", "It was", "A new", "We", "After", "Last year,"]
 LENGTH = 32  # Of a response.
@@ -27,18 +28,14 @@ def distill(
     optimizer = torch.optim.Adam(student.eval().parameters(), learning_rate)  # With no dropout.
     sampling = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
     for _ in range(steps):
-        ids = student.generate(**prompts, max_new_tokens=LENGTH, **sampling)[:, :-1]
-        attended = torch.nn.functional.pad(prompts["attention_mask"], (0, LENGTH - 1), value=1)
-        inputs = {"attention_mask": attended, "position_ids": (attended.cumsum(1) - 1).clamp(min=0)}
-        # These are the positions from which the responses' tokens were drawn.
-        hidden = student.base_model(ids, **inputs).last_hidden_state[:, -LENGTH:]
-        with torch.no_grad():
-            teacher_hidden = teacher.base_model(ids, **inputs).last_hidden_state[:, -LENGTH:]
-        layers = hidden, student.lm_head.weight, teacher_hidden, teacher.lm_head.weight
+        ids = student.generate(**prompts, max_new_tokens=LENGTH, **sampling)
+        attended = F.pad(prompts["attention_mask"], (0, LENGTH), value=1)
+        mask = F.pad(0 * prompts["attention_mask"], (0, LENGTH), value=1)  # The responses.
+        given = student, teacher, ids, attended, mask
 
-        loss = rlhf_ext.linear_divergence(*layers, kind=kind).mean()
+        loss = masked_reduce(hf.divergence(*given, kind=kind), mask)
         with torch.no_grad():
-            kl = loss if kind == "reverse_kl" else rlhf_ext.linear_divergence(*layers).mean()
+            kl = loss if kind == "reverse_kl" else masked_reduce(hf.divergence(*given), mask)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

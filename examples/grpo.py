@@ -1,4 +1,4 @@
-"""GRPO from the ops: a tiny Llama learns to count down from a digit to 0, and then to stop.
+"""GRPO in one page: a tiny Llama learns to count down from a digit to 0, and then to stop.
 
 python examples/grpo.py [ppo | gspo | cispo | sapo | dppo]
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import rlhf_ext
+from rlhf_ext import hf
 
 OBJECTIVES: dict[str, Callable[..., Any]] = {
     "ppo": partial(rlhf_ext.ppo_loss, clip_high=0.28),
@@ -23,21 +24,19 @@ OBJECTIVES: dict[str, Callable[..., Any]] = {
     "dppo": rlhf_ext.dppo_loss,
 }
 END = LIMIT = 8  # The digits are 0 to 7. A response has at most 8 tokens.
-PROMPTS, GROUP, TOP_P, EPOCHS = 16, 16, 0.98, 2
+PROMPTS, GROUP, EPOCHS = 16, 16, 2
 
 
 @torch.no_grad()
-def sample(model: LlamaForCausalLM, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Extends `ids` by top-p sampling. Also returns each draw's log-prob and its support."""
-    logprobs, supports = [], []
+def sample(model: LlamaForCausalLM, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Extends the one-token prompts `ids`. Also returns each token's log-prob, 0 for a prompt."""
+    logprobs = torch.zeros(ids.shape)
     for _ in range(LIMIT):
-        chances, ranked = model(ids).logits[:, -1].softmax(-1).sort(descending=True)
-        chances = chances * (chances.cumsum(-1) - chances < TOP_P)
+        chances = model(ids).logits[:, -1].softmax(-1)
         draw = torch.multinomial(chances, 1)
-        ids = torch.cat([ids, ranked.gather(1, draw)], 1)
-        logprobs.append((chances.gather(1, draw)[:, 0] / chances.sum(-1)).log())
-        supports.append(ranked.masked_fill(chances == 0, -1))
-    return ids, torch.stack(logprobs, 1), torch.stack(supports, 1)
+        ids = torch.cat([ids, draw], 1)
+        logprobs = torch.cat([logprobs, chances.gather(1, draw).log()], 1)
+    return ids, logprobs
 
 
 def train(objective: str, steps: int) -> Iterator[tuple[float, float]]:
@@ -48,26 +47,18 @@ def train(objective: str, steps: int) -> Iterator[tuple[float, float]]:
     optimizer = torch.optim.Adam(model.parameters(), 3e-4)
     for _ in range(steps):
         prompts = torch.randint(END, (PROMPTS, 1)).repeat_interleave(GROUP, 0)
-        ids, sampled, support = sample(model, prompts)
-        responses = ids[:, 1:]
-        keep = F.pad(responses == END, (1, -1)).cumsum(1) == 0  # Up to the first END.
-        answers = (prompts - 1 - torch.arange(LIMIT)) % (END + 1)  # After 0 comes END.
-        scores = (keep & (responses == answers)).cumprod(1).sum(1) / (prompts[:, 0] + 1)
+        ids, old = sample(model, prompts)
+        attended = F.pad(ids == END, (1, -1)).cumsum(1) == 0  # Up to the first END.
+        mask = attended & (torch.arange(1 + LIMIT) > 0)  # The responses.
+        answers = (prompts - torch.arange(1 + LIMIT)) % (END + 1)  # After 0 comes END.
+        scores = (mask & (ids == answers))[:, 1:].cumprod(1).sum(1) / (prompts[:, 0] + 1)
         advantages = rlhf_ext.group_advantages(scores, GROUP)
 
-        # Packs the sequences into one row, [1, N]. Position t predicts the token at t + 1.
-        cu_seqlens = F.pad(keep.sum(1).cumsum(0), (1, 0))
-        inputs, targets = ids[:, :-1][keep][None], ids[:, 1:][keep][None]
-        positions = (keep.cumsum(1) - 1)[keep][None]
-        old, support = sampled[keep][None], support[keep][None]
-
         for epoch in range(EPOCHS):
-            hidden = model.model(inputs, position_ids=positions, use_cache=False).last_hidden_state
-            head = model.lm_head.weight
-            logprobs = rlhf_ext.linear_logprobs(hidden, head, targets, support=support)
-            if epoch == 0:  # With the support, these are the sampler's own log-probs.
-                mismatch = (logprobs - old).expm1().abs().max().item()
-            loss, _ = OBJECTIVES[objective](logprobs, old, advantages, cu_seqlens=cu_seqlens)
+            logprobs = hf.logprobs(model, ids, attended, mask)  # Rows that begin alike share work.
+            if epoch == 0:
+                mismatch = (logprobs - old)[mask].expm1().abs().max().item()
+            loss, _ = OBJECTIVES[objective](logprobs, old, advantages, mask)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -9,6 +9,7 @@ import torch
 import rlhf_ext
 from build_tools.graph import ROOT
 from examples import distill, grpo
+from rlhf_ext import hf
 from tests.train import toys
 
 PAGE = (ROOT / "docs" / "methods.md").read_text("utf-8")
@@ -138,8 +139,9 @@ def test_a_student_comes_closer_to_its_teacher(kind):
 def test_the_distillation_loss_of_the_page():
     student, teacher = toys.of_family("llama").eval(), toys.of_family("llama").eval()
     ids, mask = torch.randint(8, (3, 7)), torch.rand(3, 7) < 0.6
-    names = OPS | {"torch": torch, "student": student, "teacher": teacher, "ids": ids, "mask": mask}
-    exec(re.search(r"```python\n(hidden = .*?)```", PAGE, re.S)[1], names)
+    names = OPS | {"hf": hf, "student": student, "teacher": teacher, "ids": ids, "mask": mask}
+    mask[:, 0] = False
+    exec(re.search(r"```python\n(.*hf.divergence.*)\n```", PAGE)[1], names)
     log_p, log_q = (model(ids).logits.double().log_softmax(-1) for model in (student, teacher))
     expected = (log_p.exp() * (log_p - log_q)).sum(-1)[:, :-1][mask[:, 1:]].mean()
     assert names["loss"].item() == pytest.approx(expected.item(), rel=1e-4)

@@ -10,6 +10,7 @@ from rlhf_ext.hf._calls import divergence, explain, logprobs, logprobs_and_entro
 from rlhf_ext.hf._config import rope_switch as rope_switch
 from rlhf_ext.hf._head import Head as Head
 from rlhf_ext.hf._passes import read as read
+from rlhf_ext.hf._path import Logits as Logits
 from rlhf_ext.hf._probe import agree as agree
 from rlhf_ext.hf._probe import path_of_lm as path_of_lm
 

@@ -70,8 +70,9 @@ class TreeAttention:
         self._queries, self._keys, self._results = indices
 
     def __call__(self, usual: Callable[..., Any], **options: Any) -> "TreeMask":
-        if options["kv_length"] != self._size or options.get("use_vmap"):
-            raise NotSharedError("its mask does not go by the tokens' positions alone")
+        unusual = options.get("use_vmap") or "allow_is_bidirectional_skip" in options
+        if unusual or options["kv_length"] != self._size:
+            raise NotSharedError("its mask is not a causal rule over the tokens' positions")
         # The model's own rule applies, with any window or chunks, as in a cached pass.
         options |= {"batch_size": 1, "attention_mask": None}
         extents = (

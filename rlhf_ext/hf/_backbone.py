@@ -25,6 +25,8 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
     """
     model = Model(module)
     backbone, running = model.core.base_model, contextlib.ExitStack()
+    if backbone is model.core:  # Llama 4 misnames it.
+        backbone = Model(torch.nn.ModuleList(backbone.children())).core
     spread: list[Callable[[Tensor], Tensor]] = []
     probing = False
 
@@ -39,13 +41,18 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
         ids, mask = given["input_ids"], given.get("attention_mask")
         # The probe runs here, where FSDP has gathered the weights outside the backbone's layers.
         inner, probing = Model(backbone), True
-        path, probing = path_of(inner), False
+        try:
+            path = path_of(inner)
+        except TypeError:  # As from an encoder that knows no `use_cache`.
+            return report("the model does not take a decoder's arguments")
+        finally:
+            probing = False
         if path.rows not in (Rows.SHARED, Rows.PACKED):
             return report(f"the model {path.rows.value}: {path.reason}")
         if ids.shape[1] > path.longest or (mask is not None and mask.shape != ids.shape):
-            return report("the rows pass RoPE's switch, or the mask is not of their shape")
+            return report("the rows are so long that their length counts, or the mask is 4-D")
         report(None if path.rows is Rows.SHARED else f"the model {path.rows.value}: {path.reason}")
-        batch = Batch(ids, mask, None, inner.vocabulary)
+        batch = Batch(ids, mask, None)
         if batch.is_empty or not batch.lengths.all():
             return None
         if not (layout := path.flat(inner, batch.ids, batch.lengths, True, batch.columns)):

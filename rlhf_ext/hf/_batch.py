@@ -38,11 +38,7 @@ class Batch:
     """
 
     def __init__(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None,
-        loss_mask: Tensor | None,
-        vocabulary: int,
+        self, input_ids: Tensor, attention_mask: Tensor | None, loss_mask: Tensor | None
     ) -> None:
         if not isinstance(input_ids, Tensor) or input_ids.dtype not in _INTEGERS:
             got = getattr(input_ids, "dtype", type(input_ids).__name__)
@@ -54,10 +50,7 @@ class Batch:
         flags = (_flags(name, mask, input_ids) for name, mask in masks.items())
         # This is the call's only wait for the device.
         ids, attended, scored = torch.stack([input_ids, *flags]).cpu().long()
-        if len(wrong := ids[(attended == 1) & ((ids < 0) | (ids >= vocabulary))]):
-            raise ArgumentValueError(
-                f"input_ids must be from 0 to {vocabulary - 1} where attended, got {int(wrong[0])}"
-            )
+        self._attended = ids[attended == 1]
 
         self.lengths = attended.sum(1)
         self.columns = attended.argsort(dim=1, descending=True, stable=True)
@@ -65,15 +58,23 @@ class Batch:
         scored = (scored * attended).gather(1, self.columns)
         scored[:, :1] = 0  # Nothing predicts a row's first token.
         self.rows, self.positions = scored.nonzero(as_tuple=True)
-        self._places = self.rows * self.shape[1] + self.columns[self.rows, self.positions]
+        self._places = self.rows, self.columns[self.rows, self.positions]
         self.is_empty = not len(self.rows)
         if self.is_empty:
             # A made-up token gives the weights their zero gradient, which other ranks wait for.
             self.ids, self.lengths = ids.new_zeros(1, 2), ids.new_tensor([2])
             self.rows, self.positions = ids.new_tensor([0]), ids.new_tensor([1])
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Puts `values`, one for each scored token, into `[B, T, ...]`. The rest is 0."""
-        zeros = values.new_zeros(self.shape.numel(), *values.shape[1:])
-        places = upload(self._places, values.device)
-        return zeros.index_copy(0, places, values[: len(places)]).unflatten(0, self.shape)
+    def check_below(self, size: int) -> None:
+        """Raises unless a vocabulary of that size has all attended ids."""
+        if len(wrong := self._attended[(self._attended < 0) | (self._attended >= size)]):
+            raise ArgumentValueError(
+                f"input_ids must be from 0 to {size - 1} where attended, got {int(wrong[0])}"
+            )
+
+    def spread(self, values: Tensor, start: int = 0) -> Tensor:
+        """Puts a value for each scored token into zeros of `[B, T - start, ...]`."""
+        (rows, columns), shape = self._places, (self.shape[0], self.shape[1] - start)
+        places = upload(rows * shape[1] + columns - start, values.device)
+        zeros = values.new_zeros(shape[0] * shape[1], *values.shape[1:])
+        return zeros.index_copy(0, places, values[: len(places)]).unflatten(0, shape)

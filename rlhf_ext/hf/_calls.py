@@ -63,7 +63,7 @@ def _logprobs(
 ) -> list[Tensor]:
     # On no positions, the op checks its options before the model runs.
     ops.token_logprobs(torch.empty(0, 1), torch.empty(0).long(), temperature=temperature)
-    path, batch = path_of_lm(model), Batch(*given, vocabulary=model.vocabulary)
+    path, batch = path_of_lm(model), Batch(*given)
 
     def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         return head.logprobs(tokens, temperature, with_entropy)
@@ -92,7 +92,7 @@ def divergence(
     ops.token_divergence(torch.empty(0, 1), torch.empty(0, 1), **options)
     student, other = Model(model), Model(teacher, "teacher").local()
     path, teacher_path = path_of_lm(student), path_of_lm(other, "teacher")
-    batch = Batch(input_ids, attention_mask, loss_mask, min(student.vocabulary, other.vocabulary))
+    batch = Batch(input_ids, attention_mask, loss_mask)
     kept: list[Head] = []
 
     def keep(head: Head, *_: Tensor) -> list[Tensor]:

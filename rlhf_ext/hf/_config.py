@@ -1,10 +1,12 @@
 """What a probe on a few tokens cannot see, and a model's config has to tell."""
 
 import math
+import re
 from typing import Any
 
 from rlhf_ext.hf._model import Model
 
+_KEYS_KEPT = re.compile(r"index\w*_(top_?k|budget)(_blocks)?$")
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -18,6 +20,13 @@ def rope_switch(config: Any) -> int | None:
         elif kind.get("rope_type") == "longrope" or "long_mscale" in kind:
             switches.append(kind.get(_ORIGINAL) or getattr(config, _ORIGINAL))
     return min(switches, default=None)
+
+
+def longest_row(model: Model) -> float:
+    """The longest row whose results do not depend on the batch's length."""
+    # Sparse attention keeps the top keys, and which of several ties it keeps goes by their number.
+    kept = [x for name, x in vars(model.config).items() if _KEYS_KEPT.match(name)]
+    return min(filter(None, [rope_switch(model.config), *kept]), default=math.inf)
 
 
 def most_nodes(model: Model) -> float:

@@ -33,6 +33,7 @@ def read(
     With `wide_head`, an output layer that is not fused runs outside autocast.
     """
     model = module if isinstance(module, Model) else Model(module)
+    batch.check_below(model.vocabulary)
     parts, slots, done = [], torch.empty_like(batch.rows), 0
     for rows, layout in _layouts(model, path, batch, share):
         scored = torch.isin(batch.rows, rows).nonzero()[:, 0]

@@ -61,7 +61,7 @@ class Path:
         """A sentence about the model `name`."""
         text = f"{name} {self.rows.value}" + f", as {self.reason}" * bool(self.reason)
         if self.rows is not Rows.ALONE and self.longest < math.inf:
-            text += f"; a row of over {self.longest} tokens runs alone, as its RoPE changes there"
+            text += f"; a row of over {self.longest} tokens runs alone, as its length then counts"
         if self.rows is Rows.SHARED and self.most_nodes < math.inf:
             text += f"; over {self.most_nodes} tokens run padded, as it counts them itself"
         text += f"; {self.logits.value}"

@@ -48,9 +48,7 @@ def path_of_lm(module: Any, name: str = "model") -> Path:
     """The path of a causal language model. Any other is refused."""
     model = module if isinstance(module, Model) else Model(module, name)
     kind = type(model.core).__name__
-    if model.core.base_model is model.core or not (
-        model.core.can_generate() or model.core.get_output_embeddings()
-    ):
+    if not (model.core.can_generate() or model.core.get_output_embeddings()):
         raise UserTypeError(f"{name} must be a causal LM with its output layer, got {kind}")
     if (path := path_of(model)).rows is Rows.NOT_CAUSAL:
         raise UserValueError(f"{name} must be causal, but {kind} {path.reason}")
@@ -84,8 +82,8 @@ def _probe(model: Model) -> Path:
         drops = any(isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in model.parts)
         if path.rows is Rows.SHARED and (drops or not torch.equal(first, trial.alone(0))):
             path = dataclasses.replace(path, rows=Rows.PACKED, reason="it has dropout or noise on")
-    longest = _config.rope_switch(model.config) or math.inf
-    return dataclasses.replace(path, longest=longest, most_nodes=_config.most_nodes(model))
+    limits = {"longest": _config.longest_row(model), "most_nodes": _config.most_nodes(model)}
+    return dataclasses.replace(path, **limits)
 
 
 @contextlib.contextmanager
@@ -194,7 +192,7 @@ class _Trial:
     def with_head(self, path: Path) -> Path:
         """Adds the fastest way to run the output layer that gives the model's own logits."""
         layer, inputs = self._model.core.get_output_embeddings(), list[Any]()
-        if layer is None or self._model.core.base_model is self._model.core:
+        if layer is None:
             return path
         with hooked(layer.register_forward_pre_hook, inputs.append):
             self.alone(0)
@@ -241,7 +239,7 @@ class _Trial:
             return [_capped(head.scale * head.products().float(), head.softcap)]
 
         ids = self._ids[:1, : self._lengths[0]]
-        batch = Batch(ids, None, None, self._model.vocabulary)
+        batch = Batch(ids, None, None)
         return agree(read(self._model, path, batch, logits)[0], self._expected[0][:-1], self._dtype)
 
 

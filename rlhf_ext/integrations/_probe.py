@@ -22,7 +22,7 @@ _TOLERANCE = 1e-4
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """A comparison of two functions on the CPU: their results, gradients and changes to arguments.
+    """A comparison of two functions: their results, gradients and changes to arguments.
 
     Attributes:
         cases: gives calls that reach each option. A tensor that wants a gradient is given one.
@@ -38,8 +38,8 @@ class Probe:
     optional: bool = False
     masked_by: str | None = None
 
-    def difference(self) -> str | None:
-        """Says how the two differ, or returns None if they agree."""
+    def difference(self, device: torch.device | str = "cpu") -> str | None:
+        """Says how the two differ on `device`, or returns None if they agree."""
         theirs, ours = (
             [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
             for f in (self.theirs, self.ours)
@@ -50,8 +50,9 @@ class Probe:
         if unknown := _options_read(self.theirs) - {*self.options}:
             return f"it reads {min(unknown)}"
         agreed, lacking = 0, []
-        with _undisturbed():
+        with _undisturbed(torch.device(device).type):
             for case in (c for c in self.cases() if c.keys() <= dict(theirs).keys()):
+                case = {name: _moved(x, device) for name, x in case.items()}
                 try:
                     expected = self._outcome(self.theirs, case)
                 except (ValueError, NotImplementedError) as error:  # It has no such option.
@@ -80,9 +81,15 @@ class Probe:
             for some in (case.values(), results)
         )
         if outputs:
-            factors = [torch.arange(x.numel()).cos().view_as(x).to(x.dtype) for x in outputs]
+            factors = [torch.arange(x.numel()).cos().view_as(x).to(x) for x in outputs]
             results += torch.autograd.grad(outputs, trained, factors, allow_unused=True)
         return [*results, *_leaves(given)]
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value.detach().to(device).requires_grad_(value.requires_grad)
 
 
 def _options_read(function: Callable[..., Any]) -> set[str]:
@@ -104,12 +111,12 @@ def _options_read(function: Callable[..., Any]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _undisturbed(kind: str) -> Iterator[None]:
     """Seeds the block, and keeps the caller's modes out of it and its effects from the caller."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
+        torch.autocast(kind, enabled=False),
         torch.device("cpu"),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),

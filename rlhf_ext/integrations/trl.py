@@ -13,7 +13,7 @@ from torch import Tensor
 
 import rlhf_ext
 from _rlhf_ext_hooks import after_import
-from rlhf_ext.integrations import _trl_distillation, _trl_layer
+from rlhf_ext.integrations import _trl_distillation, _trl_layer, _trl_sharing
 from rlhf_ext.integrations._counts import count, say
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch
@@ -58,6 +58,7 @@ _DISTILLATION: dict[str, tuple[Any, Any]] = {
 }
 _PATCH = Patch(_HOST)
 _devices: set[str] = set()  # Those that the patch serves.
+_obstacles: dict[tuple[int, torch.device], str] = {}
 
 
 def _compute(
@@ -131,15 +132,27 @@ if getattr(_their_layer, "__module__", None) == "trl.kernels.chunked_logprob":
 _HOST.verify()
 
 
+@torch.compiler.assume_constant_result
+def _obstacle_on(probe: Probe, device: torch.device) -> str:
+    """Why ours is not used on that GPU, where TRL runs other code than on the CPU. Or ""."""
+    if (key := (id(probe), device)) not in _obstacles:
+        _obstacles[key] = "it is being probed"  # TRL's functions call each other.
+        cause = probe.difference(device)
+        _obstacles[key] = f"on {device.type} it is not as it was tested ({cause})" if cause else ""
+    return _obstacles[key]
+
+
 def _on_devices(probe: Probe, name: str) -> Callable[..., Any]:
     """Our function for tensors on the patch's devices, and TRL's for others."""
 
     @functools.wraps(probe.ours)
     def choose(*args: Any, **kwargs: Any) -> Any:
         first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-        if (kind := first.device.type) in _devices:
+        if (kind := first.device.type) not in _devices:
+            reason = f"{kind} is not among the devices of patch()"
+        elif kind == "cpu" or not (reason := _obstacle_on(probe, first.device)):
             return probe.ours(*args, **kwargs)
-        count(name, f"{kind} is not among the devices of patch()")
+        count(name, reason)
         return probe.theirs(*args, **kwargs)
 
     return choose
@@ -161,16 +174,26 @@ def _patch_distillation(target: str, announce: bool = False) -> None:
             say(f"patched {target.partition(':')[2]} too")
 
 
+def _patch_sharing() -> None:
+    """Makes the trainers that TRL has imported share prefixes, if the patch is on."""
+    for target in _trl_sharing.METHODS if _devices else ():
+        wanted = target.partition(":")[0] in sys.modules and target not in _PATCH.applied
+        if wanted and (method := _HOST.find(target, optional=True)):
+            _PATCH.apply({target: (method, _trl_sharing.with_sharing(method, _devices))})
+
+
 for _target in _DISTILLATION:
     after_import(_target.partition(":")[0], functools.partial(_patch_distillation, _target, True))
+for _target in _trl_sharing.METHODS:
+    after_import(_target.partition(":")[0], _patch_sharing)
 
 
-def patch(*, devices: Collection[str] = ("cpu",)) -> None:
-    """Swaps this module's functions, our fused output layer and our divergences into TRL.
+def patch(*, devices: Collection[str] = ("cpu", "cuda")) -> None:
+    """Swaps in this module's functions, shared prefixes, our fused layer and our divergences.
 
     Args:
-        devices: of "cpu" and "cuda", those whose logits we take. The default is where we are
-            measured to be faster, and may grow.
+        devices: of "cpu" and "cuda", those whose tensors we take. On CUDA, each function is
+            compared with TRL's at its first call, and is used only if they agree.
     """
     if isinstance(devices, str) or not devices or not set(devices) <= {"cpu", "cuda"}:
         raise ValueError(f"devices must be a list of 'cpu' or 'cuda' or both, got {devices!r}")
@@ -196,6 +219,7 @@ def patch(*, devices: Collection[str] = ("cpu",)) -> None:
     _devices.update(devices)
     for target in _DISTILLATION:
         _patch_distillation(target)
+    _patch_sharing()
     _PATCH.announce(f" on {' and '.join(sorted(_devices))}")
 
 

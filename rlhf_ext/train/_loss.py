@@ -28,8 +28,7 @@ class BatchLoss:
 
     def passes(self, last_epoch: bool) -> list[Pass]:
         """A pass for each micro-batch."""
-        size = self.models.policy.rows_at_once(self.models.config.micro_batch_size)
-        parts = self.old._sample.episodes.split(size)
+        parts = self.old._sample.episodes.split(self.models.config.micro_batch_size)
         return [functools.partial(self._of, at, part, last_epoch) for at, part in parts]
 
     def _of(self, at: Any, part: Episodes, last_epoch: bool) -> tuple[Tensor, dict[str, Tensor]]:

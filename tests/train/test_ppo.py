@@ -168,7 +168,8 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
     model = toys.of_family(family, **options).eval()
     script_samples(monkeypatch, [[GOOD, BAD, EOS], [A, EOS, A]])
     trainer = trainer_of(model, temperature=0.7)
-    assert trainer._models.policy.head_options == (head and {"scale": head[0], "softcap": head[1]})
+    path = trainer._models.policy.path
+    assert ((path.scale, path.softcap) if path.logits.name == "FUSED" else None) == head
     rollout = trainer.rollout(["cat", "the bad dog"])
     recomputed = trainer._models.policy.forward(rollout._sample.episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7

@@ -39,9 +39,9 @@ class ModelGenerator:
             device=device,
         )
         drawn: dict[int, tuple[Tensor, ...]] = {}
-        size = policy.rows_at_once(config.sampling_batch_size)
+        size = config.sampling_batch_size if policy.takes_padding else 1
         with policy.sampling():
-            for group in by_length(list(map(len, prompts)), size):
+            for group in by_length(list(map(len, prompts)), size, list(map(tuple, prompts))):
                 some = self._batch([prompts[i] for i in group], uniforms[group])
                 drawn.update(zip(group, zip(*some, strict=True), strict=True))
         columns = zip(*(drawn[i] for i in range(len(prompts))), strict=True)

@@ -1,6 +1,7 @@
 """A batch of episodes as tensors, and its micro-batches."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,13 +19,25 @@ def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str) -> tu
     return tokens.clamp(min=0), tokens >= 0
 
 
-def by_length(lengths: Sequence[int], size: int | None) -> list[list[int]]:
-    """Groups indices by similar length, at most `size` to a group, which saves padding."""
-    indices = list(range(len(lengths)))
+def by_length(
+    lengths: Sequence[int], size: int | None, prompts: Sequence[Hashable] | None = None
+) -> list[list[int]]:
+    """Splits indices into batches of at most `size` and of similar lengths, shortest first.
+
+    Rows with the same prompt stay together as far as `size` allows, so that it is computed once.
+    """
     if size is None or size >= len(lengths):
-        return [indices]
-    indices.sort(key=lengths.__getitem__)
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+        return [list(range(len(lengths)))]
+    groups = collections.defaultdict(list)
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        groups[prompts[index] if prompts else index].append(index)
+    parts = [rows[at : at + size] for rows in groups.values() for at in range(0, len(rows), size)]
+    batches: list[list[int]] = [[]]
+    for part in sorted(parts, key=lambda rows: lengths[rows[-1]]):
+        if len(batches[-1]) + len(part) > size:
+            batches.append([])
+        batches[-1] += part
+    return batches
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,8 @@ class Episodes:
         Columns that hold only padding are trimmed.
         """
         before, after = self.prompt_mask.sum(-1).tolist(), self.mask.sum(-1).tolist()
-        for group in by_length([a + b for a, b in zip(before, after, strict=True)], size):
+        lengths = [a + b for a, b in zip(before, after, strict=True)]
+        for group in by_length(lengths, size, list(map(tuple, self.prompt_tokens.tolist()))):
             rows = torch.tensor(group, device=self.mask.device)
             prompt = rows, slice(-max(before[i] for i in group), None)
             at = rows, slice(max(after[i] for i in group))

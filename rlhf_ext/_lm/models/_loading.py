@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from rlhf_ext import hf
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.models._adapters import peft
-from rlhf_ext._lm.models._probing import check_causal
 from rlhf_ext._runs import MODEL, Ranks
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -110,7 +110,8 @@ def load_causal_lm(name: str, device: torch.device) -> tuple[Any, Any]:
     if config_of(name).is_encoder_decoder:  # transformers would load its decoder alone.
         raise UserValueError(f"{name} must be a causal language model, but is an encoder-decoder")
     model, tokenizer = load("AutoModelForCausalLM", name, device)
-    check_causal(model)
+    with hf.without_cudnn_attention():
+        hf.path_of_lm(model)  # Refuses one that is not causal.
     return model, tokenizer
 
 

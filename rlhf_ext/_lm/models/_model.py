@@ -9,14 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf_ext import (
-    linear_logprobs,
-    linear_logprobs_and_entropy,
-    ops,
-    token_logprobs,
-    token_logprobs_and_entropy,
-)
-from rlhf_ext._errors import UserTypeError
+from rlhf_ext import hf, ops
+from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.models import _probing
 from rlhf_ext._lm.models._cache import Cache, cache_of
 from rlhf_ext._lm.models._episodes import Episodes
@@ -29,7 +23,14 @@ class PolicyOutput(NamedTuple):
 
     logprobs: Tensor
     hidden: Tensor  # The output layer's input, at the position before the token.
-    entropy: Tensor | None
+    entropy: Tensor | None = None
+
+
+def width_of(model: Any) -> int:
+    """The width of the output layer's input, which a critic or a score head reads."""
+    if (path := hf.path_of_lm(model)).logits is hf.Logits.ALL or path.width is None:
+        raise UserValueError(f"{type(model).__name__} must have one output layer, and call it once")
+    return path.width
 
 
 class LanguageModel:
@@ -39,7 +40,6 @@ class LanguageModel:
         if not hasattr(model, "generation_config"):
             raise UserTypeError(f"model must be a loaded causal LM, got {type(model).__name__}")
         self.model, self.config = model.eval(), config
-        _probing.check_causal(model)
         # They are for a mixture of experts' balancing loss, which fails with a cache.
         routes = getattr(model.config.get_text_config(), "output_router_logits", False)
         self._options = {"output_router_logits": False} if routes else {}
@@ -47,14 +47,14 @@ class LanguageModel:
         self._logits_of: Callable[[Tensor], Tensor] | None = None
         self._caches_past_window: bool | None = None
         with without_cudnn_attention():
-            self.head_options, self.width = _probing.head_of(model)
+            self.path, self.width = hf.path_of_lm(model), width_of(model)
             _probing.check_positions(model, self.run)
             shortcuts = _probing.shortcuts_of(self.run, model.device)
         self.takes_padding, self._has_cache, self.drops_rows = shortcuts
         if not self.takes_padding:
             warnings.warn(
-                f"Padding changes the results of {type(model).__name__}, so it will run one row at "
-                "a time, which is slow.",
+                f"Padding changes the results of {type(model).__name__}, so it will sample one row "
+                "at a time, which is slow.",
                 stacklevel=3,
             )
         if config.gradient_checkpointing:
@@ -68,30 +68,24 @@ class LanguageModel:
 
     def forward(self, episodes: Episodes, with_entropy: bool = False) -> PolicyOutput:
         """Runs one micro-batch, with gradients if they are on."""
-        tokens = torch.cat([episodes.prompt_tokens, episodes.tokens[:, :-1]], -1)
-        seen = torch.cat([episodes.prompt_mask, episodes.mask[:, :-1]], -1)
-        last, fused = episodes.tokens.shape[1], self.head_options is not None
-        targets, temperature = (episodes.tokens, episodes.mask), self.config.temperature
+        tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
+        seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)
+        scored = torch.cat([torch.zeros_like(episodes.prompt_mask), episodes.mask], -1)
+        batch, temperature = hf.Batch(tokens, seen, scored), self.config.temperature
+
+        def formula(head: hf.Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+            logprobs, *entropy = head.logprobs(tokens, temperature, with_entropy, allow_sync=True)
+            return logprobs, head.hidden, *entropy
+
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
-            hidden, logits, _ = self.run(tokens, seen, last, skip_head=fused, use_cache=False)
-            op: Any
-            if self.head_options is not None:
-                op = linear_logprobs_and_entropy if with_entropy else linear_logprobs
-                head = self.model.get_output_embeddings()
-                options = {"bias": head.bias, **self.head_options}
-                options |= {"allow_sync": True, "float32_logits": True}
-                result = op(hidden, head.weight, *targets, temperature=temperature, **options)
-            else:
-                op = token_logprobs_and_entropy if with_entropy else token_logprobs
-                result = op(logits, *targets, temperature=temperature)
-        logprobs, entropy = result if with_entropy else (result, None)
-        return PolicyOutput(logprobs, hidden, entropy)
+            results = hf.read(self.model, self.path, batch, formula, wide_head=True)
+        return PolicyOutput(*(batch.spread(x, episodes.prompt_tokens.shape[1]) for x in results))
 
     @torch.no_grad()
     def logprobs(self, episodes: Episodes) -> Tensor:
         """Computes the log-probs of the responses' tokens in micro-batches, with no gradient."""
         result = torch.zeros_like(episodes.mask, dtype=torch.float32)
-        for at, some in episodes.split(self.rows_at_once(self.config.micro_batch_size)):
+        for at, some in episodes.split(self.config.micro_batch_size):
             result[at] = self.forward(some).logprobs.float()
         return result
 
@@ -99,9 +93,9 @@ class LanguageModel:
     def sampling(self) -> Iterator[None]:
         """Inside the block, `run` gives the very logits that `forward` takes its log-probs from."""
         with running(self.model, self.config.bf16):
-            if self.head_options is not None:
-                head, softcap = self.model.get_output_embeddings(), self.head_options["softcap"]
-                self._logits_of = ops.logits_function(head.weight, head.bias, softcap)
+            if self.path.logits is hf.Logits.FUSED:
+                head = self.model.get_output_embeddings()
+                self._logits_of = ops.logits_function(head.weight, head.bias, self.path.softcap)
             try:
                 yield
             finally:
@@ -116,12 +110,8 @@ class LanguageModel:
             self._caches_past_window = _probing.caches_past(window, self.model, self.run)
         return self._caches_past_window
 
-    def rows_at_once(self, wanted: int | None) -> int | None:
-        """The rows to run in one pass: `wanted`, or 1 if padding changes the model's results."""
-        return wanted if self.takes_padding else 1
-
     def run(
-        self, tokens: Tensor, seen: Tensor, last: int, skip_head: bool = False, **caching: object
+        self, tokens: Tensor, seen: Tensor, last: int, **caching: object
     ) -> tuple[Tensor, Tensor, Cache]:
         """Runs the model. Returns the head's input, the logits and the cache.
 
@@ -129,11 +119,11 @@ class LanguageModel:
         the cached positions too.
         """
         head, inputs = self.model.get_output_embeddings(), []
-        logits_of = None if skip_head else self._logits_of
+        logits_of = self._logits_of
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             inputs.append(hidden := args[0][:, -last:])
-            if skip_head or logits_of:
+            if logits_of:
                 return hidden[:, :0]
             # Logits that are not centred lose too much in 16 bits.
             stack.enter_context(torch.autocast(hidden.device.type, enabled=False))

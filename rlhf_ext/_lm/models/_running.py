@@ -10,21 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf_ext._errors import UserValueError
-
-
-@contextlib.contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """Turns off cuDNN's attention, which torch prefers for 16-bit inputs on an H100.
-
-    Under a mask its backward can give NaN at lengths of 64 modulo 128 (pytorch/pytorch#196678),
-    and it builds a graph for every new shape, which in sampling is every token.
-    """
-    was_on = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_on)
+from rlhf_ext.hf import without_cudnn_attention
 
 
 def layers_of(model: Any, setting: str = "gradient_checkpointing") -> list[nn.Module]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_ext import hf
 from rlhf_ext._data import as_prompts, place_of, turn, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models import _loading
@@ -113,7 +114,8 @@ class Classifier:
 
     def scores(self, rows: list[list[int]]) -> Tensor:
         """Scores rows of token ids in one forward pass, with gradients if they are on."""
-        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+        options = self.config.bf16, self.config.gradient_checkpointing
+        with running(self.model, *options), hf.sharing(self.model):
             logits = self._logits(rows).float()
         chosen = logits[:, self._index]
         independent = self.model.config.problem_type in ("regression", "multi_label_classification")
@@ -124,9 +126,10 @@ class Classifier:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], responses: list[str]) -> Tensor:
-        rows = list(map(self.encode, as_prompts(prompts) if prompts else [], responses))
+        prompts = list(as_prompts(prompts)) if prompts else []
+        rows = list(map(self.encode, prompts, responses))
         result = torch.zeros(len(rows), device=self.model.device)
         size = self.config.micro_batch_size or _ROWS_AT_ONCE
-        for group in by_length([len(row) for row in rows], size):
+        for group in by_length([len(row) for row in rows], size, prompts):
             result[group] = self.scores([rows[i] for i in group])
         return result

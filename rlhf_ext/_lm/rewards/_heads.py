@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.models import _loading, _probing
+from rlhf_ext._lm.models import _loading
+from rlhf_ext._lm.models._model import width_of
 
 _WEIGHT = "score.weight"
 
@@ -39,7 +40,7 @@ def load_with_saved_head(name: str, device: torch.device) -> tuple[Any, Any]:
 
 def _with_head(name: str, device: torch.device) -> tuple[Any, Any]:
     model, tokenizer = _loading.load_causal_lm(name, device)
-    model.score = nn.Linear(_probing.head_of(model)[1], 1, bias=False, device=device)
+    model.score = nn.Linear(width_of(model), 1, bias=False, device=device)
     model.config.num_labels = 1
     return model, tokenizer
 

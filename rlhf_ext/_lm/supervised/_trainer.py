@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from rlhf_ext import hf
 from rlhf_ext._data import writing
 from rlhf_ext._errors import NotFiniteError, UserValueError
 from rlhf_ext._lm.models._adapters import with_adapter
 from rlhf_ext._lm.models._episodes import padded
-from rlhf_ext._lm.models._running import recomputing, without_cudnn_attention
+from rlhf_ext._lm.models._running import recomputing
 from rlhf_ext._lm.models._saving import savable
 from rlhf_ext._lm.supervised._examples import Example
 from rlhf_ext._runs import Ranks, Stop, check_seal, seal
@@ -50,6 +51,11 @@ def _collate(examples: Sequence[Example]) -> dict[str, torch.Tensor]:
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
 
 
+def _summed_loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    learned = batch["labels"] != _IGNORED
+    return -hf.logprobs(model, batch["input_ids"], batch["attention_mask"], learned).sum()
+
+
 class SupervisedTrainer:
     """Trains `model` in place on `examples`, with checkpoints in `folder`."""
 
@@ -63,8 +69,6 @@ class SupervisedTrainer:
         ranks: Ranks,
         stop: Stop,
     ) -> None:
-        # Transformers guesses this from the class's name, and warns where it cannot: GPT-2.
-        model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
         if settings.lora_rank:
             model = with_adapter(model, settings.lora_rank, compute.seed)
         self.model, self.settings, self.compute = model, settings, compute
@@ -76,7 +80,7 @@ class SupervisedTrainer:
         """Trains until the end or a signal, resuming from the last checkpoint if there is one."""
         self.model.config.use_cache = False
         with (
-            without_cudnn_attention(),
+            hf.without_cudnn_attention(),
             writing(self.folder),
             savable(self.model),
             recomputing(self.model, self.compute.gradient_checkpointing),
@@ -85,7 +89,7 @@ class SupervisedTrainer:
         self.model.config.use_cache = True
 
     @torch.no_grad()
-    @without_cudnn_attention()
+    @hf.without_cudnn_attention()
     def loss(self, examples: list[Example]) -> float | None:
         """The mean loss per token of `examples`, or None if there are none.
 
@@ -94,8 +98,7 @@ class SupervisedTrainer:
         model = self.model
         own, size, total = self.ranks.share(examples), self._pass_size()[0], 0.0
         for start in range(0, len(own), size):
-            batch = {k: v.to(model.device) for k, v in _collate(own[start : start + size]).items()}
-            total += model.eval()(**batch).loss.item() * int((batch["labels"] != _IGNORED).sum())
+            total += _summed_loss(model.eval(), _collate(own[start : start + size])).item()
         tokens = sum(len(ids) - given for ids, given in examples)
         loss = self.ranks.sums(loss=total)["loss"] / tokens if tokens else None
         if loss is not None and not math.isfinite(loss):
@@ -136,6 +139,11 @@ class SupervisedTrainer:
                 ranks.wait()  # Here, not in the next step's all-reduce, which would time out.
                 ranks.on_main(lambda: seal(folder / f"checkpoint-{state.global_step}"))
 
+        class WithOurLoss(Trainer):  # type: ignore[misc]
+            def compute_loss(self, model: Any, batch: Any, num_items_in_batch: Any) -> Any:
+                # DDP takes the mean over the ranks, and the count is already over all.
+                return _summed_loss(model, batch) * ranks.count / num_items_in_batch
+
         settings, (size, passes) = self.settings, self._pass_size()
         options = {
             "output_dir": str(self.folder),
@@ -159,7 +167,12 @@ class SupervisedTrainer:
             raise UserValueError(str(error)) from error
         if self.ranks.count == 1 and arguments.n_gpu > 1:
             arguments._n_gpu = 1  # Or it would use every GPU, with a batch on each.
-        return Trainer(model, arguments, _collate, examples, callbacks=[Watch()])
+        # Only the model's own loss has the term that balances a mixture's experts.
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            return Trainer(model, arguments, _collate, examples, callbacks=[Watch()])
+        trainer = WithOurLoss(model, arguments, _collate, examples, callbacks=[Watch()])
+        trainer.model_accepts_loss_kwargs = True  # So that it counts the step's tokens.
+        return trainer
 
     def _last_checkpoint(self) -> str | None:
         """Finds the newest whole checkpoint, by its state file, which the Trainer writes last."""

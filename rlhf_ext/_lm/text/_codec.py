@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from rlhf_ext import hf
 from rlhf_ext._data import Turn, place_of, transcript, turn, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text import _chat
@@ -19,13 +20,6 @@ def context_of(model: Any) -> int | None:
     """The model's context length in tokens, or None if its config gives none."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return context if context and context > 0 else None
-
-
-def _rope_switch(model: Any) -> int | None:
-    """The length at which LongRoPE changes how every position is encoded, if the model has it."""
-    config = model.config.get_text_config()
-    rope, name = getattr(config, "rope_parameters", None) or {}, "original_max_position_embeddings"
-    return rope.get(name) or getattr(config, name) if rope.get("rope_type") == "longrope" else None
 
 
 def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
@@ -56,7 +50,8 @@ class TextCodec:
         self._longest, self._room = config.max_prompt_tokens, context_of(model)
         self._context = f"the model's {self._room} positions"
         # Across the switch, the sampler and the trainer would see different models.
-        if sampled and (switch := _rope_switch(model)):
+        switch = hf.rope_switch(model.config.get_text_config())
+        if sampled and switch and switch != self._room:
             self._room, self._context = switch, f"the {switch} positions before LongRoPE's switch"
         if self._room is not None:
             self._room -= config.max_response_tokens

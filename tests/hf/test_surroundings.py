@@ -1,0 +1,81 @@
+"""`hf` on every type of model, on two ranks, and inside our own commands."""
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rlhf_ext import hf
+from rlhf_ext._lm import Classifier, by_length
+from rlhf_ext._settings import ComputeSettings
+from tests import launching
+from tests.hf.families import batch, path_checked, tiny
+from tests.hf.test_logprobs import assert_close, with_gradients
+from tests.train import toys
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_every_type_that_builds_gives_its_own_logprobs():
+    paths = [path_checked(kind) for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+    assert sum(path is not None and path[0] == "shared" for path in paths) > len(paths) / 3
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp():
+    done = launching.launch("fork", "tests.hf.two_ranks")
+    assert done.stdout.count("all agree") == 2, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "llama4_text", "lfm2"])
+def test_a_backbone_that_shares_gives_what_it_gave(kind):
+    """Positions count the padding on the left, as they do for a caller that passes none."""
+    model, (ids, attended, _), reports = tiny(kind), batch(), []
+
+    def logits():
+        return model(ids, attention_mask=attended, use_cache=False).logits * attended[..., None]
+
+    expected = with_gradients(model, logits())
+    with hf.sharing(model, reports.append):
+        found = logits()
+        assert len(model(ids, output_hidden_states=True).hidden_states[0]) == len(ids)
+    assert_close(with_gradients(model, found), expected)
+    assert (reports[0] is None) == (kind != "lfm2")
+    assert reports[1].startswith("the model is also given")
+
+
+def counting(model):
+    counts = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: counts.append(args[0].numel())
+    )
+    return counts
+
+
+def test_a_reward_model_reads_a_prompt_once():
+    config = toys.of_family("llama", num_labels=1).config
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    reward = Classifier(model, toys.tokenizer(), ComputeSettings(micro_batch_size=2))
+    prompts, responses = ["the cat " * 9, "a dog " * 9] * 2, [" good", " bad", " bad a", " good a"]
+    rows = map(reward.encode, prompts, responses)
+    expected = torch.cat([model(torch.tensor([row])).logits[0] for row in rows])
+    reward(prompts, responses)
+    counts = counting(model)
+    assert_close(reward(prompts, responses), expected)
+    assert counts == [18 + 3] * 2
+
+
+def test_the_trainer_reads_a_groups_prompt_once(monkeypatch):
+    toys.script_samples(monkeypatch, [[toys.GOOD, toys.EOS], [toys.BAD, toys.EOS]] * 2)
+    settings = {"advantage": "grpo", "samples_per_prompt": 2, "micro_batch_size": 3, "epochs": 1}
+    trainer = toys.trainer_of(model := toys.model(), **settings)
+    reference = counting(trainer.reference_model)
+    rollout = trainer.rollout(["the cat " * 9, "a dog " * 9])
+    policy = counting(model)
+    trainer.update(rollout)
+    assert policy == reference == [18 + 2] * 2
+
+
+def test_micro_batches_keep_a_group_together_as_far_as_they_can():
+    assert by_length([5, 1, 2, 6, 9], 3, "abbac") == [[1, 2], [0, 3, 4]]
+    assert by_length([4, 3, 2, 1, 9], 3, "aaaab") == [[3, 2, 1], [0, 4]]
