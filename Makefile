@@ -70,6 +70,9 @@ bench: $(PEERS)/torchrl/.installed
 bench-layer: $(PEERS)/trl/.installed
 	$(PEERS)/trl/bin/python -m benchmarks.output_layer $(ARGS)
 
+bench-prefixes: $(VENV)/.test-tools
+	$(BIN)/python -m benchmarks.prefixes $(ARGS)
+
 bench-memory: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
@@ -80,7 +83,7 @@ bench-trl: $(PEERS)/verl/.installed
 	$(PEERS)/verl/bin/python -m benchmarks.versus_trl $(ARGS)
 
 bench-grpo: $(PEERS)/trl/.installed
-	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --steps 5 $(ARGS)
+	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --prompt-tokens 256 --response-tokens 32 $(ARGS)
 
 bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
@@ -91,12 +94,12 @@ bench-record: export CUDA_VISIBLE_DEVICES :=
 bench-record:
 	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
 	$(MAKE) bench-layer ARGS='--results benchmarks/results/layer-cpu.json'
+	$(MAKE) bench-prefixes ARGS='--results benchmarks/results/prefixes-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
 	$(MAKE) bench-grpo ARGS='--results benchmarks/results/grpo-cpu.json'
 	$(MAKE) bench-grpo ARGS='--patch --results benchmarks/results/patch-cpu.json'
-	$(MAKE) bench-grpo ARGS='--patch --model tiny --results benchmarks/results/patch-tiny-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 

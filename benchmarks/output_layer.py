@@ -79,22 +79,27 @@ def agreeing(case: str, runs: Runs, dtype: torch.dtype) -> Runs:
     return found
 
 
-def measure(case: str, shape: list[int], dtype: torch.dtype, rounds: int) -> dict[str, Any]:
-    """Times the contenders in turns."""
-    runs, gradients = runs_of(case, shape, dtype)
+def measured_in_turns(
+    case: str, runs: Runs, unseen: int, dtype: torch.dtype, rounds: int, slow: float = SLOW
+) -> dict[str, dict[str, Any]]:
+    """Each contender's times, and its peak memory less `unseen` bytes."""
     runs = agreeing(case, runs, dtype)
     measured: dict[str, dict[str, Any]] = {name: {"seconds": []} for name in runs}
+    ours = measured[OURS]["seconds"]
     for _ in range(rounds):
         for name, run in runs.items():
-            if (seconds := measured[name]["seconds"]) and seconds[0] > SLOW * measured[OURS][
-                "seconds"
-            ][0]:
+            if (seconds := measured[name]["seconds"]) and seconds[0] > slow * ours[0]:
                 continue
             with peak_memory(DEVICE) as peak:
                 began = now()
                 run()
                 seconds.append(round(now() - began, 5))
-            measured[name]["peak_mb"] = round(max((peak.bytes or 0) - gradients, 0) / MB)
+            measured[name]["peak_mb"] = round(max((peak.bytes or 0) - unseen, 0) / MB)
+    return measured
+
+
+def measure(case: str, shape: list[int], dtype: torch.dtype, rounds: int) -> dict[str, Any]:
+    measured = measured_in_turns(case, *runs_of(case, shape, dtype), dtype, rounds)
     return {"case": case, "shape": shape, "dtype": str(dtype)[6:], "contenders": measured}
 
 

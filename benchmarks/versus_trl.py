@@ -140,6 +140,7 @@ def trl_grpo(args: argparse.Namespace, common: dict[str, Any]) -> Any:
         num_iterations=args.epochs,
         num_generations=GROUP_SIZE,
         beta=GRPO_BETA,
+        disable_dropout=True,  # As in our trainer.
         max_completion_length=args.response_tokens,
         generation_kwargs={"min_new_tokens": args.response_tokens},
     )

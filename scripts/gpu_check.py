@@ -6,6 +6,7 @@ printing summary.txt, the page to paste into a report.
 """
 
 import argparse
+import importlib.util
 import os
 import re
 import subprocess
@@ -66,6 +67,11 @@ def stages(out: Path) -> dict[str, list[Step]]:
         # Without torch's cache each tensor is its own allocation, so an overrun is out of bounds.
         return Step(tool, 120, command, one_thread | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
+    def prefixes(attention: str) -> list[Step]:
+        flags = f"--attention={attention}", f"--results={out}/prefixes-{attention}-cuda.json"
+        return table(f"prefixes, {attention}", 60, "benchmarks.prefixes", *flags)
+
+    attentions = ["sdpa"] + ["flash_attention_2"] * bool(importlib.util.find_spec("flash_attn"))
     # The ignored tests use no GPU, and import packages that may be missing.
     tests = [*ON_GPU, "-n", str(workers), "-k", "not alone_on_the_card and not captured_graph"]
     tests += [f"--ignore=tests/{folder}" for folder in ("feedback", "cli", "report", "data")]
@@ -79,6 +85,7 @@ def stages(out: Path) -> dict[str, list[Step]]:
         "waits": table("waits", 40, "benchmarks.waits"),
         "serial": gpu_tests("serial", 90, "alone_on_the_card and not side_stream"),
         "layer": table("layer", 240, "benchmarks.output_layer", f"--results={out}/layer-cuda.json"),
+        "prefixes": [step for kind in attentions for step in prefixes(kind)],
         "step": table("step", 90, "benchmarks.grpo_step"),
         "sanitizers": [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")],
         "benchmarks": timing("benchmarks", 150, "not headline", "speed"),

@@ -22,16 +22,20 @@ def rope_switch(config: Any) -> int | None:
     return min(switches, default=None)
 
 
+def _keys_kept(config: Any) -> float:
+    """The keys that sparse attention keeps. Of more, it breaks ties by how many there are."""
+    kept = (count for name, count in vars(config).items() if _KEYS_KEPT.match(name) and count)
+    return min(kept, default=math.inf)
+
+
 def longest_row(model: Model) -> float:
     """The longest row whose results do not depend on the batch's length."""
-    # Sparse attention keeps the top keys, and which of several ties it keeps goes by their number.
-    kept = [x for name, x in vars(model.config).items() if _KEYS_KEPT.match(name)]
-    return min(filter(None, [rope_switch(model.config), *kept]), default=math.inf)
+    return min(rope_switch(model.config) or math.inf, _keys_kept(model.config))
 
 
 def most_nodes(model: Model) -> float:
     """The longest flat row in which the model still goes by `position_ids` alone."""
-    config, limits = model.config, [math.inf]
+    config, limits = model.config, [_keys_kept(model.config)]
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their index.
         limits.append(config.floor_scale - 1)
     if model.has_flash_attention:  # It has no chunks, so transformers refuses a longer row.

@@ -16,8 +16,9 @@ from tests.train import toys
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_every_type_that_builds_gives_its_own_logprobs():
-    paths = [path_checked(kind) for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+@pytest.mark.parametrize("part", range(4))
+def test_every_type_that_builds_gives_its_own_logprobs(part):
+    paths = [path_checked(kind) for kind in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[part::4]]
     assert sum(path is not None and path[0] == "shared" for path in paths) > len(paths) / 3
 
 
