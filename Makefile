@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-prefixes bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)

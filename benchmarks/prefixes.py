@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--model", default=usual, help="a GPT-2's name or folder, or random")
     parser.add_argument("--attention", default="sdpa", help="as transformers names it")
     parser.add_argument("--rows", type=int, default=64 if on_gpu else 8, help="a multiple of 8")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
 

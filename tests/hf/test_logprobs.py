@@ -156,7 +156,7 @@ def test_the_entropy(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "student", "teacher"),
-    [("reverse_kl", "llama", "gemma2"), ("jsd", "lfm2", "cohere"), ("forward_kl", "gpt2", "lora")],
+    [("reverse_kl", "llama", "gemma2"), ("jsd", "bloom", "cohere"), ("forward_kl", "gpt2", "lora")],
 )
 def test_divergences(device, kind, student, teacher):
     model, given = tiny(student).to(device), batch(device=device)

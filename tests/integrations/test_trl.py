@@ -73,7 +73,7 @@ def test_a_patch_takes_the_chosen_devices_and_can_be_undone(capsys):
 
     ours.patch()
     ours.patch()
-    assert capsys.readouterr().err.count(" on cpu: selective_log_softmax") == 1
+    assert capsys.readouterr().err.count(" on cpu and cuda: selective_log_softmax") == 1
     assert seen() == {"token_logprobs"}
     ours.patch(devices=["cuda"])
     assert seen() == set()
@@ -83,6 +83,22 @@ def test_a_patch_takes_the_chosen_devices_and_can_be_undone(capsys):
     )
     ours.unpatch()
     assert cpo_trainer.selective_log_softmax is theirs.selective_log_softmax is original
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("agrees", [True, False])
+def test_on_a_gpu_the_probe_decides(monkeypatch, agrees):
+    monkeypatch.setattr(ours, "_obstacles", {})
+    if not agrees:
+        compute = ours._compute
+        monkeypatch.setattr(ours, "_compute", lambda *args: [x + 1 for x in compute(*args)])
+    logits, index = torch.randn(2, 3, 9).cuda(), torch.randint(9, (2, 3)).cuda()
+    expected = theirs.selective_log_softmax(logits, index)
+    ours.patch()
+    theirs.selective_log_softmax(logits, index)
+    found, seen = with_ops_seen(lambda: theirs.selective_log_softmax(logits, index))
+    torch.testing.assert_close(found, expected)
+    assert bool(seen) == agrees
 
 
 @pytest.mark.parametrize("devices", ["cpu", [], ["cuda:0"]])

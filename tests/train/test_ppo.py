@@ -7,7 +7,19 @@ import torch
 from rlhf_ext.train._estimators._gae import PaperGAE
 from tests.batches import assert_is, assert_within
 from tests.train import toys
-from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, PROMPTS, STOP, A, script_samples, trainer_of
+from tests.train.toys import (
+    BAD,
+    CAT,
+    DOG,
+    EOS,
+    GOOD,
+    PROMPTS,
+    STOP,
+    THE,
+    A,
+    script_samples,
+    trainer_of,
+)
 
 
 def critic_by_position(trainer, values):
@@ -16,7 +28,7 @@ def critic_by_position(trainer, values):
     models.estimator = PaperGAE(trainer.config, trainer._ranks, models.critic)
 
     def note(_, __, kwargs):
-        seen["positions"] = kwargs["position_ids"]
+        seen["positions"] = kwargs.get("position_ids")
 
     def answer(_, __, output):
         # The model reads prompts that are alike once, and the critic is asked about each.
@@ -97,10 +109,9 @@ def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
     rollout = trainer.rollout(["the the"])
     assert_is(rollout.advantages, [[0.8, 0.7]])
-    assert_is(
-        trainer._models.critic(trainer._models.policy.forward(rollout._sample.episodes).hidden),
-        [[0.2, 0.3]],
-    )
+    policy, ids = trainer._models.policy, torch.tensor([[THE, THE, A]])
+    states = policy.model.base_model(ids).last_hidden_state
+    assert_is(policy.forward(rollout._sample.episodes).hidden, states[:, 1:].tolist())
 
 
 @pytest.mark.parametrize(
