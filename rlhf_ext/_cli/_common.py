@@ -28,11 +28,13 @@ def printable(text: str) -> str:
     return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say_example(ranks: Ranks, tokenizer: Any, title: str, **parts: list[int]) -> None:
+def say_example(
+    ranks: Ranks, tokenizer: Any, title: str, *parts: tuple[str, Sequence[int]]
+) -> None:
     """Shows the user what the model will see: each part's tokens, as text."""
     ranks.say(f"{title}, as the model sees it:")
-    for name, ids in parts.items():
-        text = printable(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    for name, ids in parts:
+        text = printable(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
         text = text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"
         ranks.say(f'  {name}: "{text}"')
 

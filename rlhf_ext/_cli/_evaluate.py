@@ -117,6 +117,9 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             if settings.reward.reward or not settings.summaries:
                 reward = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+            summaries = [settings.completion_column or "", *_data.COMPLETIONS]
+            taken = _lm.columns_for(reward, all_prompts) if reward else {}
+            _data.warn_of_unused(all_prompts, [*taken, *summaries * bool(true_summaries)])
             if reward:
                 _lm.with_all_columns(reward, all_prompts)
             pair.check(usable := _usable_prompts(settings, all_prompts, ranks))
@@ -128,7 +131,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
                 named = dataclasses.replace(labeling, labeler=settings.reward.reward)
                 judge = _labelers.Judge(named, sampling, chat, ranks.device, reward, prompts)
             elif labeling.labeler or not settings.summaries:
-                judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
+                judge = _labelers.Judge(labeling, sampling, chat, ranks.device, None, prompts)
             for scorer in (reward, judge and judge.scorer):
                 check_readable(scorer, prompts, sampling)
             run.check_same_weights(
@@ -206,8 +209,8 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
         raise UserValueError("summaries need --prompts: the texts to summarise")
     if not _data.is_table(path := Path(source.prompts)):
         return {}
-    columns = source.prompt_column, settings.completion_column
-    pairs = _data.read_completions(path, *columns, required=False, verbatim=source.verbatim)
+    reader = _data.RowReader(source.prompt_column, source.verbatim)
+    pairs = _data.read_completions(path, reader, settings.completion_column, required=False)
     if pairs:
         require("feedback", "rouge_score")
     return dict(pairs)

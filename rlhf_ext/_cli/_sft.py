@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import shutil
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ from rlhf_ext._settings import (
 )
 
 _CHECKPOINTS = "checkpoints"
+_SHOWN_REPLIES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class SftSettings(CommandSettings):
 
     data: str = setting(
         "",
-        "the file to learn from: rows of prompts and completions, or a book (required)",
+        "what to learn from: conversations, prompts with completions, or a book (required)",
         may_change=True,
         metavar="FILE",
     )
@@ -47,6 +49,14 @@ class SftSettings(CommandSettings):
         None, "the column that holds the completions, if it has an unusual name"
     )
     verbatim: bool = verbatim_setting()
+    example_per_reply: bool = setting(
+        False,
+        "make an example of each reply in a conversation. That is slower, but learns the "
+        "reasoning that a template drops from earlier turns",
+    )
+    learn_all: bool = setting(
+        False, "also learn replies with a weight of 0, and rows whose label is false"
+    )
     held_out: float = setting(
         0.1, "the share of the data that is kept for the validation loss", ge=0, le=0.9
     )
@@ -81,12 +91,10 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
     if not settings.data:
         raise UserValueError("--data is required: prompts with completions, or a book")
     with ranks.together():
-        columns = settings.prompt_column, settings.completion_column
-        pairs = (
-            _data.read_completions(path, *columns, verbatim=settings.verbatim)
-            if _data.is_table(path)
-            else []
-        )
+        reader = _data.RowReader(settings.prompt_column, settings.verbatim)
+        options = settings.completion_column, True, settings.example_per_reply, settings.learn_all
+        pairs = _data.read_completions(path, reader, *options) if _data.is_table(path) else []
+        _data.warn_of_unused(prompt for prompt, _ in pairs)
         book = (
             "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path, settings.verbatim)))
         )
@@ -116,8 +124,10 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         validation = [examples[row] for row in sorted(held)]
 
         ranks.say(f"Fine-tuning {name} on {len(training)} examples.")
-        ids, given = examples[0]
-        say_example(ranks, tokenizer, "The first example", given=ids[:given], learned=ids[given:])
+        ids, learned = examples[0]
+        edges = itertools.pairwise([0, *itertools.chain(*learned[:_SHOWN_REPLIES])])
+        parts = zip(itertools.cycle(["given", "learned"]), (ids[a:b] for a, b in edges))
+        say_example(ranks, tokenizer, "The first example", *parts)
         with _runs.stop_requests(ranks) as stop:
             trainer = _lm.SupervisedTrainer(
                 model, training, settings.training, settings.compute, folder, ranks, stop

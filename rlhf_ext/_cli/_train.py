@@ -109,7 +109,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
         ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
-        say_example(ranks, tokenizer, "The first prompt", prompt=text.encode(all_prompts[0])[0])
+        say_example(
+            ranks, tokenizer, "The first prompt", ("prompt", text.encode(all_prompts[0])[0])
+        )
         ranks.say(_stopping_rule(config, text))
         if saved_step:
             trainer.load(run.out / CHECKPOINT)

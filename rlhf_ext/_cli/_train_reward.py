@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext import _lm, _runs
+from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import run_command, say_example
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks
@@ -34,6 +34,12 @@ class TrainRewardSettings(CommandSettings):
         may_change=True,
         metavar="FILE",
     )
+    prompt_column: str | None = setting(
+        None, "the column that holds the prompts, if it has an unusual name"
+    )
+    cut_repeated_prompts: bool | None = setting(
+        None, "cut the prompt from two replies that start with it (default: if all in the file do)"
+    )
     verbatim: bool = verbatim_setting()
     save_every: int = setting(500, "the number of steps between checkpoints", ge=1, may_change=True)
     training: _reward.RewardSettings = group()
@@ -50,11 +56,13 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
     if not settings.labels:
         raise UserValueError("--labels is required: the file of preferences")
     with ranks.together():
-        labels = _labels.read_labels(Path(settings.labels), _gpt2_decoder(name), settings.verbatim)
+        reader = _data.RowReader(settings.prompt_column, settings.verbatim)
+        options = _gpt2_decoder(name), reader, settings.cut_repeated_prompts
+        labels = _labels.read_labels(Path(settings.labels), *options)
         data = _reward.SplitLabels.of(labels, training.held_out, sampling.seed)
 
     with _runs.claimed(settings, ranks) as run:
-        run.check_same("labels", map(dataclasses.astuple, labels))
+        run.check_same("labels", ((x.prompt, x.responses, x.best, x.kind) for x in labels))
         checkpoint = run.out / CHECKPOINT
         if run.is_finished():
             ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
@@ -63,7 +71,8 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         with ranks.together():
             sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
         prompts = [label.prompt for label in labels]
-        sampler.text.check_seen_whole(prompts)
+        pairs = [(label.prompt, response) for label in labels for response in label.responses]
+        sampler.text.check_seen_whole(*zip(*pairs, strict=True))
         samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
         del sampler  # Frees its memory for the reward model.
         with ranks.together():
@@ -74,7 +83,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
                     reward.check_fits(label.prompt, index, response)
         first = next((label for label in labels if label.best is not None), labels[0])
         best = reward.encode(first.prompt, first.responses[first.best or 0])
-        say_example(ranks, reward.tokenizer, "The first label", best=best)
+        say_example(ranks, reward.tokenizer, "The first label", ("best", best))
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         saves = training.epochs * len(data.training) // training.batch_size // settings.save_every
         copies = 1 if training.lora_rank else 1 + 3 * min(saves, 2)

@@ -1,10 +1,11 @@
 """Reads data files: text, tables, conversations, prompts and books."""
 
-from rlhf_ext._data._completions import read_completions
+from rlhf_ext._data._completions import COMPLETIONS, read_completions
 from rlhf_ext._data._conversations import (
     Prompt,
     Turn,
-    parsed,
+    fields_of,
+    options_of,
     place_of,
     text_or_turns,
     transcript,
@@ -14,7 +15,8 @@ from rlhf_ext._data._conversations import (
 from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
 from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
+from rlhf_ext._data._reader import RowReader, warn_of_unused
 from rlhf_ext._data._reading import check_version, read_json, read_text
-from rlhf_ext._data._rows import RowReader
-from rlhf_ext._data._tables import Row, is_table, read_rows
+from rlhf_ext._data._rows import Row, is_blank, parsed
+from rlhf_ext._data._tables import is_table, read_rows
 from rlhf_ext._data._writing import replacing, staging, write_text, writing

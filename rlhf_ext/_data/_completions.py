@@ -1,70 +1,88 @@
 """Reads prompts with their completions from a table."""
 
+import warnings
 from pathlib import Path
 
-from rlhf_ext._data._conversations import Prompt, Turn, transcript
+from rlhf_ext._data._conversations import Prompt, Turn, turn
 from rlhf_ext._data._prompts import filled_rows
-from rlhf_ext._data._rows import CONVERSATIONS, RowReader
-from rlhf_ext._data._tables import Row, column_name
+from rlhf_ext._data._reader import CONVERSATIONS, RowReader
+from rlhf_ext._data._rows import Row, column_name
 
-_USUAL = ("completion", "response", "summary", "highlights", "reference", "output", "answer")
+COMPLETIONS = ("completion", "response", "summary", "highlights", "reference", "output", "answer")
+_WANTED = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0", "0.0"), False)
 
 
 def read_completions(
     path: Path,
-    prompt_column: str | None,
-    column: str | None,
+    reader: RowReader,
+    column: str | None = None,
     required: bool = True,
-    verbatim: bool = False,
-) -> list[tuple[Prompt, str]]:
-    """Reads (prompt, completion) pairs from a table. A conversation gives one for each reply.
+    per_reply: bool = False,
+    learn_all: bool = False,
+) -> list[tuple[Prompt, Prompt]]:
+    """Reads each row as a conversation up to its last reply to learn, and that reply.
 
-    The list is empty if the file has no completions, and none are `required` or named.
+    Any earlier reply has a `weight`, 1 or 0. The list is empty if the file has no completions, and
+    none are `required` or named. The last two arguments are settings of `sft`.
     """
-    reader = RowReader(prompt_column, verbatim)
     name, rows = filled_rows(path, reader)
-    first, first_cell = rows[0]
-    present = [n for n in ((column_name(column),) if column else _USUAL) if n in first.cells]
-    whole = [name] if _has_reply(first_cell) else [n for n in CONVERSATIONS if n in first.cells]
-    if whole and not column and (not present or _has_reply(first_cell)):
-        return [pair for row, _ in rows for pair in _replies(reader, row, whole[0])]
-    if not present and not required and not column:
+    first, cell = rows[0]
+    present = [n for n in ((column_name(column),) if column else COMPLETIONS) if n in first.cells]
+    has_reply = isinstance(cell, list) and any(one["role"] == "assistant" for one in cell[1:][-1:])
+    whole = [name] if has_reply else [n for n in CONVERSATIONS if n in first.cells]
+    if whole and not column and (not present or has_reply):
+        name, present = whole[0], []
+    elif not present and not required and not column:
         return []
-    if not present or (len(present) > 1 and present[0] != _USUAL[0]):
+    elif not present or (len(present) > 1 and present[0] != COMPLETIONS[0]):
         raise first.error(
-            f"expected a column {column or _USUAL[0]}, got {', '.join(first.cells)}: "
+            f"expected a column {column or COMPLETIONS[0]}, got {', '.join(first.cells)}: "
             "name it with --completion-column"
         )
-    pairs = []
-    for row, cell in rows:
-        if type(answer := row.cells.get(present[0])) is int:
-            answer = str(answer)
-        else:
-            answer = reader.cell(row, present[0])
-        if not isinstance(answer, str) and answer[1:]:
-            raise row.error(f"{present[0]} must be one reply, got {len(answer)} messages")
-        if not (completion := answer if isinstance(answer, str) else transcript(answer)).strip():
-            raise row.error(f"{present[0]} is missing")
-        prompt = reader.prompt(row, name, cell)
-        prompt.unread = [other for other in prompt.unread if other != present[0]]
-        pairs.append((prompt, completion))
+    # As in KTO's sets. A column of any other values is a class, or the like.
+    labels = [_WANTED.get(str(row.cells.get("label")).strip().casefold()) for row, _ in rows]
+    marked = not learn_all and (
+        None not in labels or any(r.cells.get("label") is False for r, _ in rows)
+    )
+    pairs, unwanted = [], 0
+    for (row, _), label in zip(rows, labels, strict=True):
+        used = [*present[:1], *["label"] * marked]
+        prompt = reader.prompt(row, name, reader.cell(row, name), used, whole=not present)
+        turns = [*prompt.turns, *(_completion(reader, row, present[0]) if present else ())]
+        start = len(prompt.turns) if present else 1
+        replies = [at for at, one in enumerate(turns) if at >= start and _is_reply(one)]
+        if not replies:
+            raise row.error(f"{[*present, name][0]} is missing a reply to learn from")
+        learned = [at for at in replies if learn_all or _weight(row, turns[at])]
+        for at, one in enumerate(turns):
+            turns[at] = (
+                one | {"weight": int(at in learned and not per_reply)} if _is_reply(one) else one
+            )
+        if not learned or (marked and label is False):
+            unwanted += 1
+            continue
+        for at in learned if per_reply else learned[-1:]:
+            pairs.append((Prompt.of(turns[:at], prompt), Prompt.of([turns[at] | {"weight": 1}])))
+    if unwanted:
+        if not pairs:
+            raise first.error("every reply in the file is marked as not to be learned")
+        warnings.warn(f"Rows marked as not to be learned are left out: {unwanted}.", stacklevel=1)
     return pairs
 
 
-def _has_reply(cell: str | list[Turn]) -> bool:
-    return not isinstance(cell, str) and len(cell) > 1 and cell[-1]["role"] == "assistant"
+def _is_reply(one: Turn) -> bool:
+    return one["role"] == "assistant" and bool(
+        one["content"].strip() or {*one} - {"role", "content", "weight"}
+    )
 
 
-def _replies(reader: RowReader, row: Row, name: str) -> list[tuple[Prompt, str]]:
-    """Each of the assistant's turns in a whole conversation, after all that came before it."""
-    cell = reader.cell(row, name)
-    turns = reader.conversation(row, name, cell)
-    unread = reader.unread(row, name, turns)
-    pairs = [
-        (Prompt.of(turns[:at]).at(row.place, unread), one["content"])
-        for at, one in enumerate(turns)
-        if at and one["role"] == "assistant" and one["content"].strip()
-    ]
-    if not pairs:
-        raise row.error(f"{name} has no reply of the assistant's to learn from")
-    return pairs
+def _weight(row: Row, one: Turn) -> bool:
+    if (weight := one.get("weight", 1)) not in (0, 1):
+        raise row.error(f"a turn's weight must be 0 or 1, got {weight!r:.40}")
+    return bool(weight)
+
+
+def _completion(reader: RowReader, row: Row, name: str) -> list[Turn]:
+    cell = str(row.cells[name]) if type(row.cells.get(name)) is int else reader.cell(row, name)
+    turns = [turn("assistant", cell)] if isinstance(cell, str) else cell
+    return turns if turns[1:] else [turns[0] | {"role": "assistant"}]

@@ -1,48 +1,38 @@
 """Conversations, and the cells of a table that hold one."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlhf_ext._data._tables import Row
+from rlhf_ext._data._rows import Row, is_blank, parsed
 
-Turn = dict[str, str]  # A "role" and a "content", as chat templates take them.
+Turn = dict[str, Any]  # A "role", a "content" and whatever else the message held.
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES = dict.fromkeys(("gpt", "bot", "model", "ai", "chatgpt"), "assistant")  # ShareGPT's.
+_ROLES |= {"human": "user", "observation": "tool"}
 _MESSAGES = re.compile(r"""\[?\s*\{\s*['"](role|content|from|value)['"]\s*:.*[\]}]""", re.DOTALL)
-# A string, or the gap that NumPy leaves between two items in place of a comma.
-_STRING_OR_GAP = re.compile(
-    r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")(\s+(?=['"]))?|(\})(\s+(?=\{))"""
-)
 
 
 class Prompt(str):
-    """A prompt from a row or a conversation. As a string, it is the text that people read."""
+    """A conversation with the rest of its row. As a string, it is the text that people read."""
 
     turns: Sequence[Turn]  # What the model gets.
     given: str | list[Turn]  # What a reward function gets.
-    columns: Mapping[str, Any]  # The row's other cells, under their names as written.
-    place: str = ""  # Where the row is in its file, for messages.
-    unread: Sequence[str] = ()  # The row's columns that seem part of the prompt, and are not in it.
+    as_messages = False  # Whether the user gave it as messages.
+    options: Mapping[str, Any] = {}  # For the chat template: `tools`, and any other keywords.
+    columns: Mapping[str, Any] = {}  # The row's other cells, under their names as written.
+    place = ""  # Where the row is in its file, for messages.
+    unread: Sequence[str] = ()  # Columns that seem part of the prompt, and are not in it.
+    unused: Sequence[str] = ()  # Columns that only a reward could use.
 
     @classmethod
-    def of(
-        cls,
-        turns: Sequence[Turn],
-        given: str | list[Turn] | None = None,
-        columns: Mapping[str, Any] = {},
-    ) -> "Prompt":
-        prompt = cls(transcript(turns))
-        prompt.turns, prompt.columns = turns, columns
-        prompt.given = transcript(turns) if given is None else given
+    def of(cls, turns: Sequence[Turn], like: str = "", **facts: Any) -> "Prompt":
+        """Makes a prompt with these `facts`, and for the rest those of the prompt `like`."""
+        prompt = cls(text := transcript(turns))
+        given = {"turns": turns, "given": getattr(like, "given", text)}
+        vars(prompt).update(getattr(like, "__dict__", {}) | given | facts)
         return prompt
-
-    def at(self, place: str, unread: Sequence[str] = ()) -> "Prompt":
-        """Notes the row that this prompt is from, and returns it."""
-        self.place, self.unread = place, unread
-        return self
 
 
 def place_of(prompt: str, index: int | None = None) -> str:
@@ -55,41 +45,38 @@ def turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
 
 
-def turns_of(prompt: str) -> list[Turn]:
-    """A prompt as a conversation. A plain text is one turn of the user's."""
-    return list(prompt.turns) if isinstance(prompt, Prompt) else [turn("user", prompt)]
+def turns_of(text: str, role: str = "user") -> list[Turn]:
+    """A prompt or a reply as a conversation. A plain text is one turn."""
+    return list(text.turns) if isinstance(text, Prompt) else [turn(role, text)]
+
+
+def options_of(prompt: str) -> Mapping[str, Any]:
+    return getattr(prompt, "options", {})
+
+
+def fields_of(text: str) -> str:
+    """All that a prompt or a reply holds beyond its text, as JSON. Blank if there is nothing."""
+    fields = [
+        {k: x for k, x in one.items() if k not in ("role", "content")} for one in turns_of(text)
+    ]
+    found = [options_of(text), *fields]
+    return json.dumps(found, default=str) if any(found) else ""
 
 
 def transcript(turns: Sequence[Turn]) -> str:
-    """A conversation as plain text. A single turn is just its content."""
-    if len(turns) == 1:
-        return turns[0]["content"]
-    return "\n\n".join(f"{one['role']}: {one['content']}" for one in turns)
-
-
-def parsed(text: str) -> Any:
-    """Parses a list or a dict in a spreadsheet's cell, as JSON, Python or NumPy writes one.
-
-    Returns None if it is none of those.
-    """
-    as_python = _STRING_OR_GAP.sub(lambda m: (m[1] or m[3]) + "," * bool(m[2] or m[4]), text)
-    for parse, source in ((json.loads, text), (ast.literal_eval, as_python.strip())):
-        try:
-            return parse(source)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
+    """A conversation as plain text, with its tool calls. A single turn is just its content."""
+    calls = (json.dumps(t["tool_calls"], default=str) if "tool_calls" in t else "" for t in turns)
+    texts = [one["content"] + call for one, call in zip(turns, calls, strict=True)]
+    named = (f"{one['role']}: {text}" for one, text in zip(turns, texts, strict=True))
+    return texts[0] if len(turns) == 1 else "\n\n".join(named)
 
 
 def text_or_turns(row: Row, name: str, parse: bool = True) -> str | list[Turn]:
-    """Reads a cell as text, or as a conversation in OpenAI's or ShareGPT's form.
-
-    With `parse`, a spreadsheet's cell that spells out a conversation is one.
-    """
+    """Reads a cell as text, or as messages. With `parse`, a spreadsheet's cell may spell them."""
     if name not in row.cells:
         raise row.error(f"there is no {name or 'bare string, as in the first row'}")
     cell, name = row.cells[name], name or "a prompt"
-    if parse and row.is_text and _MESSAGES.fullmatch(cell.strip()):
+    if parse and row.source == "text" and _MESSAGES.fullmatch(cell.strip()):
         is_list = cell.strip().startswith("[")
         if (found := parsed(cell)) is None and is_list:
             raise row.error(f"{name} looks like a list, but is not one: {cell!r:.60}")
@@ -101,21 +88,48 @@ def text_or_turns(row: Row, name: str, parse: bool = True) -> str | list[Turn]:
     return row.checked_text(name, "" if cell is None or cell == [] else cell)
 
 
+def structured(row: Row, name: str, value: Any, kind: type = list) -> Any:
+    """Reads a list of objects, or one object, of which any level may be JSON text."""
+
+    def unpadded(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: unpadded(x) for key, x in part.items() if x is not None}
+        return list(map(unpadded, part)) if isinstance(part, list) else part
+
+    found = parsed(value) if isinstance(value, str) else value
+    found = [found] if kind is list and isinstance(found, dict) else found
+    if not isinstance(found, kind) and not (kind is dict and callable(found)):
+        raise row.error(f"{name} must hold JSON objects, got {value!r:.60}")
+    if kind is list:
+        return [structured(row, name, item, dict) for item in found]
+    return unpadded(found) if row.source == "arrow" and not isinstance(value, str) else found
+
+
 def _is_message(value: Any) -> bool:
     keys = set(value) if isinstance(value, Mapping) else set()
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def _turn_of(row: Row, name: str, message: Mapping[str, Any], alone: bool) -> Turn:
-    role = message.get("role") or message.get("from") or "user" * alone
-    content = message.get("content", message.get("value"))
-    if message.get("tool_calls") or message.get("function_call"):
-        raise row.error(f"{name} holds a tool call, and only text is supported")
+    rest = {key: x for key, x in message.items() if not is_blank(x) or key in ("content", "value")}
+    role = rest.pop("role" if "role" in rest else "from", "user" * alone)
+    content = rest.pop("content" if "content" in rest else "value", None)
+    if role == "function_call":  # ShareGPT's.
+        calls = [{"type": "function", "function": call} for call in structured(row, name, content)]
+        role, content, rest["tool_calls"] = "assistant", "", calls
+    elif "tool_calls" in rest:
+        content, rest["tool_calls"] = content or "", structured(row, name, rest["tool_calls"])
     if not role or not isinstance(role, str) or content is None:
         raise row.error(f"each message in {name} needs a role and a content, got {message!r:.60}")
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        if others := [part.get("type") for part in content if part.get("text") is None]:
-            raise row.error(f"{name} holds a part of type {others[0]}, and only text is supported")
-        content = "".join(row.checked_text(name, part["text"]) for part in content)
+        content = "".join(_text_of(row, name, part) for part in content)
     role = role.strip().casefold()
-    return turn(_SHAREGPT_ROLES.get(role, role), row.checked_text(name, content))
+    return turn(_ROLES.get(role, role), row.checked_text(name, content)) | rest
+
+
+def _text_of(row: Row, name: str, part: Mapping[str, Any]) -> str:
+    keys = [key for key, value in part.items() if value is not None and key != "type"]
+    if keys not in (["text"], ["value"]) or not (part.get("type") or "text").endswith("text"):
+        kind = f"a part of type {part.get('type')} with {', '.join(keys) or 'no text'}"
+        raise row.error(f"{name} holds {kind}, and only text is supported")
+    return row.checked_text(name, part[keys[0]])

@@ -8,16 +8,18 @@ from typing import Any
 
 from rlhf_ext._data import _prose, _reading, _tables
 from rlhf_ext._data._conversations import Prompt, Turn, transcript, turn
-from rlhf_ext._data._rows import USUAL, RowReader
-from rlhf_ext._data._tables import Row
+from rlhf_ext._data._reader import USUAL, RowReader
+from rlhf_ext._data._rows import Row, named_row
 from rlhf_ext._errors import UserTypeError, UserValueError
 
 OPENINGS = Path(__file__).with_name("openings.txt")
 
 _GUTENBERG = re.compile(r"(?im)^\*{3} ?(START|END) OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,500}.*")
-# The start of JSON, or a header with a column for prompts among others.
+# The start of JSON; a header with a usual column among others; or any header over a row.
 _TABLE_START = re.compile(
-    r'(?i)\[?\s*\{\s*"|[\[{]$|\["[^"]*",|(?=.*[,;\t]\w)(\w*[,;\t])*prompt([,;\t](\w[\w ]*)?)*$'
+    r'(?aim)\[?\s*\{\s*"|[\[{] *$|\["[^"\n]*",'
+    r'|(?=.*[,;\t] ?"?\w)("?\w*"?[,;\t] ?)*"?(prompt|problem|answer)"?([,;\t] ?"?\w*"?)* *$'
+    r'|"?\w*"?(?P<mark>[,;\t|])"?[a-z_]\w*( \w+)?"?((?P=mark)"?[\w ]*"?)* *\n.*(?P=mark)'
 )
 
 
@@ -31,9 +33,7 @@ def read_prompts(
     if _tables.is_table(path):
         prompts = _from_table(path, RowReader(column, verbatim))
     elif column is not None:
-        raise UserValueError(
-            f"prompt_column needs a JSON, JSONL, CSV, TSV or Parquet file, got {path}"
-        )
+        raise UserValueError(f"prompt_column needs a table, such as a CSV file, got {path}")
     else:
         prompts = _from_lines(path, may_be_wrapped, verbatim)
     if not prompts:
@@ -47,7 +47,7 @@ def read_prose(path: Path, verbatim: bool = False) -> str:
     Unless `verbatim`, Project Gutenberg's header and licence are left out.
     """
     text = _reading.read_text(path)
-    if _TABLE_START.match(text.lstrip().partition("\n")[0].rstrip()):
+    if _TABLE_START.match(text.lstrip()[:2000]):
         number = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
         raise UserValueError(
             f"{path}, line {number}: this looks like a table, not like plain text. Let the file's "
@@ -70,7 +70,7 @@ def _from_lines(path: Path, may_be_wrapped: bool, verbatim: bool) -> list[str]:
             "--book to cut it into prompts, or --no-book if each line is one"
         )
     lines: list[str] = [
-        Prompt.of([turn("user", line.strip())]).at(f"{path}, line {number}")
+        Prompt.of([turn("user", line.strip())], place=f"{path}, line {number}")
         for number, line in enumerate(text.split("\n"), 1)
         if line.strip()
     ]
@@ -105,12 +105,11 @@ def _from_table(path: Path, reader: RowReader) -> list[str]:
     name, rows = filled_rows(path, reader)
     prompts = [reader.prompt(row, name, cell) for row, cell in rows]
     # A reward gets the same type for every row of a file.
-    if all(isinstance(cell, str) or len(cell) == 1 for _, cell in rows):
-        for prompt in prompts:
-            prompt.given = prompt.turns[-1]["content"]
-    else:
-        for prompt in prompts:
-            prompt.given = list(prompt.turns)
+    are_texts = all(isinstance(cell, str) or len(cell) == 1 for _, cell in rows)
+    as_messages = any(prompt.as_messages for prompt in prompts)
+    for prompt in prompts:
+        prompt.given = prompt.turns[-1]["content"] if are_texts else list(prompt.turns)
+        prompt.as_messages = as_messages
     return list(prompts)
 
 
@@ -126,7 +125,7 @@ def as_prompts(prompts: Sequence[Any]) -> list[str]:
             "prompts must be a sequence of strings, conversations or rows, got "
             f"{type(prompts).__name__}"
         )
-    reader, listed = RowReader(), []
+    reader, listed, source = RowReader(), [], "arrow" * hasattr(prompts, "features")
     for index, prompt in enumerate(prompts):
         if not isinstance(prompt, str | Mapping | list | tuple):
             raise UserTypeError(
@@ -135,7 +134,7 @@ def as_prompts(prompts: Sequence[Any]) -> list[str]:
             )
         if not isinstance(prompt, str):
             cells = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-            row = _tables.named_row(f"prompt {index}", list(cells), list(cells.values()), ())
+            row = named_row(f"prompt {index}", cells.items(), (), source)
             name = reader.column(row)
             prompt = reader.prompt(row, name, reader.cell(row, name))
         listed.append(prompt)

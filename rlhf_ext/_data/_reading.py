@@ -11,6 +11,7 @@ from rlhf_ext._errors import UserValueError
 
 # Text packs 3 to 10 times, and a table whose rows share a long prompt up to 100.
 _MOST_PACKING, _ANY_PACKING_UP_TO = 250, 128 << 20
+_MOST_BYTES = 4 << 30  # All is read into memory, where it takes a few times as much.
 
 
 def check_version(path: object, found: object, newest: int) -> None:
@@ -22,17 +23,22 @@ def check_version(path: object, found: object, newest: int) -> None:
         )
 
 
-def _unpacked(path: Path) -> bytearray:
-    data = bytearray()
+def check_size(path: object, size: int, packed: int | None = None) -> None:
+    """Refuses data of `size` bytes, unpacked from `packed`, that is past the limits."""
+    if packed is not None and size > max(_MOST_PACKING * packed, _ANY_PACKING_UP_TO):
+        raise UserValueError(
+            f"{path} unpacks to over {_MOST_PACKING} times its size: if that is right, unpack it "
+            "to plain text or JSON first"
+        )
+    if size > _MOST_BYTES:
+        raise UserValueError(f"{path} holds over {_MOST_BYTES >> 30} GB: use a part of it")
+
+
+def _unpacked(path: Path) -> bytes:
     with path.open("rb") as packed, gzip.open(packed) as file:
-        while chunk := file.read(1 << 24):
-            data += chunk
-            if len(data) > max(_MOST_PACKING * packed.tell(), _ANY_PACKING_UP_TO):
-                raise UserValueError(
-                    f"{path} unpacks to over {_MOST_PACKING} times its size: if that is right, "
-                    "unpack it first"
-                )
-    return data
+        while file.read(1 << 24):  # Nothing is kept until the size is known.
+            check_size(path, file.tell(), packed.tell())
+    return gzip.decompress(path.read_bytes())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -49,6 +55,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     """Reads a UTF-8 file, gzipped or not, and turns every line ending into \\n."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UserValueError(f"{path} is a spreadsheet: save it as CSV, in UTF-8")
+    check_size(path, path.stat().st_size)
     try:
         data = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
         text = data.decode("utf-8-sig")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import write_text
+from rlhf_ext._data import fields_of, write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._checkpoint import fingerprint
 from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused
@@ -39,9 +39,17 @@ class Run:
 
     def check_same(self, what: str, data: Iterable[Any]) -> None:
         """Refuses to resume on other data, in which the saved place would mean nothing."""
-        digest = hashlib.sha256(json.dumps(list(data), default=str).encode()).hexdigest()
-        if self.facts.setdefault(f"{what}_sha256", digest) != digest:
-            raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
+        items = list(data)
+        texts = (x for item in items for x in (item if isinstance(item, tuple) else [item]))
+        fields = [fields_of(text) for text in texts if isinstance(text, str)]
+        for name, values in [(what, items), (f"{what}_fields", fields)][: 1 + any(fields)]:
+            digest = hashlib.sha256()
+            for part in json.JSONEncoder(default=str).iterencode(values):
+                digest.update(part.encode())
+            if self.facts.setdefault(f"{name}_sha256", digest.hexdigest()) != digest.hexdigest():
+                raise UserValueError(
+                    f"the {what} are not those that the run in {self.out} began with"
+                )
 
     def check_same_weights(self, **models: Any) -> None:
         """Refuses to resume if a model's weights have changed. Each keyword names its flag."""

@@ -10,7 +10,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, JsonValue, TypeAdapter, ValidationError
 
 from rlhf_ext._errors import UserTypeError, UserValueError
 
@@ -23,7 +23,8 @@ class Setting:
     """The description of one setting. See `setting`."""
 
     name: str
-    kind: type  # `tuple` for a tuple of strings.
+    kind: type  # Of the value, or for a tuple of each item.
+    is_tuple: bool
     optional: bool  # Whether it may be None.
     section: str  # The first line of its group's docstring.
     default: Any
@@ -38,9 +39,10 @@ class Setting:
     def _adapter(self) -> TypeAdapter[Any]:
         finite: Any = {"allow_inf_nan": False} if self.kind is float else {}
         hint: Any = Annotated[self.kind, Field(strict=True, **finite, **self.limits)]
-        hint = Annotated[str, Field(min_length=1)] if self.kind is tuple else hint
+        hint = Annotated[str, Field(min_length=1)] if self.is_tuple and self.kind is str else hint
+        hint = dict[str, JsonValue] if self.kind is dict else hint
         hint = Literal[tuple(self.choices)] if self.choices else hint
-        hint = types.GenericAlias(tuple, (hint, ...)) if self.kind is tuple else hint
+        hint = types.GenericAlias(tuple, (hint, ...)) if self.is_tuple else hint
         return TypeAdapter(hint)
 
     def checked(self, value: Any) -> Any:
@@ -108,8 +110,10 @@ def _described(kind: Any, prefix: str) -> Mapping[str, Setting]:
         hint: Any = get_args(field.type)[0] if optional else field.type
         home = next(c for c in kind.__mro__ if field.name in inspect.get_annotations(c))
         name, section = prefix + field.name, home.__doc__.partition("\n")[0].rstrip(".")
+        is_tuple = get_origin(hint) is tuple
+        own = get_args(hint)[0] if is_tuple else get_origin(hint) or hint
         found[name] = Setting(
-            name, get_origin(hint) or hint, optional, section, field.default, **field.metadata
+            name, own, is_tuple, optional, section, field.default, **field.metadata
         )
     return found
 

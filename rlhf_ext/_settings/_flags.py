@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -27,11 +28,20 @@ def _or_none(kind: type) -> Callable[[str], Any]:
     return parse
 
 
-def _anchored(value: str) -> str:
-    """Makes a path or `file.py:function` absolute, so that a run can resume from any folder."""
-    file, colon, function = value.rpartition(":")
-    if file.endswith(".py") and Path(file).is_file():
-        return f"{Path(file).resolve()}{colon}{function}"
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+
+
+def _anchored(value: str, is_data: bool) -> str:
+    """Makes a path, `file.py:function` or `folder:split` absolute, to resume from anywhere."""
+    place, colon, part = value.rpartition(":")
+    if place and (
+        Path(place).is_dir() if is_data else place.endswith(".py") and Path(place).is_file()
+    ):
+        return f"{Path(place).resolve()}{colon}{part}"
     path = Path(value).expanduser()
     return str(path.resolve()) if value and path.exists() else value
 
@@ -41,12 +51,14 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
     kind, choices = setting.kind, setting.choices or None
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    usual = None if choices else {int: "N", float: "X"}.get(kind, "NAME")
+    usual = None if choices else {int: "N", float: "X", dict: "JSON"}.get(kind, "NAME")
     options: dict[str, Any] = {"choices": choices, "metavar": setting.metavar or usual}
-    if kind is tuple:
+    if setting.is_tuple:
         options |= {"nargs": "*", "action": "extend"}
     if kind in (int, float):
         options["type"] = _or_none(kind) if setting.optional else kind
+    elif kind is dict:
+        options["type"] = _json_object
     elif setting.metavar == "TEXT":
         options["type"] = _unescaped
     return options
@@ -60,7 +72,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[CommandSettings]) -> N
     parser.add_argument("--config", type=Path, metavar="FILE", help=help)
     section = functools.cache(parser.add_argument_group)
     for name, setting in settings_in(kind).items():
-        shown = " ".join(setting.default) if setting.kind is tuple else setting.default
+        shown = " ".join(setting.default) if setting.is_tuple else setting.default
         help = setting.help + f" (default: {shown})" * (shown not in (None, ""))
         help += " †" * setting.may_change
         section(setting.section).add_argument(
@@ -81,7 +93,7 @@ def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[
         if may_be_path and values.get(name) == "":  # As from a shell's variable that is not set.
             raise UserValueError(f"--{name.replace('_', '-')} must not be empty")
         if may_be_path and values.get(name) and values[name] not in setting.keywords:
-            values[name] = _anchored(values[name])
+            values[name] = _anchored(values[name], setting.metavar == "FILE")
     if not values.get("out"):
         raise UserValueError("--out is required: the folder for the results")
     return values

@@ -86,10 +86,18 @@ class PromptFormat(Settings):
     chat_template: bool | None = setting(
         None, "make each prompt a user's turn in a chat (default: if the tokenizer has a template)"
     )
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None,
+        'keywords for the chat template, as in {"enable_thinking": false}. A column of this name '
+        "overrides them",
+    )
+    text_only: bool = setting(
+        False, "give the template each turn's role and text alone: no tools, reasoning or keywords"
+    )
     strict: bool = setting(
         True,
-        "refuse prompts that a model would not see as written: with a column or a system's turn "
-        "left out, already in the chat template, or too long for a classifier",
+        "refuse prompts that a model would not see as written: with a column, a turn or a field "
+        "left out, or too long for a classifier",
     )
     max_response_tokens: int = setting(
         20, "the most tokens of a response. One that has not ended by then is cut off", ge=1
@@ -166,8 +174,9 @@ class PromptSource(Settings):
 
     prompts: str | None = setting(
         None,
-        "the file of prompts: text, JSONL, JSON, CSV, TSV or Parquet. On resuming it may have "
-        "moved, but not changed (default: 300 short, model-written openings)",
+        "the prompts: a file of text, JSONL, JSON, CSV, TSV or Parquet, a folder, or a data set "
+        "as NAME:SPLIT. On resuming they may have moved, "
+        "but not changed (default: 300 short, model-written openings)",
         may_change=True,
         metavar="FILE",
     )

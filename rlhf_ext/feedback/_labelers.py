@@ -87,7 +87,7 @@ class Judge:
 
     Args:
         reward: one that is loaded already, under the labeler's name. Its top score is the pick.
-        prompts: each query's prompt by its id, with the columns that `reward` takes.
+        prompts: each query's whole prompt by its id. The store keeps only its text.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Judge:
         prompts: Sequence[str] = (),
     ) -> None:
         self.name, self.instructions = settings.labeler or "mock", settings.instructions
-        self.model, self.scorer, self._prompts = None, reward, prompts
+        self.model, self.scorer, self.prompts = None, reward, prompts
         if reward:
             self.kind = "mock" if isinstance(reward, Classifier) else "function"
         elif self.name == "people":
@@ -125,8 +125,7 @@ class Judge:
 
     def _top_scored(self, scorer: Reward, queries: Sequence[Query]) -> dict[int, int]:
         """Of equal scores the first is picked, which is chance: the responses are shuffled."""
-        whole = self._prompts
-        prompts = [whole[q.id] if whole else q.prompt for q in queries for _ in q.responses]
+        prompts = [self.prompts[query.id] for query in queries for _ in query.responses]
         texts = [text for query in queries for text in query.responses]
         sizes = [len(query.responses) for query in queries]
         parts = scores_of(scorer, prompts, texts).split(sizes)

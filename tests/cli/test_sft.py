@@ -115,7 +115,9 @@ def test_by_default_an_example_is_whole_or_refused(sft, capsys):
     whole = _examples.completion_examples(
         [pair], model, toys.tokenizer(), _examples.ExampleFormat()
     )
-    assert whole == [([THE] * 7 + [GOOD] * 40 + [EOS], 7)]
+    assert [(list(ids), spans) for ids, spans in whole] == [
+        ([THE] * 7 + [GOOD] * 40 + [EOS], [(7, 48)])
+    ]
     write_rows("d.jsonl", [*ROWS, {"prompt": "the " * 8, "completion": pair[1]}])
     assert sft() == 1
     assert "d.jsonl, line 31: the example has 49 tokens" in capsys.readouterr().err

@@ -3,21 +3,26 @@
 import json
 import warnings
 
+import datasets
 import pandas
 import pytest
 
-from rlhf_ext._data import as_prompts, read_completions, read_prompts, turn, turns_of
-from rlhf_ext.feedback._labels import read_labels
+from rlhf_ext._data import RowReader, as_prompts, read_completions, read_prompts, turn, turns_of
+from rlhf_ext.feedback._labels import comparisons_of, read_labels
 from tests.train.toys import trainer_of
 
 SYSTEM, ASKED, REPLY = turn("system", "Be 'brief'."), turn("user", "Add\nthese."), "7"
 FIRST = [turn("user", "Hi"), turn("assistant", "Yes?")]
+FUNCTION = {"name": "add", "arguments": {"a": 2}}
+CALL = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": FUNCTION}]}
+RESULT = turn("tool", "7") | {"name": "add"}
+TOOLS = [{"name": "add", "parameters": {"a": "int"}}, {"name": "now", "parameters": {"tz": "str"}}]
 SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 
 
 def whole_turns(prompt):
     assert not prompt.unread
-    return turns_of(prompt)
+    return [{key: x for key, x in one.items() if key != "weight"} for one in turns_of(prompt)]
 
 
 def sharegpt(turns):
@@ -56,13 +61,18 @@ def saved(request, tmp_path):
         ({"system": SYSTEM["content"], "question": ASKED["content"]}, [SYSTEM, ASKED]),
         ({"prompt": [SYSTEM, ASKED]}, [SYSTEM, ASKED]),
         ({"messages": [*FIRST, ASKED]}, [*FIRST, ASKED]),
+        ({"turns": [ASKED["content"], "And then?"]}, [ASKED]),
+        ({"prompt": [{"role": "user", "content": [{"type": "text", "value": "Hi"}]}]}, FIRST[:1]),
+        ({"prompt": [FIRST[0], FIRST[1] | {"role": "ai"}, ASKED]}, [*FIRST, ASKED]),
+        ({"prompt": [FIRST[0], FIRST[1] | {"role": "ChatGPT"}, ASKED]}, [*FIRST, ASKED]),
+        ({"prompt": [ASKED, CALL, RESULT]}, [ASKED, CALL, RESULT]),
         ({"conversations": sharegpt([SYSTEM, *FIRST, ASKED])}, [SYSTEM, *FIRST, ASKED]),
     ],
 )
 def test_a_row_is_the_same_conversation_to_every_reader(saved, row, turns):
     assert list(map(whole_turns, read_prompts(saved(row)))) == [turns]
     assert list(map(whole_turns, as_prompts([row]))) == [turns]
-    ((prompt, completion),) = read_completions(saved(row | {"output": REPLY}), None, None)
+    ((prompt, completion),) = read_completions(saved(row | {"output": REPLY}), RowReader())
     assert (whole_turns(prompt), completion) == (turns, REPLY)
     (label,) = read_labels(saved(row | {"chosen": "the good cat", "rejected": "the cat"}), str)
     assert (whole_turns(label.prompt), label.responses) == (turns, ("the good cat", "the cat"))
@@ -72,7 +82,14 @@ def test_a_row_is_the_same_conversation_to_every_reader(saved, row, turns):
 def test_a_whole_conversation_holds_its_replies(saved, name, form):
     path = saved({name: form([*FIRST, ASKED, turn("assistant", REPLY)])})
     assert list(map(whole_turns, read_prompts(path))) == [[*FIRST, ASKED]]
-    pairs = [(whole_turns(prompt), reply) for prompt, reply in read_completions(path, None, None)]
+    ((prompt, reply),) = read_completions(path, RowReader())
+    assert (turns_of(prompt)[1]["weight"], whole_turns(prompt), reply) == (
+        1,
+        [*FIRST, ASKED],
+        REPLY,
+    )
+    pairs = read_completions(path, RowReader(), per_reply=True)
+    pairs = [(whole_turns(prompt), reply) for prompt, reply in pairs]
     assert pairs == [(FIRST[:1], "Yes?"), ([*FIRST, ASKED], REPLY)]
 
 
@@ -89,9 +106,10 @@ def test_a_column_that_seems_part_of_the_prompt_is_not_dropped_without_a_word(sa
     with pytest.raises(ValueError, match="prompt 1: the model would not see the column context"):
         trainer_of().rollout(rows)
     assert trainer_of(strict=False).rollout(rows).prompts == ["a", "Who?"]
-    with pytest.warns(UserWarning, match="Labels with no prompt"):
-        (label,) = read_labels(saved({"problem": "Who is?", "chosen": "a", "rejected": "b"}), str)
-    assert label.prompt.unread == ["problem"]
+    path = saved({"problem": "2+2?", "chosen": "It is 4", "rejected": "It is 5"})
+    with pytest.warns(UserWarning, match="not used: problem"):
+        assert read_labels(path, str)[0].prompt.unread == ["problem"]
+    assert read_labels(path, str, RowReader("problem"))[0].prompt == "2+2?"
     (prompt,) = read_prompts(saved({"instruction": "Add.", "input": "2 and 5"}), "instruction")
     assert prompt == "Add.\n\n2 and 5"
 
@@ -100,7 +118,7 @@ def test_a_column_that_seems_part_of_the_prompt_is_not_dropped_without_a_word(sa
     ("prompt", "message"),
     [
         (FIRST, "ends with the assistant's turn"),
-        ([ASKED, {"role": "assistant", "content": None, "tool_calls": [{}]}], "a tool call"),
+        ([ASKED, {"role": "assistant", "tool_calls": "f(1)"}], "must hold JSON objects"),
         ([{"role": "user", "content": [{"type": "image"}]}], "a part of type image"),
         ([SYSTEM, {"role": "user"}], "needs a role and a content"),
     ],
@@ -128,3 +146,65 @@ def test_scores_are_compared_as_numbers(tmp_path, other, best):
     header = "prompt,chosen,rejected,score_chosen,score_rejected"
     (tmp_path / "l.csv").write_text(f"{header}\nIt is,good,grim,8,{other}")
     assert read_labels(tmp_path / "l.csv", str)[0].best == best
+
+
+@pytest.mark.parametrize("form", [list, json.dumps, lambda tools: list(map(json.dumps, tools))])
+def test_tools_and_keywords_are_handed_on(tmp_path, form):
+    row = {"prompt": "a", "tools": form(TOOLS), "chat_template_kwargs": {"think": False}}
+    table = datasets.Dataset.from_list([row])
+    table.to_parquet(tmp_path / "p.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    found = [read_prompts(tmp_path / name) for name in ("p.parquet", "saved", "p.jsonl")]
+    for (prompt,) in (*found, as_prompts(table)):
+        assert prompt.options == {"tools": TOOLS, "think": False}
+        assert not prompt.unused
+
+
+def test_sharegpts_function_calls(saved):
+    said = [("human", "Hi"), ("function_call", json.dumps(FUNCTION)), ("observation", "7")]
+    (prompt,) = read_prompts(saved({"conversations": [{"from": r, "value": v} for r, v in said]}))
+    assert turns_of(prompt) == [FIRST[0], CALL, turn("tool", "7")]
+
+
+def test_replies_that_are_not_to_be_learned(saved):
+    rows = [
+        {"prompt": "a", "completion": text, "label": text == "good"} for text in ("good", "bad")
+    ]
+    with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
+        assert read_completions(saved(*rows), RowReader()) == [("a", "good")]
+    assert len(read_completions(saved(*rows), RowReader(), learn_all=True)) == 2
+    turns = [*FIRST, ASKED, turn("assistant", REPLY) | {"weight": 0}]
+    assert read_completions(saved({"messages": turns}), RowReader()) == [("Hi", "Yes?")]
+    with pytest.raises(ValueError, match=r"weight must be 0 or 1, got 0\.5"):
+        read_completions(saved({"messages": [ASKED, FIRST[1] | {"weight": 0.5}]}), RowReader())
+
+
+def test_labels_as_messages_of_parts(saved):
+    def side(text):
+        return [{"role": "assistant", "content": [{"type": "text", "value": text}]}]
+
+    row = {"prompt": "a", "chosen_messages": side("good"), "rejected_messages": side("bad")}
+    assert read_labels(saved(row), str)[0].responses == ("good", "bad")
+
+
+def test_a_prompt_is_cut_from_replies_only_if_all_repeat_it(saved):
+    hello = {"prompt": "Hello", "chosen": "Hello there", "rejected": "Hello you"}
+    path = saved(hello, {"prompt": "Hi", "chosen": "a", "rejected": "b"})
+    assert read_labels(path, str)[0].responses == ("Hello there", "Hello you")
+    assert read_labels(path, str, None, True)[0].responses == (" there", " you")
+    assert read_labels(saved(hello, hello), str)[0].responses == (" there", " you")
+
+
+def test_a_score_that_is_no_number_is_no_tie(tmp_path):
+    header = "prompt,chosen,rejected,score_chosen,score_rejected"
+    (tmp_path / "l.csv").write_text(f"{header}\nIt is,good,grim,NA,NA\nIt is,a,b,2,1")
+    with pytest.warns(UserWarning, match="no number are left out: 1, the first at .*line 2"):
+        comparisons, counts = comparisons_of(read_labels(tmp_path / "l.csv", str))
+    assert (len(comparisons), counts["ties"], counts["unscored"]) == (1, 0, 1)
+
+
+def test_replies_that_differ_only_in_their_reasoning_are_compared(saved):
+    sides = {side: [FIRST[0], FIRST[1] | {"thinking": side}] for side in ("chosen", "rejected")}
+    (comparison,), _ = comparisons_of(read_labels(saved(sides), str))
+    assert [turns_of(text)[0]["thinking"] for text in comparison.responses] == list(sides)

@@ -100,13 +100,28 @@ def test_what_a_cell_may_hold(tmp_path):
         ("p.jsonl", LINES + '\n{"prompt": "a', "line 3: not valid JSON"),
         ("p.jsonl", LINES + '\n\n{"id": 3}', "line 4: there is no prompt"),
         ("p.jsonl", '{"post": "a"}', "line 1: cannot tell which of the columns post"),
-        ("p.json", '[\n"a",\n7]', r"line 3 \(item 2\): a prompt must be text"),
+        ("p.json", '[\n"a",\n7]', "item 2: a prompt must be text"),
+        ("p.csv", ",kind,body\n0,note,a cat\n1,text,a dog is here.", "line 1: .*',kind,body'"),
+        ("p.csv", "Kind (new),body\nnote,a cat\ntext,a dog.", "line 1: expected a header"),
+        ("p.txt", "problem,answer\n1 + 1,2", "line 1: this looks like a table"),
+        ("p.txt", "sentence\tmood\nIt is, so\tgood", "line 1: this looks like a table"),
+        ("p.xlsx", b"PK\x03\x04\xff", "save it as CSV"),
         ("p.jsonl", '{"prompt": "\\ud83d"}', "line 1: prompt holds half of a Unicode character"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, content)
+
+
+def test_what_stands_beside_a_list_holds_for_all_its_rows(tmp_path):
+    for rows in (WANTED, ROWS):
+        first, _ = read(tmp_path, "p.json", json.dumps({"system": "Be brief", "prompts": rows}))
+        assert first == f"system: Be brief\n\nuser: {ONE}"
+
+
+def test_lines_with_commas_are_no_table(tmp_path):
+    assert len(read(tmp_path, "p.txt", "Yesterday, I\nToday, we\nSo,")) == 3
 
 
 def test_sentences():

@@ -111,12 +111,12 @@ def test_a_bad_row_is_reported_with_its_line(tmp_path, row, message):
 def test_lines_are_counted_through_cells_and_arrays(tmp_path):
     with pytest.raises(ValueError, match="line 4: rejected is missing"):
         read(tmp_path, "l.csv", 'prompt,chosen,rejected\n"a\nb",c,d\ne,f\n')
-    with pytest.raises(ValueError, match=r"line 3 \(item 2\): best must"):
+    with pytest.raises(ValueError, match="item 2: best must"):
         read(tmp_path, "l.json", f"[\n{json.dumps(PAPER)},\n{json.dumps(PAPER | {'best': 3})}\n]")
 
 
 def test_a_paper_row_that_lacks_its_last_sample(tmp_path):
-    with pytest.raises(ValueError, match=r"item 1\): sample3 is missing"):
+    with pytest.raises(ValueError, match="item 1: sample3 is missing"):
         read(tmp_path, "l.json", json.dumps([PAPER, PAPER | {"sample3": [97]}]))
 
 
@@ -134,6 +134,7 @@ def test_ties_identical_responses_and_repeats():
         "labels": 4,
         "kinds": kinds,
         "ties": 1,
+        "unscored": 0,
         "identical": 1,
         "partly_identical": 1,
         "repeats": 1,

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from rlhf_ext._data import as_prompts, turn
 from rlhf_ext._lm import TextCodec
+from rlhf_ext._lm.supervised._examples import _tokenized
 from rlhf_ext.train import PPOConfig
 from tests.train import toys
 
@@ -37,6 +38,11 @@ def seen(text, prompt):
     return spelled(text, text.encode(*as_prompts([prompt]))[0])
 
 
+def example_of(text, prompt, reply):
+    ids, spans = _tokenized(text, *text.with_replies(prompt, reply)[:2])
+    return spelled(text, ids), [spelled(text, ids[a:b]) for a, b in spans]
+
+
 def test_the_system_prompt_is_for_rows_that_have_none():
     text, rest = text_of(system_prompt="c"), "<end>\n<user>a<end>\n<assistant>"
     assert seen(text, "a") == f"<s><system>c{rest}"
@@ -53,8 +59,13 @@ def test_a_long_conversation_loses_its_oldest_turns_and_not_the_systems():
 
 def test_a_prompt_that_is_in_the_template_already():
     prompt = "<s><user>a<end>\n<assistant>"
-    with pytest.raises(ValueError, match=r"prompt 0 .* in the chat template already"):
-        text_of().check([prompt, "a"])
+    text_of().check([prompt, "a"])
+    assert seen(text_of(), prompt) == seen(text_of(), prompt[3:]) == prompt
+    assert example_of(text_of(), prompt, "b") == (prompt + "b<end>", ["b<end>"])
+    with pytest.raises(ValueError, match=r"prompt 0 .* in the chat template already, so nothing"):
+        text_of(system_prompt="c").check([prompt])
+    with pytest.raises(ValueError, match=r"prompt 0 .* partly in the chat template"):
+        text_of().check(["<user>a"])
     assert seen(text_of(chat_template=False), prompt) == prompt
 
 
@@ -74,9 +85,15 @@ def test_a_template_that_skips_or_refuses_the_systems_turn():
 )
 def test_a_completion_has_the_tokens_of_the_whole_text(template, prompt, learned):
     text = text_of(template)
-    ids, given = text.encode_with(prompt, "b")
-    assert ids[:given] == text.encode(prompt)[0]
-    assert spelled(text, ids[given:]) == learned
+    assert example_of(text, prompt, "b") == (seen(text, prompt) + learned, [learned])
+
+
+def test_with_no_template_every_reply_is_learned_in_one_example():
+    turns = [turn("user", "a"), turn("assistant", "b") | {"weight": 1}, turn("user", "c")]
+    text = TextCodec(toys.model(), toys.tokenizer(), PPOConfig())
+    whole, spans, _ = text.with_replies(as_prompts([turns])[0], "cat")
+    assert whole == "user: a\n\nassistant: b\n\nuser: c\n\nassistant: cat"
+    assert [whole[a:b] for a, b in spans] == [" b", " cat"]
 
 
 def test_a_response_ends_as_the_template_does_and_keeps_other_special_tokens():

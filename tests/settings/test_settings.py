@@ -39,7 +39,7 @@ def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
         ("\nsteps = ", "line 2"),
         ("batch_size = 1\nbatch-size = 2", "set twice"),
         ('preset = "poetry"', "preset must be 'sentiment', "),
-        ("format = 4", "format version 4"),
+        ("format = 5", "format version 5"),
         ('format = "3"', "format version '3'"),
     ],
 )

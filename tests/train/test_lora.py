@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rlhf_ext._cli import main
 from rlhf_ext._lm import Classifier, load_causal_lm
@@ -14,6 +14,7 @@ from rlhf_ext._settings import ComputeSettings
 from rlhf_ext.feedback import load_reward
 from tests.batches import assert_within
 from tests.feedback.helpers import preferences, summary_of, write_rows
+from tests.hf.families import tiny
 from tests.train import toys
 from tests.train.toys import CAT, GOOD, PROMPTS, THE, trainer_of
 
@@ -120,3 +121,91 @@ def test_a_reward_model_with_or_without_a_classifier_class(train, family, rank):
     embedding = load_file("rm/model/model.safetensors")["model.embed_tokens.weight"]
     assert torch.equal(embedding, start.model.embed_tokens.weight) == (rank == "2")
     assert train("--reward=rm") == 0
+
+
+def test_an_adapter_whose_base_has_changed_is_refused(train, capsys):
+    assert train("--lora-rank=2", "--out=first") == 0
+    toys.save("toy", toys.model(0.2))
+    assert train("--model=first") == 1
+    assert "are not those that the adapter was trained on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "left"),
+    [
+        ("mixtral", None),
+        ("gpt_oss", "experts.down_proj, experts.gate_up_proj"),
+        ("llama4_text", "experts.down_proj, experts.gate_up_proj, feed_forward.router"),
+        ("mamba", "mixer.dt_proj, mixer.out_proj"),
+    ],
+)
+def test_what_gets_no_adapter_is_named(recwarn, kind, left):
+    trainer = trainer_of(
+        model := tiny(kind), toys.noisy, lora_rank=2, max_response_tokens=4, **SMALL
+    )
+    said = [str(w.message) for w in recwarn if "LoRA adapts" in str(w.message)]
+    assert said == [f"LoRA adapts every linear layer but {left}."] * bool(left)
+    list(trainer.train(PROMPTS))
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("added", "options"),
+    [
+        (0, {"target_modules": ["q_proj", "lm_head"]}),
+        (0, {"target_modules": ["embed_tokens"]}),
+        (2, {}),
+        (2, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (2, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_an_adapter_on_tied_or_added_embeddings(tmp_path, added, options):
+    base = toys.save(tmp_path / "base", toys.of_family("llama", tie_word_embeddings=True))
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(len(toys.WORDS) + added)
+    options = {"target_modules": ["q_proj"]} | options
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = load_causal_lm(str(tmp_path / "adapter"), CPU)[0]
+    assert_within(logits_of(loaded), logits_of(model), 1e-5)
+    trainer = trainer_of(loaded, **SMALL)
+    trainer.save_model(tmp_path / "again")
+    assert_within(
+        logits_of(load_causal_lm(str(tmp_path / "again"), CPU)[0]), logits_of(model), 1e-5
+    )
+    assert_within(logits_of(trainer_of(model).reference_model), logits_of(model), 1e-5)
+
+
+def test_a_lora_run_as_the_start_of_a_reward_model(train):
+    assert train("--lora-rank=2", "--out=first") == 0
+    write_rows("l.jsonl", preferences(10))
+    flags = ["--labels=l.jsonl", "--model=first", "--learning-rate=1e-9", "--out=rm"]
+    assert main(["train-reward", *flags]) == 0
+    models = load_reward("rm").model, load_causal_lm("first", CPU)[0]
+    assert_within(*(m.eval().base_model(TEXT)[0].detach() for m in models), 1e-5)
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora-rank=2"]])
+def test_sft_trains_the_text_model_of_a_multimodal_one(train, lora):
+    write_rows("d.jsonl", [{"prompt": "the " * n + "cat", "completion": "good"} for n in range(20)])
+    flags = ["--data=d.jsonl", "--learning-rate=0.01", "--epochs=3", "--gradient-checkpointing"]
+    assert main(["sft", f"--model={toys.save('g', tiny('gemma3'))}", "--out=o", *flags, *lora]) == 0
+    assert summary_of("o")["validation_loss"] < summary_of("o")["validation_loss_before"]
+
+
+def test_qlora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = toys.save(
+        tmp_path / "base", toys.of_family("llama", hidden_size=64, intermediate_size=64)
+    )
+    quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantized)
+    trainer = trainer_of(model, lora_rank=2, **SMALL)
+    first, *_, last = trainer.train(PROMPTS)
+    assert abs(first["kl"]) < 1e-3 < abs(last["kl"])
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    trainer.save_model(tmp_path / "tuned")
+    again = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantized)
+    again = peft.PeftModel.from_pretrained(again, tmp_path / "tuned")
+    assert_within(logits_of(again), logits_of(model), 1e-3)

@@ -10,6 +10,7 @@ import torch
 from rlhf_ext import hf
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.models._adapters import peft
+from rlhf_ext._lm.models._merging import check_base, merged
 from rlhf_ext._runs import MODEL, Ranks
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -81,10 +82,19 @@ def _model(auto_class: str, name: str, **options: Any) -> tuple[Any, set[str]]:
         heads = [saved[key] for key in saved if key.endswith(("score.weight", "classifier.weight"))]
         if auto_class == CLASSIFIER and heads:
             options = {"num_labels": min(map(len, heads)), **options}
+        check_base(place, base)
         with quietly():  # The base lacks the head that the adapter brings.
             model, missing = _model(auto_class, base, **options)
         try:
-            model = peft().PeftModel.from_pretrained(model, place).merge_and_unload()
+            if auto_class == CLASSIFIER and not heads:  # It adapts the language model.
+                tuned = _model("AutoModelForCausalLM", place)[0]
+                model.resize_token_embeddings(len(tuned.get_input_embeddings().weight))
+                model.base_model.load_state_dict(tuned.base_model.state_dict(), strict=False)
+            else:
+                has_tokenizer = transformers.utils.has_file(place, "tokenizer_config.json")
+                model = merged(
+                    model, place, saved, len(load_tokenizer(place)) if has_tokenizer else 0
+                )
         except (RuntimeError, KeyError, AttributeError) as error:
             raise ValueError(f"the adapter does not fit {base}: {error}") from error
         model.name_or_path = place

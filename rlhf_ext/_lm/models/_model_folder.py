@@ -9,6 +9,7 @@ from pathlib import Path
 from rlhf_ext._data import read_json, replacing, staging
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models._loading import ADAPTER_CONFIG
+from rlhf_ext._lm.models._merging import BASE_FINGERPRINT
 
 # Each config file, with a key that every model's has.
 _CONFIGS = {"config.json": "model_type", ADAPTER_CONFIG: "peft_type"}
@@ -16,6 +17,7 @@ _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bi
 # What transformers would load with the new model, if the earlier one's were left.
 _OTHERS = (
     *_CONFIGS,
+    BASE_FINGERPRINT,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",

@@ -13,6 +13,7 @@ from rlhf_ext._data import writing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models._adapters import has_adapter
 from rlhf_ext._lm.models._loading import ADAPTER_CONFIG, load_causal_lm, quietly
+from rlhf_ext._lm.models._merging import note_base
 from rlhf_ext._lm.models._model_folder import check_replaceable, folders_under, replacing_model
 from rlhf_ext._runs import Ranks, check_room, collected
 
@@ -47,6 +48,8 @@ def write_model(model: Any, tokenizer: Any, folder: Path, **options: Any) -> Non
     if generation_config:
         generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
+    if (folder / ADAPTER_CONFIG).exists():
+        note_base(folder)
 
 
 def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import Prompt
+from rlhf_ext._data import Prompt, warn_of_unused
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._runs import users_code
 
@@ -48,7 +48,7 @@ def columns_for(reward: Reward, prompts: Sequence[str]) -> dict[str, list[Any]]:
 
 def with_all_columns(reward: Reward, prompts: Sequence[str]) -> None:
     """Gives each row every column that `reward` takes, so that all batches make the same call."""
-    columns = columns_for(reward, prompts)
+    warn_of_unused(prompts, columns := columns_for(reward, prompts))
     for index, prompt in enumerate(prompts):
         if columns and isinstance(prompt, Prompt):
             prompt.columns = {name: cells[index] for name, cells in columns.items()}

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import hf
-from rlhf_ext._data import as_prompts, place_of, turn, turns_of
+from rlhf_ext._data import as_prompts, options_of, place_of, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models import _loading
 from rlhf_ext._lm.models._episodes import by_length, padded
 from rlhf_ext._lm.models._running import running
 from rlhf_ext._lm.rewards import _heads
-from rlhf_ext._lm.text._chat import rendered
+from rlhf_ext._lm.text._chat import ChatTemplate
 from rlhf_ext._lm.text._codec import context_of
 from rlhf_ext._settings import ComputeSettings
 
@@ -52,6 +52,8 @@ class Classifier:
     ) -> None:
         """Wraps a loaded model. `chat` says that responses answer prompts, not continue them."""
         self.model, self.tokenizer, self.config, self.chat = model, tokenizer, config, chat
+        self._template = ChatTemplate(tokenizer) if chat and tokenizer.chat_template else None
+        self.template_options: dict[str, Any] = {}
         self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
         self.longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
@@ -78,11 +80,11 @@ class Classifier:
         return cls(model, tokenizer, config, label, chat)
 
     def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
-        templated = self.chat and bool(self.tokenizer.chat_template)
         text = prompt + "\n" * self.chat + response
-        if templated:
-            text = rendered(self.tokenizer, [*turns_of(prompt), turn("assistant", response)])
-        return self.tokenizer(text, add_special_tokens=not templated, **options)["input_ids"]
+        if template := self._template:
+            turns = [*turns_of(prompt), *turns_of(response, "assistant")]
+            text = template.render(turns, self.template_options | {**options_of(prompt)})
+        return self.tokenizer(text, add_special_tokens=not template, **options)["input_ids"]
 
     def encode(self, prompt: str, response: str) -> list[int]:
         """Tokenises a prompt and its response as one text. A long one keeps its end."""

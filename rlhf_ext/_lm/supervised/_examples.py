@@ -1,16 +1,26 @@
 """Tokenises prompts with their completions, or a book, into examples to learn from."""
 
+import array
+import bisect
 import dataclasses
+import itertools
+import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf_ext._data import place_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text._codec import TextCodec, context_of
+from rlhf_ext._lm.text._replies import Span
 from rlhf_ext._settings import PromptFormat, setting
 
-Example = tuple[list[int], int]  # The tokens, and how many of the first are given, not learned.
+
+class Example(NamedTuple):
+    """A text's tokens, and the spans of those that are learned."""
+
+    ids: Sequence[int]
+    learned: list[Span]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +38,7 @@ class ExampleFormat(PromptFormat):
 def completion_examples(
     pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: ExampleFormat
 ) -> list[Example]:
-    """Tokenises each prompt and its completion into a training example.
+    """Tokenises each prompt and its completion, with any earlier replies to learn, as one example.
 
     The prompt is cut and framed as it will be for the policy. A whole completion ends as the chat
     template ends a reply, or in EOS.
@@ -39,27 +49,53 @@ def completion_examples(
     text = TextCodec(
         model, tokenizer, dataclasses.replace(settings, max_response_tokens=room), False
     )
-    text.check([prompt for prompt, _ in pairs])
-    whole = [text.encode_with(*pair) for pair in pairs]
-    examples = [(ids[: given + longest], given) for ids, given in whole]
-    for index, (ids, _) in enumerate(examples):
-        if len(ids) > context:
+    unlearned = text.check_seen_whole(*zip(*pairs, strict=True))
+    examples, long_prompts, long = [], 0, 0
+    for index, pair in enumerate(pairs):
+        whole, spans, was_cut = text.with_replies(*pair)
+        ids, spans = _tokenized(text, whole, spans)
+        long_prompts, long = long_prompts + was_cut, long + (len(ids) > spans[-1][0] + longest)
+        if len(ids := ids[: spans[-1][0] + longest]) > context:
             raise UserValueError(
-                f"{place_of(pairs[index][0], index)}: the example has {len(ids)} tokens, and the "
+                f"{place_of(pair[0], index)}: the example has {len(ids)} tokens, and the "
                 f"model has {context} positions. Shorten it, or set max_prompt_tokens and "
                 "max_response_tokens to have it cut"
             )
-    long = sum(len(ids) > given + longest for ids, given in whole)
+        examples.append(Example(array.array("i", ids), [(a, min(b, len(ids))) for a, b in spans]))
     if text.ending:  # So that `generate` stops where the model is taught to.
         others = sorted(text.eos - {text.ending.token})
         declared = model.generation_config.eos_token_id
         if text.ending.token not in (declared if isinstance(declared, list) else [declared]):
             model.generation_config.eos_token_id = [text.ending.token, *others]
-    if long:
-        warnings.warn(
-            f"{long} of {len(pairs)} completions are cut to {longest} tokens.", stacklevel=1
-        )
+    for count, what in [
+        (long_prompts, f"of {len(pairs)} prompts are too long, and are cut"),
+        (long, f"of {len(pairs)} completions are cut to {longest} tokens"),
+        (unlearned, "replies lose their reasoning in the template: --example-per-reply learns it"),
+    ]:
+        if count:
+            warnings.warn(f"{count} {what}.", stacklevel=1)
     return examples
+
+
+def _tokenized(text: TextCodec, whole: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
+    """The ids, with an ending, and the spans in tokens. One that is partly in a span is learned."""
+    ids = (encoded := text.tokenized(whole))["input_ids"]
+    if encoded.encodings:
+        # Tokens that the tokenizer adds have the offsets 0.
+        offsets = zip(*encoded.encodings[0].offsets, strict=True)
+        starts, ends = (list(itertools.accumulate(edges, max)) for edges in offsets)
+        spans = [(bisect.bisect_right(ends, a), bisect.bisect_left(starts, b)) for a, b in spans]
+    else:
+
+        def before(at: int) -> int:
+            return len(os.path.commonprefix([text.tokenized(whole[:at])["input_ids"], ids]))  # noqa: RUF071
+
+        spans = [(before(a), before(b)) for a, b in spans]
+    end = text.ending.token if text.ending else text.tokenizer.eos_token_id
+    if end is not None and ids[-1] not in (text.eos if text.ending else [end]):
+        ids.append(end)
+    spans[-1] = spans[-1][0], len(ids)
+    return ids, [(max(a, 1), b) for a, b in spans]
 
 
 def book_examples(book: str, model: Any, tokenizer: Any, block_tokens: int) -> list[Example]:
@@ -69,4 +105,5 @@ def book_examples(book: str, model: Any, tokenizer: Any, block_tokens: int) -> l
     # A block starts with BOS if a prompt does.
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
     size -= len(bos)
-    return [(bos + ids[start : start + size], 1) for start in range(0, len(ids) - 1, size)]
+    blocks = (bos + ids[start : start + size] for start in range(0, len(ids) - 1, size))
+    return [Example(block, [(1, len(block))]) for block in blocks]

@@ -46,8 +46,10 @@ class SupervisedSettings(Settings):
 
 def _collate(examples: Sequence[Example]) -> dict[str, torch.Tensor]:
     tokens, mask = padded([ids for ids, _ in examples], torch.device("cpu"), "right")
-    given = torch.arange(tokens.shape[1]) < torch.tensor([[count] for _, count in examples])
-    labels = tokens.masked_fill(given | ~mask, _IGNORED)
+    labels = torch.full_like(tokens, _IGNORED)
+    for row, example in enumerate(examples):
+        for start, end in example.learned:
+            labels[row, start:end] = tokens[row, start:end]
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
 
 
@@ -99,7 +101,7 @@ class SupervisedTrainer:
         own, size, total = self.ranks.share(examples), self._pass_size()[0], 0.0
         for start in range(0, len(own), size):
             total += _summed_loss(model.eval(), _collate(own[start : start + size])).item()
-        tokens = sum(len(ids) - given for ids, given in examples)
+        tokens = sum(end - start for one in examples for start, end in one.learned)
         loss = self.ranks.sums(loss=total)["loss"] / tokens if tokens else None
         if loss is not None and not math.isfinite(loss):
             raise NotFiniteError("the validation loss is not finite")

@@ -1,13 +1,20 @@
 """What a tokenizer's chat template makes of a conversation."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext._data import Turn, turn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._settings import PromptFormat
 
-_MARK = "Xq7"  # Stands for a turn's content, to find what the template writes around it.
+MARK = "Xq7"  # Stands for a turn's content, to find what the template writes around it.
+Options = Mapping[str, Any]
+_ASKED, _REPLY = turn("user", "a"), turn("assistant", MARK)
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": MARK}}}
 
 
 def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
@@ -18,28 +25,9 @@ def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
     return has_template and config.chat_template is not False
 
 
-def rendered(tokenizer: Any, turns: Sequence[Turn]) -> str:
-    """A conversation in the template. Unless it ends with a reply, the start of one is added."""
-    from jinja2 import TemplateError
-
-    asks = turns[-1]["role"] != "assistant"
-    try:
-        return tokenizer.apply_chat_template(
-            list(turns), tokenize=False, add_generation_prompt=asks
-        )
-    except TemplateError as error:
-        roles = ", ".join(one["role"] for one in turns)
-        raise UserValueError(f"the chat template refuses the turns {roles}: {error}") from error
-
-
-def reply_opening(tokenizer: Any) -> str:
-    """What the template writes between the user's text and the reply."""
-    return rendered(tokenizer, [turn("user", _MARK)]).rpartition(_MARK)[2].strip()
-
-
-def keeps_system(tokenizer: Any) -> bool:
-    """Whether the template writes the system's turn. Some skip it without an error."""
-    return _MARK in rendered(tokenizer, [turn("system", _MARK), turn("user", "a")])
+def common_start(*texts: str) -> str:
+    """The texts' common prefix, less any tag that it ends inside."""
+    return re.sub(r"<[^<>]*$", "", os.path.commonprefix(texts))  # noqa: RUF071
 
 
 class Ending(NamedTuple):
@@ -47,16 +35,133 @@ class Ending(NamedTuple):
 
     token: int
     text: str  # All that it writes after the reply, up to and including that token.
-    trailer: str  # What it writes after that token, which a model never has to.
 
 
-def reply_ending(tokenizer: Any) -> Ending | None:
-    """Finds the first special token after a reply. Returns None if the template writes none."""
-    whole = rendered(tokenizer, [turn("user", "a"), turn("assistant", _MARK)])
-    after = whole.partition(_MARK)[2]
-    for token in tokenizer(after, add_special_tokens=False)["input_ids"]:
-        added = tokenizer.added_tokens_decoder.get(token)
-        if added and added.special and token != tokenizer.unk_token_id:
-            before, name, trailer = after.partition(added.content)
-            return Ending(token, before + name, trailer)
-    return None
+class ChatTemplate:
+    """A tokenizer's template, and what rendering a few short conversations shows of it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "messages"} - {"tools", "documents", "kwargs"}
+
+    def render(self, turns: Sequence[Turn], options: Options) -> str:
+        """The conversation's text. Unless it ends with a reply, the start of one is added."""
+        from jinja2 import TemplateError
+
+        if reserved := self._reserved & set(options):
+            raise UserValueError(f"chat_template_kwargs must not set {min(reserved)}")
+        if len(turns) <= 2 and (own := self.as_given(turns[0]["content"])):
+            return own + "".join(one["content"] + self.after_reply for one in turns[1:])
+        try:
+            return self._applied(turns, options)
+        except (TemplateError, TypeError, ValueError) as error:
+            roles = ", ".join(one["role"] for one in turns)
+            raise UserValueError(
+                f"the chat template refuses the turns {roles:.200}: {error}"
+            ) from error
+
+    def _applied(self, turns: Sequence[Turn], options: Options) -> str:
+        asks = turns[-1]["role"] != "assistant"
+        return self.tokenizer.apply_chat_template(
+            list(turns), tokenize=False, add_generation_prompt=asks, **options
+        )
+
+    def _around(self, *turns: Turn) -> list[str]:
+        """The text between the marks of these turns. Blank if the template refuses them."""
+        from jinja2 import TemplateError
+
+        try:
+            parts = self._applied(turns, {}).split(MARK)
+        except (TemplateError, TypeError, ValueError):
+            parts = []
+        return parts if parts[1:] else ["", ""]
+
+    @functools.cached_property
+    def _frame(self) -> list[str]:
+        return self._around(turn("user", MARK))
+
+    @functools.cached_property
+    def opening(self) -> str:
+        """What is always written between the user's text and a reply."""
+        replies = [_REPLY], [_REPLY, _ASKED, _REPLY], [_REPLY | {"reasoning_content": "a"}]
+        starts = (self._around(turn("user", MARK), *turns)[1] for turns in replies)
+        return common_start(self._frame[-1], *filter(None, starts))
+
+    @functools.cached_property
+    def after_reply(self) -> str:
+        """What is written after the last reply."""
+        return self._around(_ASKED, _REPLY)[-1]
+
+    @functools.cached_property
+    def before_user(self) -> str:
+        """What is written between a reply and the user's next text."""
+        return self._around(_ASKED, _REPLY, turn("user", MARK))[1]
+
+    @functools.cached_property
+    def _heads(self) -> tuple[str, ...]:
+        """What a text in the template may start with: BOS, or the first tag after it."""
+        bos = self.tokenizer.bos_token or ""
+        start = self._frame[0].removeprefix(bos).lstrip()
+        tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", start)
+        return tuple(head for head in (bos, tag[0] if tag else start.strip()) if len(head) > 2)
+
+    def looks_applied(self, text: str) -> bool:
+        """Whether the text starts as the template does, or has its start of a reply."""
+        opening = self.opening.strip()
+        return text.startswith(self._heads) or (len(opening) > 3 and opening in text)
+
+    def as_given(self, text: str) -> str | None:
+        """The model's input, if the text is in the template already and asks for a reply."""
+        if not text.startswith(self._heads):
+            return None
+        bos, asks = self.tokenizer.bos_token or "", self._frame[-1]
+        text = bos * self._frame[0].startswith(bos) + text.removeprefix(bos)
+        if asks.strip() and text.endswith(asks.rstrip()):  # A file's line has lost its newline.
+            return text + asks[len(asks.rstrip()) :]
+        return text if self.opening.strip() and self.opening.strip() in text else None
+
+    def _special_tokens(self, text: str) -> list[tuple[int, str]]:
+        added, ids = self._added, self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        found = [(i, added[i].content) for i in ids if i in added]
+        return [(i, name) for i, name in found if i != self.tokenizer.unk_token_id and name.strip()]
+
+    @functools.cached_property
+    def _added(self) -> Mapping[int, Any]:
+        return self.tokenizer.added_tokens_decoder
+
+    @functools.cached_property
+    def ending(self) -> Ending | None:
+        """The token that ends the last reply: EOS if it ends every reply, or else the first."""
+        always = self._special_tokens(common_start(self.after_reply, self.before_user))
+        eos = [found for found in always if found[0] == self.tokenizer.eos_token_id]
+        for token, name in eos + self._special_tokens(self.after_reply):
+            return Ending(token, "".join(self.after_reply.partition(name)[:2]))
+        return None
+
+    @functools.cached_property
+    def endings(self) -> dict[int, str]:
+        """The tokens that end a turn of the assistant's: a reply, or a call of a tool."""
+        call = _ASKED, turn("assistant", "") | {"tool_calls": [_CALL]}
+        after_call = self._around(*call)[-1]
+        if not self.ending:  # The next turn's first token does it.
+            before_result = self._around(*call, turn("tool", MARK))[1].removeprefix(after_call)
+            return dict(
+                x for s in (self.before_user, before_result) for x in self._special_tokens(s)[:1]
+            )
+        # What follows the ending of every reply, such as an EOS, does not end a call.
+        after_call = after_call.removesuffix(self.after_reply.removeprefix(self.ending.text))
+        name = self._added[self.ending.token].content
+        return dict([(self.ending.token, name), *self._special_tokens(after_call)[-1:]])
+
+    @functools.cached_property
+    def stop_string(self) -> str | None:
+        """The plain text that ends a reply, in a template that has no token for that."""
+        text = self.after_reply if self.after_reply.strip() else self.before_user
+        return None if self.endings else text.rstrip() or None
+
+    @functools.cached_property
+    def terminators(self) -> list[str]:
+        """The texts that a turn of the assistant's may end with, anywhere in a conversation."""
+        earlier = [name for _, name in self._special_tokens(self.before_user)[:1]]
+        return [*self.endings.values(), *earlier, *filter(None, [self.stop_string])]

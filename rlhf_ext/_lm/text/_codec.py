@@ -1,14 +1,16 @@
 """Converts between the user's strings and the model's tokens."""
 
-import functools
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlhf_ext import hf
-from rlhf_ext._data import Turn, place_of, transcript, turn, turns_of
+from rlhf_ext._data import Turn, fields_of, options_of, place_of, transcript, turn, turns_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.text import _chat
+from rlhf_ext._lm.text._chat import ChatTemplate, Options, uses_chat
+from rlhf_ext._lm.text._marks import FieldCheck
+from rlhf_ext._lm.text._replies import Span, plain_replies, templated_replies
 from rlhf_ext._settings import PromptFormat
 
 _CHECKED_AT_ONCE = 1024
@@ -33,6 +35,15 @@ def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
     return (text.rpartition("\n")[0].rstrip() or text) if keep == "lines" else text
 
 
+@contextlib.contextmanager
+def _at(prompt: str, index: int | None = None) -> Iterator[None]:
+    """Adds the prompt's place to an error of the template's."""
+    try:
+        yield
+    except UserValueError as error:
+        raise UserValueError(f"{place_of(prompt, index)}: {error}") from error
+
+
 class TextCodec:
     """Turns prompts into the model's input, and its tokens back into responses."""
 
@@ -41,11 +52,14 @@ class TextCodec:
     ) -> None:
         """`sampled` says that responses will be drawn a token at a time."""
         self.tokenizer, self._config = tokenizer, config
-        self.chat = _chat.uses_chat(tokenizer, config)
-        self.ending = _chat.reply_ending(tokenizer) if self.chat else None
+        self.chat = uses_chat(tokenizer, config)
+        self.template = ChatTemplate(tokenizer) if self.chat else None
+        self.ending = self.template and self.template.ending
+        self._usual_options = config.chat_template_kwargs or {}
+        self._fields = FieldCheck(self._text, str(tokenizer.chat_template) if self.chat else "")
         declared = model.generation_config.eos_token_id
         eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
-        eos += [self.ending.token] if self.ending else []
+        eos += self.template.endings if self.template else []
         self.eos: set[int] = {token for token in eos if token is not None}
         self._longest, self._room = config.max_prompt_tokens, context_of(model)
         self._context = f"the model's {self._room} positions"
@@ -63,47 +77,65 @@ class TextCodec:
             self._longest = self._longest and min(self._longest, free)
 
     def _tokens(self, text: str) -> list[int]:
+        return self.tokenized(text)["input_ids"]
+
+    def tokenized(self, text: str) -> Any:
         # A template writes its own special tokens, and so may a text that was taken from one.
         has_bos = text.startswith(self.tokenizer.bos_token or ())
         options = {"add_special_tokens": not (self.chat or has_bos), "verbose": False}
-        return self.tokenizer(text, **options)["input_ids"]
+        return self.tokenizer(text, **options)
 
     def _lengths(self, turns: Sequence[Turn]) -> list[int]:
         texts = [one["content"] for one in turns]
         rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return list(map(len, rows))
 
+    def _handed(self, turns: list[Turn]) -> list[Turn]:
+        """The turns as the template gets them."""
+        if not self._config.text_only:
+            return turns
+        return [{k: one[k] for k in ("role", "content", "weight") if k in one} for one in turns]
+
+    def _options(self, prompt: str) -> Options:
+        return self._usual_options | ({} if self._config.text_only else options_of(prompt))
+
     def _split(self, prompt: str) -> tuple[list[Turn], list[Turn]]:
         """A prompt's turns: the system's, if there is one, and the others."""
-        turns, usual = turns_of(prompt), self._config.system_prompt
-        if turns[0]["role"] == "system":
+        turns, usual = self._handed(turns_of(prompt)), self._config.system_prompt
+        if turns[0]["role"] in ("system", "developer"):
             return turns[:1], turns[1:]
         return [turn("system", usual)] if usual else [], turns
 
     def _framed(self, earlier: list[Turn], last: Turn, content: str) -> list[Turn]:
         text = self._config.prompt_prefix + content + self._config.prompt_suffix
-        return [*earlier, turn(last["role"], text)]
+        return [*earlier, last | {"content": text}]
 
-    def _text(self, turns: list[Turn]) -> str:
-        if self.chat:
-            return _chat.rendered(self.tokenizer, turns)
+    def _text(self, turns: Sequence[Turn], options: Options) -> str:
+        if self.template:
+            return self.template.render(turns, options)
         return transcript(turns) + "\n\nassistant:" * (len(turns) > 1)
 
     def _blank(self) -> list[int]:
         """The tokens that an empty prompt would have."""
         system, (last,) = self._split("")
-        return self._tokens(self._text(self._framed(system, last, "")))
+        return self._tokens(self._text(self._framed(system, last, ""), self._usual_options))
 
     def _tokens_of(self, turns: list[Turn], prompt: str) -> list[int]:
-        if not (ids := self._tokens(self._text(turns))):
+        with _at(prompt):
+            ids = self._tokens(self._text(turns, self._options(prompt)))
+        if not ids:
             raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
         return ids
+
+    def _uncut(self, prompt: str) -> list[Turn]:
+        system, (*earlier, last) = self._split(prompt)
+        return self._framed(system + earlier, last, last["content"])
 
     def _fitted(self, prompt: str, index: int | None = None) -> tuple[list[Turn], list[int], bool]:
         """Cuts and frames a prompt. Returns its turns, its tokens and whether it was cut."""
         system, whole = self._split(prompt)
-        if self._longest is None:
-            turns = self._framed(system + whole[:-1], whole[-1], whole[-1]["content"])
+        if self._longest is None or (self.template and self.template.as_given(prompt)):
+            turns = self._uncut(prompt)
             ids = self._tokens_of(turns, prompt)
             if self._room is not None and len(ids) > self._room:
                 raise UserValueError(
@@ -135,27 +167,16 @@ class TextCodec:
         """
         return self._fitted(prompt)[1:]
 
-    def encode_with(self, prompt: str, completion: str) -> tuple[list[int], int]:
-        """Tokenises a prompt, its completion and their ending as one text.
-
-        Returns the tokens, and how many of the first are the prompt's.
-        """
-        turns, alone, _ = self._fitted(prompt)
-        asked, ending = self._text(turns), self.ending
-        whole = asked + " " * bool(asked[-1:].strip() and completion[0].strip()) + completion
-        if self.chat:
-            whole = _chat.rendered(self.tokenizer, [*turns, turn("assistant", completion)])
-            if not (ending and whole.startswith(asked)):
-                whole = asked + completion + (ending.text if ending else "")
-            whole = whole.removesuffix(ending.trailer if ending else "")
-        ids, end = self._tokens(whole), ending.token if ending else self.tokenizer.eos_token_id
-        if end is not None and ids[-1] != end:
-            ids.append(end)
-        # The prompt's last token may have merged with the completion's first.
-        given = next(
-            (at for at, (a, b) in enumerate(zip(alone, ids, strict=False)) if a != b), len(alone)
+    def with_replies(self, prompt: str, reply: str) -> tuple[str, list[Span], bool]:
+        """The text of a prompt and its reply, the spans to learn, and whether it was cut."""
+        turns, _, was_cut = (
+            self._fitted(prompt) if self._longest else (self._uncut(prompt), 0, False)
         )
-        return ids, max(given, 1)
+        turns = [*turns, *self._handed([turns_of(reply, "assistant")[0] | {"weight": 1}])]
+        if not self.template:
+            return *plain_replies(turns), was_cut
+        with _at(prompt):
+            return *templated_replies(self.template, turns, self._options(prompt)), was_cut
 
     def check(self, prompts: Sequence[str]) -> None:
         """Checks all prompts up front, so that none fails only when its batch comes up.
@@ -175,7 +196,10 @@ class TextCodec:
                     raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
                 if self._longest is not None:
                     long += length > self._longest
-                elif self._room and fixed + length + per_turn * len(system + turns) > self._room:
+                most = fixed + length + per_turn * len(system + turns)
+                if fields_of(prompts[index]) or (
+                    self._room and most > self._room and not self._longest
+                ):
                     self._fitted(prompts[index], index)
                 # Of the prompts with the same roles, the longest system's turn is the worst case.
                 roles = tuple(one["role"] for one in system + turns)
@@ -190,23 +214,47 @@ class TextCodec:
                 stacklevel=3,
             )
 
-    def check_seen_whole(self, prompts: Sequence[str]) -> None:
-        """If `strict`, refuses a prompt that would lose a part, or get the chat template twice."""
-        if not self._config.strict:
-            return
-        opening = _chat.reply_opening(self.tokenizer) if self.chat else ""
-        bos = self.tokenizer.bos_token if self.chat else None
-        keeps_system = functools.cache(lambda: not self.chat or _chat.keeps_system(self.tokenizer))
-        for index, prompt in enumerate(prompts):
-            if unread := getattr(prompt, "unread", ()):
-                fault = f"the model would not see the column {unread[0]}. Move it into the prompt"
-            elif self._split(prompt)[0] and not keeps_system():
-                fault = "the chat template leaves out the system's turn. Move it into the user's"
-            elif prompt.startswith(bos or ()) or (len(opening) > 3 and opening in prompt):
-                fault = "it seems to be in the chat template already. Turn chat_template off"
-            else:
-                continue
-            raise UserValueError(f"{place_of(prompt, index)}: {fault}, or turn strict off")
+    def check_seen_whole(self, prompts: Sequence[str], replies: Sequence[str] = ()) -> int:
+        """If `strict`, refuses a prompt, or with it its reply, that the model would not see whole.
+
+        Returns the number of replies with a weight whose reasoning is left out. Templates do that
+        on purpose, for turns before the user's last.
+        """
+        unlearned = 0
+        for index, prompt in enumerate(prompts if self._config.strict else ()):
+            turns = self._uncut(prompt)
+            turns += self._handed(turns_of(replies[index], "assistant")) if replies else []
+            with _at(prompt, index):
+                lost = self._fields.left_out(turns, self._options(prompt))
+                earlier = {at for at, one in enumerate(turns[:-1]) if one["role"] == "assistant"}
+                by_design = [
+                    (at, key)
+                    for at, key in lost
+                    if at in earlier and self._fields.is_reasoning(key)
+                ]
+                unlearned += sum(bool(turns[at].get("weight")) for at, _ in by_design)
+                if fault := self._fault(prompt, turns, [x for x in lost if x not in by_design]):
+                    raise UserValueError(f"{fault}, or turn strict off")
+        return unlearned
+
+    def _fault(self, prompt: str, turns: list[Turn], lost: list[tuple[int, str]]) -> str | None:
+        if unread := getattr(prompt, "unread", ()):
+            advice = "Move it into the prompt, name it with --prompt-column"
+            return f"the model would not see the column {unread[0]}. {advice}"
+        if lost:
+            at, key = lost[0]
+            whose = f"the {turns[at]['role']}'s turn"
+            what = key if at < 0 else whose if key == "content" else f"{key} in {whose}"
+            how = "the chat template leaves out" if self.chat else "with no chat template, it loses"
+            return f"{how} {what}. Move it into the text of another turn, use another model"
+        if self.template and self.template.looks_applied(prompt):
+            if not self.template.as_given(prompt):
+                return "it seems to be partly in the chat template already. Give its messages"
+            if self._uncut(prompt) != [turn("user", prompt)] or self._options(prompt):
+                return (
+                    "it is in the chat template already, so nothing can be added. Give its messages"
+                )
+        return None
 
     def decode(self, rows: list[list[int]]) -> list[str]:
         """Decodes rows. Of the special tokens, only those that end a response are left out."""

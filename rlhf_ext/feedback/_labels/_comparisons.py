@@ -4,6 +4,8 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlhf_ext._data import fields_of
+
 KINDS = ("mock", "function", "person")
 
 
@@ -15,6 +17,7 @@ class Label:
     responses: tuple[str, ...]
     best: int | None  # None for a tie.
     kind: str = "unknown"  # Or one of KINDS.
+    unscored: bool = False  # Whether it is left out, as a score of it is no number.
 
 
 @dataclass(frozen=True)
@@ -26,26 +29,32 @@ class Comparison:
     votes: tuple[float, ...]
 
 
+def _key(text: str) -> tuple[str, str]:
+    """Texts that read alike may differ in their tools or their reasoning."""
+    return text, fields_of(text)
+
+
 def comparisons_of(labels: Sequence[Label]) -> tuple[list[Comparison], dict[str, object]]:
     """Turns labels into comparisons. Also returns counts of what was left out or merged.
 
     A tie is left out. Identical responses count as one, and a label with nothing else is left out.
     Labels on the same responses to the same prompt share the weight of one.
     """
-    votes: dict[tuple[str, tuple[str, ...]], collections.Counter[str]] = {}
-    counts = dict.fromkeys(("ties", "identical", "partly_identical", "repeats"), 0)
+    groups: dict[object, tuple[Label, list[str], collections.Counter[object]]] = {}
+    counts = dict.fromkeys(("ties", "unscored", "identical", "partly_identical", "repeats"), 0)
     for label in labels:
-        distinct = tuple(sorted(set(label.responses)))
+        distinct = dict(sorted({_key(text): text for text in label.responses}.items()))
         if label.best is None or len(distinct) == 1:
-            counts["ties" if label.best is None else "identical"] += 1
+            left_out = "ties" if label.best is None else "identical"
+            counts["unscored" if label.unscored else left_out] += 1
             continue
         counts["partly_identical"] += len(distinct) < len(label.responses)
-        counts["repeats"] += (label.prompt, distinct) in votes
-        cast = votes.setdefault((label.prompt, distinct), collections.Counter())
-        cast[label.responses[label.best]] += 1
+        counts["repeats"] += (key := (_key(label.prompt), *distinct)) in groups
+        cast = groups.setdefault(key, (label, [*distinct.values()], collections.Counter()))[2]
+        cast[_key(label.responses[label.best])] += 1
     comparisons = [
-        Comparison(prompt, responses, tuple(cast[text] / cast.total() for text in responses))
-        for (prompt, responses), cast in votes.items()
+        Comparison(label.prompt, (*texts,), tuple(cast[_key(x)] / cast.total() for x in texts))
+        for label, texts, cast in groups.values()
     ]
     kinds = dict(collections.Counter(label.kind for label in labels))
     return comparisons, {"labels": len(labels), "kinds": kinds, **counts}

@@ -1,6 +1,7 @@
 """Reads labels in the paper's format, in TRL's and hh-rlhf's, and in our own export's."""
 
 import dataclasses
+import math
 import os
 import re
 import warnings
@@ -14,55 +15,72 @@ from rlhf_ext._data import (
     RowReader,
     Turn,
     check_version,
+    is_blank,
     parsed,
     read_rows,
     text_or_turns,
-    transcript,
     turn,
     turns_of,
+    warn_of_unused,
 )
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels._comparisons import KINDS, Label
 
 FORMAT_VERSION = 1
-_KNOWN = ("prompt", "chosen", "rejected", "query", "sample0", "responses", "best")
+_KNOWN: tuple[str, ...] = ("prompt", "chosen", "rejected", "query", "sample0", "responses", "best")
+_KNOWN += ("chosen_messages", "rejected_messages")
+# The other columns that are read, and those of our own export.
+_FACTS: tuple[str, ...] = (
+    "score_chosen",
+    "score_rejected",
+    "kind",
+    "format",
+    "query_id",
+    "sources",
+    "labeler",
+)
+_FACTS += ("instructions",)
 _GPT2_TOKENS, _PADDING = 50257, 50259
 _REPLY = "\n\nAssistant:"
 
 Decode = Callable[[list[int]], str]
 
 
-def read_labels(path: Path, decode: Decode, verbatim: bool = False) -> list[Label]:
-    """Reads a file of labels in any of the known formats. `decode` turns GPT-2's ids into text."""
-    if not (rows := read_rows(path, _KNOWN)):
+def read_labels(
+    path: Path, decode: Decode, reader: RowReader | None = None, cut_repeated: bool | None = None
+) -> list[Label]:
+    """Reads a file of labels in any of the known formats. `decode` turns GPT-2's ids into text.
+
+    With `cut_repeated`, or by default if all do, two replies that start with their prompt lose it.
+    """
+    reader = reader or RowReader()
+    if not (rows := read_rows(path, (*_KNOWN, *reader.known[:1]))):
         raise UserValueError(f"{path} holds no labels")
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
     samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
-    reader = RowReader(verbatim=verbatim)
-    labels = [
-        _pair(row, reader)
-        if {"chosen", "rejected"} & set(row.cells)
-        else _best_of(row, reader, samples, decode)
-        for row in rows
-    ]
-    labels = [_placed(label, row, verbatim) for label, row in zip(labels, rows, strict=True)]
-    if bare := [row for row, label in zip(rows, labels, strict=True) if not label.prompt]:
-        warnings.warn(
-            f"Labels with no prompt: {len(bare)}, the first at {bare[0].place}.", stacklevel=1
-        )
+    labels, pairs = [], []
+    for row in rows:
+        is_pair = bool({*_sides(row)} & {*row.cells})
+        pairs += [len(labels)] * (is_pair and bool(reader.candidates(row)))
+        labels.append(_pair(row, reader) if is_pair else _best_of(row, reader, samples, decode))
+    shortened = {at: _without_prompt(labels[at]) for at in pairs}
+    if cut_repeated or (cut_repeated is None and all(shortened.values())):
+        labels = [shortened.get(at) or label for at, label in enumerate(labels)]
+    warn_of_unused((label.prompt for label in labels), [*_KNOWN, *_FACTS, *names])
+    for what, found in [
+        ("Labels with no prompt", [not label.prompt for label in labels]),
+        ("Labels with a score that is no number are left out", [x.unscored for x in labels]),
+    ]:
+        if any(found):
+            first = rows[found.index(True)].place
+            warnings.warn(f"{what}: {sum(found)}, the first at {first}.", stacklevel=1)
     return labels
 
 
-def _placed(label: Label, row: Row, verbatim: bool) -> Label:
-    """The label, with a prompt that knows its row."""
-    if isinstance(label.prompt, Prompt) and not verbatim:
-        return label
-    # With no prompt, any other text in the row may be it.
-    texts = [name for name, cell in row.cells.items() if isinstance(cell, str) and " " in cell]
-    unread = [] if label.prompt else [name for name in texts if name not in _KNOWN]
-    prompt = Prompt.of([turn("user", str(label.prompt))]).at(row.place, unread)
-    return dataclasses.replace(label, prompt=prompt)
+def _sides(row: Row) -> tuple[str, str]:
+    suffix = "_messages" * (not is_blank(row.cells.get("chosen_messages")))
+    return f"chosen{suffix}", f"rejected{suffix}"
 
 
 def _cell(row: Row, name: str, listed: str | None = None) -> Any:
@@ -73,7 +91,7 @@ def _cell(row: Row, name: str, listed: str | None = None) -> Any:
     cell = row.cells.get(name)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         raise row.error(f"{name} is missing")
-    if listed and row.is_text and re.fullmatch(listed, cell.strip(), re.DOTALL):
+    if listed and row.source == "text" and re.fullmatch(listed, cell.strip(), re.DOTALL):
         if ids := re.fullmatch(r"\[([\d,\s]+)\]", cell.strip()):
             return [int(number) for number in re.findall(r"\d+", ids[1])]
         if (found := parsed(cell)) is None:
@@ -88,52 +106,86 @@ def _turns(row: Row, name: str) -> str | list[Turn]:
     return text_or_turns(row, name)
 
 
-def _prompt(row: Row, reader: RowReader) -> str | None:
+def _prompt(row: Row, reader: RowReader) -> Prompt | None:
     """The row's prompt, or None if it has no column for one."""
-    if not (names := reader.candidates(row)):
+    if not (names := reader.candidates(row)) and reader.known[1:]:
         return None
-    if names[1:]:
-        raise row.error(f"cannot tell which of {', '.join(names)} is the prompt: rename it prompt")
-    return reader.prompt(row, names[0], _turns(row, names[0]))
+    name = names[0] if len(names) == 1 else reader.column(row)
+    prompt = reader.prompt(
+        row, name, reader.cell(row, name) if name == "turns" else _turns(row, name)
+    )
+    # Format 1 read a conversation as one text.
+    return Prompt.of([turn("user", prompt)], prompt) if reader.verbatim else prompt
 
 
 def _pair(row: Row, reader: RowReader) -> Label:
-    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
+    chosen, rejected = (_turns(row, side) for side in _sides(row))
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if (prompt := _prompt(row, reader)) is None:
-            prompt = _shared_start(chosen, rejected)
-        asked = turns_of(prompt)[-1]["content"]
-        if _repeats(chosen, asked) and _repeats(rejected, asked):
-            chosen, rejected = chosen[len(asked) :], rejected[len(asked) :]
+        prompt, responses = _prompt(row, reader), (chosen, rejected)
+        if prompt is None:
+            start = _shared_start(chosen, rejected)
+            prompt, responses = (
+                _guessed(row, reader, start),
+                (chosen[len(start) :], rejected[len(start) :]),
+            )
     elif isinstance(chosen, list) and isinstance(rejected, list):
         shared = min(len(chosen), len(rejected)) - 1
         shared = next((i for i in range(shared) if chosen[i] != rejected[i]), shared)
         if shared:
-            turns = reader.conversation(row, "chosen", chosen[:shared])
-            prompt = Prompt.of(turns).at(row.place, reader.unread(row, "chosen", turns))
+            prompt = reader.prompt(row, "chosen", chosen[:shared], whole=True)
         else:
-            prompt = _prompt(row, reader) or ""
-        chosen, rejected = transcript(chosen[shared:]), transcript(rejected[shared:])
+            prompt = _prompt(row, reader) or _guessed(row, reader, "")
+        responses = Prompt.of(chosen[shared:]), Prompt.of(rejected[shared:])
     else:
         raise row.error("chosen and rejected must both be text, or both be lists of messages")
-    scores = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
-    scores = scores if reader.verbatim else list(map(_number, scores))
+    cells = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
+    scores = cells if reader.verbatim else list(map(_number, cells))
+    unscored = any(x not in (None, "") and not math.isfinite(_number(x)) for x in cells)
     tie = scores[0] not in (None, "") and scores[0] == scores[1]
-    return Label(prompt, (chosen, rejected), None if tie else 0, _kind(row))
+    return Label(prompt, responses, None if tie or unscored else 0, _kind(row), unscored)
 
 
-def _number(cell: Any) -> Any:
-    """Parses a number, with a point or a comma. Anything else is returned as it is."""
+def _guessed(row: Row, reader: RowReader, start: str) -> Prompt:
+    """The prompt of a row that has no column for one. Any other text there may really be it."""
+    prompt = reader.prompt(row, "chosen", start)
+    texts = [name for name, cell in row.cells.items() if isinstance(cell, str | list) and name]
+    others = [
+        name
+        for name in texts
+        if row.names[name] in prompt.unused and name not in (*_KNOWN, *_FACTS)
+    ]
+    if not start.endswith(_REPLY):
+        prompt.unread = [
+            *prompt.unread,
+            *(
+                n
+                for n in others
+                if str(row.cells[n]) not in start and not math.isfinite(_number(row.cells[n]))
+            ),
+        ]
+    return prompt
+
+
+def _number(cell: Any) -> float:
+    """Parses a number, with a point or a comma. Anything else is NaN."""
     try:
         return float(str(cell).replace(",", "."))
     except ValueError:
-        return cell
+        return math.nan
 
 
-def _repeats(response: str, prompt: str) -> bool:
-    """Whether `response` starts with `prompt`, in whole words: "Nobody" does not repeat "No"."""
-    border = prompt[-1:] + response[len(prompt) : len(prompt) + 1]
-    return response.startswith(prompt) and not re.fullmatch(r"\w\w", border)
+def _without_prompt(label: Label) -> Label | None:
+    """The label with its prompt cut from the replies, if both start with it in whole words."""
+    asked = turns_of(label.prompt)[-1]["content"]
+    for reply in label.responses:  # "Nobody" does not repeat "No".
+        border = asked[-1:] + reply[len(asked) : len(asked) + 1]
+        if (
+            isinstance(reply, Prompt)
+            or not reply.startswith(asked)
+            or re.fullmatch(r"\w\w", border)
+        ):
+            return None
+    return dataclasses.replace(label, responses=tuple(x[len(asked) :] for x in label.responses))
 
 
 def _shared_start(first: str, second: str) -> str:

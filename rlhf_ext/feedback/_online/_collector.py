@@ -48,7 +48,8 @@ class LabelCollector:
             settings.label_lookahead,
             settings.retrainings,
         )
-        self._by_text = {str(prompt): prompt for prompt in prompts}  # The store keeps only text.
+        self._order, self._asked = shuffled(prompts, f"{config.seed} queries"), list[str]()
+        reward.judge.prompts = self._asked
         with trainer.gathered():
             self._policy = TextSampler(model, tokenizer, config, run.ranks)
             self._reference = TextSampler(trainer.reference_model, tokenizer, config, run.ranks)
@@ -117,6 +118,7 @@ class LabelCollector:
         ) as bar:
             while not stop():
                 counts = labeler.counts()
+                self._prompts_up_to(counts.made)
                 bar.update(counts.asked - bar.n)
                 if (short := to_ask - counts.asked) > 0:
                     labeler.ask(self._queries(counts.made, min(short, _QUERIES_AT_ONCE)))
@@ -126,13 +128,16 @@ class LabelCollector:
                 if short <= 0:
                     labeler.wait(counts, lambda now: due - now.answered, stop)
 
+    def _prompts_up_to(self, count: int) -> list[str]:
+        """The whole prompts of the first `count` queries. The store keeps only their text."""
+        self._asked += itertools.islice(self._order, max(count - len(self._asked), 0))
+        return self._asked
+
     def _queries(self, first: int, count: int) -> list[Query]:
         """Samples `count` new queries, numbered from `first`."""
         settings, config = self._settings, self._trainer.config
         ids = range(first, first + count)
-        prompts = list(
-            itertools.islice(shuffled(self._prompts, f"{config.seed} queries", first), count)
-        )
+        prompts = self._prompts_up_to(first + count)[first : first + count]
 
         def drawn(what: str, id: int, share: float) -> bool:
             return random.Random(f"{config.seed} {what} {id}").random() < share
@@ -179,8 +184,7 @@ class LabelCollector:
         """Trains a new reward model, from the starting model, on all labels up to its round."""
         training, config, ranks = self._settings.training, self._trainer.config, self._ranks
         answers = ranks.on_main(lambda: self._labeler.store.answers(mark.round_answer))
-        labels = [answer.label() for answer in answers]
-        labels = [replace(one, prompt=self._by_text.get(one.prompt, one.prompt)) for one in labels]
+        labels = [replace(one.label(), prompt=self._asked[one.query.id]) for one in answers]
         data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
         model = self._untrained(mark.round)
         assert self._samples

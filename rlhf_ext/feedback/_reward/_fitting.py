@@ -80,7 +80,7 @@ class SplitLabels:
         comparisons, counts = comparisons_of(labels)
         if not comparisons:
             raise UserValueError(
-                f"all {len(labels)} labels are ties, or between identical responses"
+                f"all {len(labels)} labels are ties, unscored, or between identical responses"
             )
         held = held_out_rows((c.prompt for c in comparisons), share, seed)
         training = [c for row, c in enumerate(comparisons) if row not in held]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext import _lm
-from rlhf_ext._data import Prompt, check_version, turn, turns_of
+from rlhf_ext._data import Prompt, check_version, turns_of
 from rlhf_ext._errors import NotFiniteError, UserValueError
 from rlhf_ext._lm import STORED, Classifier, Reward, cut, uses_chat
 from rlhf_ext._runs import Ranks
@@ -33,6 +33,7 @@ class RewardModel(Classifier):
         self.stored: dict[str, Any] = getattr(model.config, STORED)
         check_version(model.name_or_path, self.stored.get("format"), _FORMAT_VERSION)
         super().__init__(model, tokenizer, config, chat=self.stored["chat"])
+        self.template_options = self.stored.get("chat_template_kwargs", {})
 
     @classmethod
     def untrained(
@@ -56,6 +57,7 @@ class RewardModel(Classifier):
             "max_prompt_tokens": config.max_prompt_tokens or _NO_LIMIT,
             "prompt_keep": config.prompt_keep,
             "chat": uses_chat(tokenizer, config),
+            "chat_template_kwargs": config.chat_template_kwargs or {},
             "added_head": model.can_generate(),  # Its type has no classifier class.
         }
         setattr(model.config, STORED, stored)
@@ -75,9 +77,10 @@ class RewardModel(Classifier):
     def shortened(self, prompt: str) -> str:
         """The prompt, with each turn cut as it was in training."""
         limits = self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
-        return Prompt.of(
-            [turn(t["role"], cut(self.tokenizer, t["content"], *limits)) for t in turns_of(prompt)]
-        )
+        turns = [
+            t | {"content": cut(self.tokenizer, t["content"], *limits)} for t in turns_of(prompt)
+        ]
+        return Prompt.of(turns, prompt)
 
     def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
         prompt = self.shortened(prompt)

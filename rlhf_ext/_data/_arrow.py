@@ -1,0 +1,94 @@
+"""Reads the rows of Parquet files, and of the data sets of `datasets`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf_ext._data._reading import check_size
+from rlhf_ext._data._rows import Row, named_row
+from rlhf_ext._errors import UserValueError, require
+
+_ROW_BYTES, _VALUE_BYTES = 256, 8  # The least that each takes once it is read.
+
+
+def parquet_rows(path: Path, known: Sequence[str]) -> Iterator[Row]:
+    import pyarrow.parquet as parquet
+    from pyarrow import ArrowException
+
+    packed = path.stat().st_size
+    try:
+        facts = parquet.read_metadata(path)
+        groups = map(facts.row_group, range(facts.num_row_groups))
+        parts = [group.column(i) for group in groups for i in range(facts.num_columns)]
+        size = sum(p.total_uncompressed_size + _VALUE_BYTES * p.num_values for p in parts)
+        check_size(path, size := size + _ROW_BYTES * facts.num_rows, packed)
+        # A dictionary holds a text once, however many rows repeat it.
+        coded = list({p.path_in_schema for p in parts if p.has_dictionary_page})
+        for batch in parquet.ParquetFile(path, read_dictionary=coded).iter_batches(64):
+            check_size(path, size := size + sum(map(_repeated_bytes, batch.columns)), packed)
+        table = parquet.read_table(path)
+    except (ArrowException, OSError) as error:
+        raise UserValueError(f"{path} is not a whole Parquet file: {error}") from error
+    return _rows(str(path), table, known)
+
+
+def _repeated_bytes(array: Any) -> int:
+    from pyarrow import compute, types
+
+    if types.is_dictionary(array.type):
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if not types.is_nested(array.type):
+        return getattr(array, "storage", array).nbytes
+    return sum(
+        map(_repeated_bytes, array.flatten() if types.is_struct(array.type) else [array.values])
+    )
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    return any((folder / name).exists() for name in ("state.json", "dataset_dict.json"))
+
+
+def data_set_rows(name: str, split: str, known: Sequence[str]) -> Iterator[Row]:
+    """Reads a saved data set, or the one that is called `name` or `name:subset`."""
+    require("train", "datasets")
+    import datasets
+
+    try:
+        if Path(name).is_dir():
+            found = datasets.load_from_disk(name)
+        else:
+            found = datasets.load_dataset(*name.split(":", 1), split=split)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserValueError(f"could not load the data set {name}: {str(error)[:400]}") from error
+    if isinstance(found, dict) and (split := split or ", ".join(found)) not in found:
+        raise UserValueError(f"{name} has the splits {', '.join(found)}: name one, as {name}:SPLIT")
+    table = (found[split] if isinstance(found, dict) else found).with_format("arrow")[:]
+    check_size(name, table.nbytes)
+    return _rows(f"{name}:{split}".rstrip(":"), table, known)
+
+
+def _rows(name: str, table: Any, known: Sequence[str]) -> Iterator[Row]:
+    columns = []
+    for column in table.columns:
+        # Python's times have no nanoseconds.
+        cells = (
+            column.cast("string") if getattr(column.type, "unit", "") == "ns" else column
+        ).to_pylist()
+        has_json = "arrow.json" in str(column.type)
+        columns.append([_decoded(cell, column.type) for cell in cells] if has_json else cells)
+    for number, cells in enumerate(zip(*columns, strict=True), 1):
+        yield named_row(
+            f"{name}, row {number}", zip(table.column_names, cells, strict=True), known, "arrow"
+        )
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """Parses the parts of a value that are stored as JSON text."""
+    if isinstance(value, dict):
+        return {name: _decoded(part, kind[name].type) for name, part in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(part, kind.value_type) for part in value]
+    is_json = getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value

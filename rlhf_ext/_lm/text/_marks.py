@@ -1,0 +1,80 @@
+"""Checks that all of a conversation reaches the model, by rendering a mark for each field."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlhf_ext._data import Turn
+from rlhf_ext._lm.text._chat import MARK, Options
+
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+# These pair a call with its result, or say what is learned. Many templates have no use for them.
+_BOOKKEEPING = ("role", "weight", "id", "tool_call_id", "type", "index")
+_MARKS = re.compile(rf"{MARK}n(\d+)z")
+
+
+def _shape(value: Any, key: str = "") -> Any:
+    """The value with each text that is not blank replaced by the same mark."""
+    if isinstance(value, dict):
+        return {k: x if k in ("role", "type") else _shape(x, k) for k, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shape(item) for item in value]
+    if not isinstance(value, str) or not value.strip():
+        return value
+    return (
+        f'{{"x": "{MARK}"}}' if key == "arguments" else "call00001" if key in _BOOKKEEPING else MARK
+    )
+
+
+class FieldCheck:
+    """Finds what a way of rendering leaves out. It renders once for each shape of conversation.
+
+    Args:
+        render: takes turns and options, and gives their text.
+        source: the template's code, in which any keyword or flag that it reads must be named.
+    """
+
+    def __init__(self, render: Callable[[Sequence[Turn], Options], str], source: str) -> None:
+        self._render, self._source = render, source
+        self._lost_of = functools.lru_cache(1024)(self._lost)
+
+    def left_out(self, turns: Sequence[Turn], options: Options) -> list[tuple[int, str]]:
+        """The turn's index and the name of each field that is lost. An option has the index -1."""
+        listed = {key: len(options[key]) for key in ("tools", "documents") if key in options}
+        others = {key: x for key, x in options.items() if key not in listed}
+        return self._lost_of(json.dumps([_shape(turns), listed, others], default=str))
+
+    def is_reasoning(self, key: str) -> bool:
+        """Whether `key` holds a reply's reasoning, which is written for the last reply."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", key: "a"}]
+        return key in _REASONING and not self.left_out(turns, {})
+
+    def _lost(self, shape: str) -> list[tuple[int, str]]:
+        turns, listed, options = json.loads(shape)
+        fields: list[tuple[int, str]] = []
+        unknown = [(-1, key) for key in options if not self._names(key)]
+
+        def marked(value: Any, *field: Any) -> Any:
+            def number(_: object) -> str:
+                fields.append(field)
+                return f"{MARK}n{len(fields) - 1}z"
+
+            return json.loads(re.sub(MARK, number, json.dumps(value)))
+
+        for at, one in enumerate(turns):
+            for key in set(one) - {*_BOOKKEEPING, "name" * (one["role"] == "tool")}:
+                if MARK not in json.dumps(one[key]) and key != "content" and not self._names(key):
+                    unknown.append((at, key))
+                one[key] = marked(one[key], at, key)
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": MARK, "description": "a", "parameters": parameters}
+        samples = {"tools": {"type": "function", "function": function}}
+        for key, count in listed.items():
+            options[key] = marked([samples.get(key, {"title": "a", "text": MARK})] * count, -1, key)
+        found = set(map(int, _MARKS.findall(self._render(turns, options))))
+        return sorted({*unknown, *(field for n, field in enumerate(fields) if n not in found)})
+
+    def _names(self, key: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(key)}\b", self._source))

@@ -1,0 +1,97 @@
+"""Parquet, folders and data sets."""
+
+import json
+import resource
+import subprocess
+import sys
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from build_tools.graph import ROOT
+from rlhf_ext._data import read_prompts
+from tests.feedback.helpers import write_rows
+
+ROWS = [{"prompt": text, "answer": len(text)} for text in ("the cat", "a dog")]
+
+
+def contents(path):
+    return [{"prompt": prompt, **prompt.columns} for prompt in read_prompts(path)]
+
+
+def test_json_and_nanoseconds_in_parquet(tmp_path):
+    values = [{"a": [1, None]}, "text"]
+    texts = pa.array(map(json.dumps, values), pa.json_())
+    columns = {"prompt": ["a", "b"], "rule": texts, "at": pa.array([1, 2], pa.timestamp("ns"))}
+    columns["nested"] = pa.StructArray.from_arrays([texts], ["x"])
+    pq.write_table(pa.table(columns), tmp_path / "p.parquet")
+    found = contents(tmp_path / "p.parquet")
+    assert [row["rule"] for row in found] == [row["nested"]["x"] for row in found] == values
+
+
+def test_a_folder_of_shards(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "README.md").write_text("About")
+    write_rows(tmp_path / "data" / "train-00000.jsonl", ROWS[:1])
+    pq.write_table(pa.Table.from_pylist(ROWS[1:]), tmp_path / "data" / "train-00001.parquet")
+    assert contents(tmp_path) == ROWS
+    write_rows(tmp_path / "data" / "test-00000.jsonl", [{"prompt": "unseen"}])
+    with pytest.raises(ValueError, match="several splits: name one"):
+        read_prompts(tmp_path)
+    assert contents(tmp_path.with_name(tmp_path.name + ":train")) == ROWS
+
+
+def test_a_saved_data_set_and_a_named_one(tmp_path, monkeypatch, train):
+    splits = {
+        "train": datasets.Dataset.from_list(ROWS),
+        "test": datasets.Dataset.from_list(ROWS[1:]),
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    with pytest.raises(ValueError, match="has the splits train, test: name one"):
+        read_prompts(tmp_path / "saved")
+    assert contents(tmp_path / "saved:test") == ROWS[1:]
+    assert train("--prompts=saved:train") == 0
+
+    def load_dataset(*names, split):
+        assert names == ("someone/sums", "main")
+        return splits[split]
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert contents(type(tmp_path)("someone/sums:main:train")) == ROWS
+
+
+def test_columns_that_nothing_uses_are_named_once(train, capsys):
+    write_rows("p.jsonl", [row | {"Source": "me"} for row in ROWS])
+    with open("rewards.py", "w") as file:
+        file.write("def right(prompts, responses, answer): return answer")
+    assert train("--prompts=p.jsonl", "--reward=rewards.py:right") == 0
+    assert capsys.readouterr().err.count("These columns are not used: Source.") == 1
+
+
+def repeated(count, text):
+    return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), count), [text])
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "text.parquet", "list.parquet", "huge.jsonl"])
+def test_a_file_past_the_limits_is_refused_in_little_memory(tmp_path, name):
+    column = repeated(2_000_000, "a") if name == "rows.parquet" else repeated(4000, "a" * 2**20)
+    column = pa.ListArray.from_arrays([0, len(column)], column) if "list" in name else column
+    pq.write_table(
+        pa.table({"prompt": column}), tmp_path / name, compression="zstd", store_schema=False
+    )
+    if name == "huge.jsonl":
+        with (tmp_path / name).open("r+b") as file:
+            file.truncate(5 << 30)
+    program = (
+        f"import pathlib, rlhf_ext._data as d; d.read_prompts(pathlib.Path('{tmp_path / name}'))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)),
+    )
+    assert ("holds over 4 GB" if "huge" in name else "unpacks to over 250 times") in done.stderr
