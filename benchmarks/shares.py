@@ -28,7 +28,7 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
     models, spent = trainer._models, collections.defaultdict(int)
     parts = [
         (trainer._sampler, "generator", "sampling"),
-        (trainer, "_reward", "the reward model"),
+        (trainer, "_rewards", "the reward model"),
         (models.reference, "logprobs", "the reference's log-probs"),
         (models.policy, "forward", "forward"),
         (Tensor, "backward", "backward"),

@@ -1,16 +1,23 @@
-"""A checkable task: a file of sums with their answers, and the reward that checks them.
+"""A checkable task: files of sums with their answers, and rewards for the format and the answer.
 
-python examples/arithmetic.py sums.jsonl
+python examples/arithmetic.py sums.jsonl    # also writes sums-test.jsonl
 rlhf-ext train --preset reasoning --prompts sums.jsonl --reward examples/arithmetic.py:correct ...
 """
 
 import itertools
 import json
+import random
 import re
 import sys
 from pathlib import Path
 
-SYSTEM = "You are a calculator. End your reply with the result."
+# A small model never tries the format unless it has seen it.
+OPENING = [
+    {"role": "system", "content": "You are a calculator. Put the result in <answer> tags."},
+    {"role": "user", "content": "What is 30 plus 40?"},
+    {"role": "assistant", "content": "<answer>70</answer>"},
+]
+HELD_OUT = 100
 
 
 def correct(prompts: list[str], responses: list[str], answer: list[int]) -> list[float]:
@@ -19,12 +26,22 @@ def correct(prompts: list[str], responses: list[str], answer: list[int]) -> list
     return [float(found == [str(wanted)]) for found, wanted in zip(last, answer, strict=True)]
 
 
+def tagged(responses: list[str]) -> list[float]:
+    """1 if a response ends with a number in the tags, else 0."""
+    return [float(bool(re.search(r"<answer>\d+</answer>\s*$", text))) for text in responses]
+
+
 def main(path: Path) -> None:
-    rows = (
-        {"system": SYSTEM, "prompt": f"What is {a} plus {b}?", "answer": a + b}
-        for a, b in itertools.product(range(1, 21), repeat=2)
-    )
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    pairs = list(itertools.combinations_with_replacement(range(1, 31), 2))
+    random.Random(0).shuffle(pairs)
+    lines = [
+        json.dumps({"prompt": [*OPENING, {"role": "user", "content": text}], "answer": a + b})
+        + "\n"
+        for a, b in pairs
+        for text in [f"What is {a} plus {b}?"]
+    ]
+    path.write_text("".join(lines[HELD_OUT:]))
+    path.with_stem(f"{path.stem}-test").write_text("".join(lines[:HELD_OUT]))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """What the commands that run a model share: their start, and what they show and check."""
 
 import argparse
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlhf_ext._lm import Classifier, default_model
+from rlhf_ext._lm import Rewards, default_model
 from rlhf_ext._runs import CONFIG, Ranks, StoppedError, saved_settings, without_launcher_config
 from rlhf_ext._settings import (
     CommandSettings,
@@ -39,16 +40,19 @@ def say_example(
         ranks.say(f'  {name}: "{text}"')
 
 
-def model_in(reward: object) -> Any:
-    """The model of a reward that is a classifier, or else None."""
-    return reward.model if isinstance(reward, Classifier) else None
+def models_in(rewards: Rewards | None) -> dict[str, Any]:
+    """The models of the rewards that are classifiers, under the names that a run keeps them by."""
+    models = [classifier.model for classifier in rewards.classifiers] if rewards else []
+    return {"reward" + f"_{at + 1}" * bool(at): model for at, model in enumerate(models)}
 
 
-def check_readable(reward: object, prompts: Sequence[str], task: SamplingSettings) -> None:
+def check_readable(rewards: Rewards | None, prompts: Sequence[str], task: SamplingSettings) -> None:
     """Refuses prompts that a classifier would cut, unless cutting was asked for."""
-    if isinstance(reward, Classifier) and task.strict and task.max_prompt_tokens is None:
-        for index, prompt in enumerate(prompts):
-            reward.check_fits(prompt, index, room=task.max_response_tokens)
+    if rewards and task.strict and task.max_prompt_tokens is None:
+        for classifier, (index, prompt) in itertools.product(
+            rewards.classifiers, enumerate(prompts)
+        ):
+            classifier.check_fits(prompt, index, room=task.max_response_tokens)
 
 
 def run_command(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
-from rlhf_ext._cli._common import check_readable, model_in, run_command
+from rlhf_ext._cli._common import check_readable, models_in, run_command
 from rlhf_ext._cli._train import TrainSettings
 from rlhf_ext._errors import UserValueError, require
 from rlhf_ext._runs import MODEL, Ranks
@@ -22,6 +22,7 @@ from rlhf_ext._settings import (
     SamplingSettings,
     add_flags,
     group,
+    reward_weights_setting,
     setting,
     settings_in,
     task_of,
@@ -84,6 +85,7 @@ class EvaluateSettings(CommandSettings):
     )
     source: PromptSource = group()
     reward: RewardSource = group()
+    reward_weights: tuple[float, ...] = reward_weights_setting()
     labeling: _labelers.LabelerSettings = group()
     sampling: SamplingSettings = group()
 
@@ -102,6 +104,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
     """Samples from both models and compares them. Returns the signal that stopped it, or 0."""
     sampling, labeling = settings.sampling, settings.labeling
     names = str(settings.run.model), settings.against or _lm.default_model()
+    reward_name = " + ".join(settings.reward.reward) or _lm.SENTIMENT
     with ranks.together():
         read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
         true_summaries = _true_summaries(settings)
@@ -115,28 +118,26 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             chat, reward, judge = pair.text.chat, None, None
             # The default reward and labeler judge sentiment, which says nothing of a summary.
             if settings.reward.reward or not settings.summaries:
-                reward = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
+                loaded = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
+                reward = _lm.Rewards(loaded, settings.reward_weights, pair.text.tokenizer)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
-            summaries = [settings.completion_column or "", *_data.COMPLETIONS]
-            taken = _lm.columns_for(reward, all_prompts) if reward else {}
-            _data.warn_of_unused(all_prompts, [*taken, *summaries * bool(true_summaries)])
-            if reward:
-                _lm.with_all_columns(reward, all_prompts)
+            used = [settings.completion_column or "", *_data.COMPLETIONS] * bool(true_summaries)
+            (reward.prepare if reward else _data.warn_of_unused)(all_prompts, used)
             pair.check(usable := _usable_prompts(settings, all_prompts, ranks))
             # A query has two samples of each model. No text is summarised in two queries.
             count = min(settings.queries, len(usable)) if settings.summaries else settings.queries
             prompts = list(itertools.islice(_data.shuffled(usable, sampling.seed), count))
 
             if settings.reward.reward and not labeling.labeler:
-                named = dataclasses.replace(labeling, labeler=settings.reward.reward)
+                named = dataclasses.replace(labeling, labeler=reward_name)
                 judge = _labelers.Judge(named, sampling, chat, ranks.device, reward, prompts)
             elif labeling.labeler or not settings.summaries:
                 judge = _labelers.Judge(labeling, sampling, chat, ranks.device, None, prompts)
-            for scorer in (reward, judge and judge.scorer):
+            for scorer in (reward, judge.scorer if judge else None):
                 check_readable(scorer, prompts, sampling)
             run.check_same_weights(
                 **dict(zip(_SIDES, pair.models, strict=True)),
-                reward=model_in(reward),
+                **models_in(reward),
                 labeler=judge and judge.model,
             )
 
@@ -147,7 +148,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
 
         summary: dict[str, Any] = {"prompts": len(set(prompts)), "samples": len(twice)}
         if reward:
-            summary["reward"] = settings.reward.reward or _lm.SENTIMENT
+            summary["reward"] = reward_name
         for side, name, some, own in zip(_SIDES, names, sampled, texts, strict=True):
             summary[side] = {"name": name, **pair.measures(twice, some, reward)}
             if settings.summaries:
@@ -157,7 +158,8 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             summary["lead_3"] = _evaluation.summary_measures(prompts, lead, true_summaries)
         if reward and pair.share_tokens and settings.frontier_prompts:
             few = list(dict.fromkeys(prompts))[: settings.frontier_prompts]
-            summary["frontier"] = _evaluation.frontier(pair, reward, few, settings.frontier_samples)
+            if frontier := _evaluation.frontier(pair, reward, few, settings.frontier_samples):
+                summary["frontier"] = frontier
 
         run.write_config()
         rows = (
@@ -186,6 +188,7 @@ def _with_run(given: dict[str, Any]) -> dict[str, Any]:
     shared = [*settings_in(SamplingSettings), *settings_in(RewardSource)]
     shared += [] if "prompts" in given else settings_in(PromptSource)
     shared += ["preset", "labeler", "labeler_label", "instructions"]
+    shared += [] if "reward" in given else ["reward_weights"]
     taken = {name: saved[name] for name in shared if name in saved}
     if _labels.version_of(run / _labels.STORE_FILE):  # `label` may have changed them.
         told = _labels.Store(run, upgrade=False).facts().get("instructions")

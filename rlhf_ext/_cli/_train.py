@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import (
     check_readable,
-    model_in,
+    models_in,
     printable,
     run_command,
     say_example,
@@ -83,8 +84,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         _check_no_forgotten_labeler(settings)
         _runs.check_trackers_installed(settings.log_with)
         read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
-        if settings.reward.reward and _runs.names_function(settings.reward.reward):
-            _runs.import_function(settings.reward.reward)
+        for function in filter(_runs.names_function, settings.reward.reward):
+            _runs.import_function(function)
+        unseen = _eval_prompts(settings)
 
     with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
         saved_step = ranks.on_main(lambda: _saved_step(run.out, config))
@@ -98,14 +100,15 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             if labeling.labeler:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
-            _lm.with_all_columns(reward, all_prompts)
-            check_readable(online.judge.scorer if online else reward, all_prompts, config)
-            run.check_same_weights(model=model, reward=model_in(reward))
-        if (columns := _lm.columns_for(reward, all_prompts)) and not settings.source.verbatim:
+            rewards = _lm.Rewards(reward, config.reward_weights)
+            columns, _ = rewards.prepare(all_prompts), unseen and rewards.prepare(unseen)
+            check_readable(online.judge.scorer if online else rewards, all_prompts + unseen, config)
+            run.check_same_weights(model=model, **models_in(rewards))
+        if columns and not settings.source.verbatim:
             run.check_same("columns", columns.items())
 
         trainer = PPOTrainer(model, tokenizer, reward, config)
-        (text := _lm.TextCodec(model, tokenizer, config)).check(held_out)
+        (text := _lm.TextCodec(model, tokenizer, config)).check(held_out + unseen)
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
         ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
@@ -121,7 +124,15 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
 
         batches = trainer.batches(prompts)
         outputs = Outputs(
-            run, trainer, model, tokenizer, prompts, held_out, settings.eval_episodes, online
+            run,
+            trainer,
+            model,
+            tokenizer,
+            prompts,
+            held_out,
+            settings.eval_episodes,
+            online,
+            unseen,
         )
         with _runs.stop_requests(ranks) as stop:
             labels = online and _online.LabelCollector(online, trainer, model, tokenizer, prompts)
@@ -142,12 +153,22 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
     return 0
 
 
+def _eval_prompts(settings: TrainSettings) -> list[str]:
+    """The prompts to evaluate on, which are read as those to train on are."""
+    if not (path := settings.ppo.eval_prompts):
+        return []
+    column = settings.source.prompt_column if _data.is_table(Path(path)) else None
+    return _data.read_prompts(Path(path), column, verbatim=settings.source.verbatim)
+
+
 def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:
     """Tells the user where responses will stop, and what one that is cut off is paid."""
     ends = [text.shown([token]) for token in sorted(text.eos) if config.stop_at_eos]
+    if config.stop_at_eos and text.template and text.template.stop_string:
+        ends.append(repr(text.template.stop_string))
     if config.stop_strings:
         start = f" (from token {config.stop_from} on)" * bool(config.stop_from)
-        ends.append(f"a token with {' or '.join(map(repr, config.stop_strings))}{start}")
+        ends.append(f"{' or '.join(map(repr, config.stop_strings))}{start}")
     paid = {"bootstrap": "the critic's value", "score": "its score", "penalty": config.penalty}
     return printable(
         f"A response ends at {' or at '.join(ends) or 'nothing'}. After "
@@ -207,10 +228,16 @@ def _take_steps(
                     if stop():  # Skip the update: after a signal, a launcher does not wait long.
                         break
                     metrics = trainer.update(rollout) | label_metrics
-                    log(metrics | {"seconds": round(time.perf_counter() - start, 3)})
-                    logged_step, latest = trainer.step, rollout
+                    metrics["seconds"] = round(time.perf_counter() - start, 3)
+                    try:
+                        metrics |= (
+                            outputs.evaluation() if config.evaluates_after(trainer.step) else {}
+                        )
+                    finally:  # The step is whole, even if a reward fails in the evaluation.
+                        log(metrics)
+                        logged_step, latest = trainer.step, rollout
 
-                    progress = "score {score:.2f}, KL {kl:.2f}".format(**metrics)
+                    progress = f"score {metrics.get('score', math.nan):.2f}, KL {metrics['kl']:.2f}"
                     bar.set_postfix_str(progress, refresh=False)
                     bar.update()
                     if trainer.step % settings.save_every == 0:

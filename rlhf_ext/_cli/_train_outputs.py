@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
-from rlhf_ext._lm import export, scores_of
+from rlhf_ext._lm import Rewards, export
 from rlhf_ext._runs import (
     AFTER,
     BEFORE,
@@ -46,16 +46,26 @@ class Outputs:
         held_out: Sequence[str],
         episodes: int,
         learned: OnlineReward | None,
+        unseen: Sequence[str],
     ) -> None:
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
         self._source = f"{len(held_out)} prompts held out" if held_out else "the training prompts"
         self._saved_step, self._learned = trainer.step, learned
+        self._unseen, self._evaluations = unseen, dict[int, dict[str, float]]()
+
+    def evaluation(self) -> dict[str, float]:
+        """The metrics on `eval_prompts` after the present step. Empty if there are none."""
+        if self._unseen and (step := self._trainer.step) not in self._evaluations:
+            self._evaluations[step] = self._trainer.evaluate(self._unseen)
+        return self._evaluations.get(self._trainer.step, {})
 
     def begin(self) -> None:
         """Saves the settings, and in a new run the untrained model's responses."""
         # Sampling comes first: a reward that fails on these leaves the folder free.
         before = self._sample_held_out() if self._trainer.step == 0 else []
+        if self._trainer.step == 0:
+            self._say_evaluation()
         self._run.write_config()
         self._keep(BEFORE, before, self._source)
 
@@ -81,6 +91,14 @@ class Outputs:
             before, after = (read_samples(self._run.out / name) for name in (BEFORE, AFTER))
             if before and after:
                 _show(before, after)
+        self._say_evaluation()
+
+    def _say_evaluation(self) -> None:
+        if found := self.evaluation():
+            means = ", ".join(f"{key.removeprefix('eval/')} {x:.3f}" for key, x in found.items())
+            self._run.ranks.say(
+                f"On --eval-prompts after {self._trainer.step} steps: {printable(means)}."
+            )
 
     def _score_before_again(self) -> None:
         """Scores the untrained model's responses by the last reward model, as the others are."""
@@ -89,9 +107,7 @@ class Outputs:
         whole = {str(prompt): prompt for prompt in self._prompts}  # The file keeps only text.
 
         def score(prompts: list[str], responses: list[str]) -> list[float]:
-            return scores_of(
-                reward, [whole.get(text, text) for text in prompts], responses
-            ).tolist()
+            return Rewards(reward)([whole.get(x, x) for x in prompts], responses).total.tolist()
 
         score_again(self._run.out / BEFORE, score, reward.summary["round"])
 
@@ -115,6 +131,8 @@ class Outputs:
         facts = {"step": self._trainer.step, "source": source}
         facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
         facts |= {"advantage": config.advantage}
+        if name == BEFORE and responses and self._unseen:  # Later ones are among the metrics.
+            facts |= {"evaluation": self.evaluation()}
         if self._learned:
             facts |= {"reward_round": self._learned.summary["round"]}
         if responses:
@@ -128,6 +146,8 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
     """
     responses = []
     for row, length in enumerate(rollout.mask.sum(-1).tolist()):
+        if rollout.scores[row].isnan():  # No reward judged it.
+            continue
         cut_off = rollout.stops[row] == "length"
         response: Response = {
             "prompt": rollout.prompts[row],
@@ -163,9 +183,10 @@ def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
 
 
 def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
-    for old, new in zip(before["responses"][:_PRINTED], after["responses"], strict=False):
+    later = {new["prompt"]: new for new in reversed(after["responses"])}
+    for old in [old for old in before["responses"] if old["prompt"] in later][:_PRINTED]:
         print(f"\n{printable(old['prompt'].strip())[-200:]} ...")
-        for label, response in (("before", old), ("after", new)):
+        for label, response in (("before", old), ("after", later[old["prompt"]])):
             text = printable(response["response"].strip()) + " [cut off]" * response["cut_off"]
             print(f"  {label:<6} {response['score']:+5.1f}  {text}")
 

@@ -96,11 +96,11 @@ def structured(row: Row, name: str, value: Any, kind: type = list) -> Any:
             return {key: unpadded(x) for key, x in part.items() if x is not None}
         return list(map(unpadded, part)) if isinstance(part, list) else part
 
-    found = parsed(value) if isinstance(value, str) else value
+    found: Any = parsed(value) if isinstance(value, str) else value
     found = [found] if kind is list and isinstance(found, dict) else found
     if not isinstance(found, kind) and not (kind is dict and callable(found)):
         raise row.error(f"{name} must hold JSON objects, got {value!r:.60}")
-    if kind is list:
+    if isinstance(found, list):
         return [structured(row, name, item, dict) for item in found]
     return unpadded(found) if row.source == "arrow" and not isinstance(value, str) else found
 

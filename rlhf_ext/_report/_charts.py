@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _CHARTS = (
     ("step", "score", "Score", "The mean over each batch."),
+    ("step", "eval/score", "Evaluation", "The mean score on the evaluation's prompts."),
     ("step", "kl", "KL", "In nats a response. A dashed line is the target."),
     ("step", "beta", "Beta", "The price of a nat of KL."),
     ("step", "clip_fraction", "Clip fraction", "Of the tokens, in the last epoch."),
@@ -26,7 +27,7 @@ _CHARTS = (
     ("step", "win_rate", "Win rate", "Against the starting model, in the last 100 comparisons."),
 )
 _OF_LABELS = ("labels", "reward_accuracy", "win_rate")
-_IF_LOGGED = ("explained_variance", "tied_groups", *_OF_LABELS)
+_IF_LOGGED = ("eval/score", "explained_variance", "tied_groups", *_OF_LABELS)
 _SHARES = ("clip_fraction", "cut_off", "tied_groups", "reward_accuracy", "win_rate")
 _MARKED = ("score", *_OF_LABELS)
 
@@ -84,6 +85,12 @@ def charts(runs: Sequence[Series], one_reward: bool) -> list[dict[str, str]]:
         marked = x == "step" and y in _MARKED and any(run.retrainings for run in runs)
         return note + " A dotted line marks a new reward model." * marked
 
+    kinds = {"reward": "Before its weight, in each batch.", "eval": "On the evaluation's prompts."}
+    parts = [
+        ("step", name, name, kinds[kind])
+        for name in sorted(logged - {"eval/score"})
+        if (kind := name.partition("/")[0]) in kinds and "/" in name
+    ]
     mixed = "" if one_reward else "The runs have different rewards: their scores do not compare."
     return [
         {
@@ -92,6 +99,6 @@ def charts(runs: Sequence[Series], one_reward: bool) -> list[dict[str, str]]:
             "warning": mixed if y == "score" else "",
             "image": _image(runs, x, y),
         }
-        for x, y, title, note in _CHARTS
+        for x, y, title, note in (*_CHARTS, *parts)
         if logged and (y in logged or y not in _IF_LOGGED)
     ]

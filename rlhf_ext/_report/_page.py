@@ -63,7 +63,12 @@ def _reward_of(config: dict[str, Any], name: str) -> str:
     if "labeler" in config:  # No two runs learn the same.
         return f"learned in {name}, from {config['labeler']}"
     label = f" ({config['reward_label']})" if "reward_label" in config else ""
-    return f"{config.get('reward', 'the default classifier')}{label}"
+    rewards, weights = (
+        config.get("reward") or "the default classifier",
+        config.get("reward_weights"),
+    )
+    named = rewards if isinstance(rewards, str) else " + ".join(rewards)
+    return named + label + f", weighted {weights}" * bool(weights)
 
 
 def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
@@ -110,7 +115,9 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
 
     def series(run: dict[str, Any]) -> _charts.Series:
         target = run["config"].get("target_kl")
-        return _charts.Series(run["metrics"], run["colour"], None if target == "none" else target)
+        start = (run["before"] or {}).get("evaluation")
+        metrics = [{"step": 0, **start}] + run["metrics"] if start else run["metrics"]
+        return _charts.Series(metrics, run["colour"], None if target == "none" else target)
 
     one_reward = len({run["reward"] for run in runs}) == 1
     lam = next((run["after"]["lam"] for run in runs if run["after"]), 0.95)

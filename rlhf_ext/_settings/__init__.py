@@ -21,6 +21,7 @@ from rlhf_ext._settings._groups import (
     RewardSource,
     SamplingSettings,
     lora_rank_setting,
+    reward_weights_setting,
     verbatim_setting,
 )
 from rlhf_ext._settings._presets import (

@@ -6,6 +6,7 @@ A command's settings are composed of groups. Flags and TOML files see them as on
 import dataclasses
 import functools
 import inspect
+import os
 import types
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -47,6 +48,10 @@ class Setting:
 
     def checked(self, value: Any) -> Any:
         """Checks `value` against this setting's type and limits, and returns it in that type."""
+        if self.is_tuple and self.metavar == "R" and isinstance(value, str):
+            value = (value,)  # One reward needs no list.
+        if self.metavar == "FILE" and isinstance(value, os.PathLike):
+            value = os.fspath(value)
         try:
             return None if value is None and self.optional else self._adapter.validate_python(value)
         except ValidationError as error:

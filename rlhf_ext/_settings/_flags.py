@@ -46,6 +46,15 @@ def _anchored(value: str, is_data: bool) -> str:
     return str(path.resolve()) if value and path.exists() else value
 
 
+def _paths(setting: Setting, value: Any) -> Any:
+    """Checks and anchors the value, or the values, of a setting that may name a path."""
+    if not isinstance(value, str):
+        return [_paths(setting, one) for one in value]
+    if not value:  # As from a shell's variable that is not set.
+        raise UserValueError(f"--{setting.name.replace('_', '-')} must not be empty")
+    return value if value in setting.keywords else _anchored(value, setting.metavar == "FILE")
+
+
 def _flag_options(setting: Setting) -> dict[str, Any]:
     """How argparse reads the setting's value."""
     kind, choices = setting.kind, setting.choices or None
@@ -54,7 +63,7 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
     usual = None if choices else {int: "N", float: "X", dict: "JSON"}.get(kind, "NAME")
     options: dict[str, Any] = {"choices": choices, "metavar": setting.metavar or usual}
     if setting.is_tuple:
-        options |= {"nargs": "*", "action": "extend"}
+        options |= {"nargs": "+" if setting.metavar == "R" else "*", "action": "extend"}
     if kind in (int, float):
         options["type"] = _or_none(kind) if setting.optional else kind
     elif kind is dict:
@@ -89,11 +98,8 @@ def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[
     for name, setting in settings_in(kind).items():
         if name in args:
             values[name] = getattr(args, name)
-        may_be_path = setting.metavar not in (None, "TEXT", "DIR")
-        if may_be_path and values.get(name) == "":  # As from a shell's variable that is not set.
-            raise UserValueError(f"--{name.replace('_', '-')} must not be empty")
-        if may_be_path and values.get(name) and values[name] not in setting.keywords:
-            values[name] = _anchored(values[name], setting.metavar == "FILE")
+        if setting.metavar not in (None, "TEXT", "DIR") and values.get(name) is not None:
+            values[name] = _paths(setting, values[name])
     if not values.get("out"):
         raise UserValueError("--out is required: the folder for the results")
     return values

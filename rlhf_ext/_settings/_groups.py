@@ -23,6 +23,12 @@ def lora_rank_setting() -> int | None:
     )
 
 
+def reward_weights_setting() -> tuple[float, ...]:
+    return setting(
+        (), "the rewards' weights, in their order (default: all 1)", ge=-MOST_WEIGHT, le=MOST_WEIGHT
+    )
+
+
 def verbatim_setting() -> bool:
     return setting(
         False,
@@ -142,7 +148,7 @@ class SamplingSettings(ComputeSettings, PromptFormat):
     )
     stop_strings: tuple[str, ...] = setting(
         (),
-        "a token that contains one of these ends the response. Each must fit in one token "
+        "the token that completes one of these texts ends the response "
         "(default: . ! ? for the built-in prompts, and otherwise none)",
         metavar="TEXT",
     )
@@ -193,10 +199,10 @@ class PromptSource(Settings):
 class RewardSource(Settings):
     """The reward."""
 
-    reward: str | None = setting(
-        None,
-        "what scores a response: a classifier's name or folder, or module:function "
-        "(default: a sentiment classifier)",
+    reward: tuple[str, ...] = setting(
+        (),
+        "what scores a response: a classifier's name or folder, or module:function. Several are "
+        "added up (default: a sentiment classifier)",
         metavar="R",
     )
     reward_label: str | None = setting(None, "the classifier's label whose log-odds are the score")

@@ -1,5 +1,6 @@
 """Who answers the queries: a classifier, a function, or people at the labelling page."""
 
+import math
 import operator
 import random
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import SENTIMENT, Classifier, Reward, scores_of
+from rlhf_ext._lm import SENTIMENT, Classifier, Rewards
 from rlhf_ext._runs import (
     CHECKPOINT,
     Run,
@@ -96,13 +97,13 @@ class Judge:
         compute: ComputeSettings,
         chat: bool,
         device: torch.device,
-        reward: Reward | None = None,
+        reward: Rewards | None = None,
         prompts: Sequence[str] = (),
     ) -> None:
         self.name, self.instructions = settings.labeler or "mock", settings.instructions
         self.model, self.scorer, self.prompts = None, reward, prompts
         if reward:
-            self.kind = "mock" if isinstance(reward, Classifier) else "function"
+            self.kind = "mock" if reward.classifiers else "function"
         elif self.name == "people":
             self.kind = "person"
         elif names_function(self.name):
@@ -110,7 +111,7 @@ class Judge:
         else:
             self.kind, self.name = "mock", SENTIMENT if self.name == "mock" else self.name
             loaded = Classifier.named(self.name, device, compute, settings.labeler_label, chat)
-            self.scorer, self.model = as_trained(loaded), loaded.model
+            self.scorer, self.model = Rewards(as_trained(loaded)), loaded.model
 
     def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
         """Yields (query, turn, best) for each missing answer.
@@ -123,12 +124,12 @@ class Judge:
             for turn in range(answered, query.wanted):
                 yield query, turn, picks[query.id] if picks else self._ask_function(query)
 
-    def _top_scored(self, scorer: Reward, queries: Sequence[Query]) -> dict[int, int]:
+    def _top_scored(self, scorer: Rewards, queries: Sequence[Query]) -> dict[int, int]:
         """Of equal scores the first is picked, which is chance: the responses are shuffled."""
         prompts = [self.prompts[query.id] for query in queries for _ in query.responses]
         texts = [text for query in queries for text in query.responses]
         sizes = [len(query.responses) for query in queries]
-        parts = scores_of(scorer, prompts, texts).split(sizes)
+        parts = scorer(prompts, texts).total.nan_to_num(-math.inf).split(sizes)
         return {query.id: int(part.argmax()) for query, part in zip(queries, parts, strict=True)}
 
     def _ask_function(self, query: Query) -> int:

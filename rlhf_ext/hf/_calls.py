@@ -113,9 +113,9 @@ def divergence(
         (states,) = read(other, teacher_path, batch, keep, share_prefixes)
 
     def formula(head: Head, _: Tensor, scored: Tensor) -> list[Tensor]:
-        field = "hidden" if kept[0].logits is None else "logits"
-        theirs = kept[0]._replace(**{field: states[scored.to(states.device)]})
-        moved = Head(*(x.to(scored.device) if isinstance(x, Tensor) else x for x in theirs))
+        own, device = states[scored.to(states.device)], scored.device
+        theirs = kept[0]._replace(hidden=own) if kept[0].logits is None else Head(None, own)
+        moved = Head._make(x.to(device) if isinstance(x, Tensor) else x for x in theirs)
         return [head.divergence(moved, **options)]
 
     return batch.spread(read(student, path, batch, formula, share_prefixes)[0].float())

@@ -82,8 +82,8 @@ def _probe(model: Model) -> Path:
         drops = any(isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in model.parts)
         if path.rows is Rows.SHARED and (drops or not torch.equal(first, trial.alone(0))):
             path = dataclasses.replace(path, rows=Rows.PACKED, reason="it has dropout or noise on")
-    limits = {"longest": _config.longest_row(model), "most_nodes": _config.most_nodes(model)}
-    return dataclasses.replace(path, **limits)
+    longest, most_nodes = _config.longest_row(model), _config.most_nodes(model)
+    return dataclasses.replace(path, longest=longest, most_nodes=most_nodes)
 
 
 @contextlib.contextmanager

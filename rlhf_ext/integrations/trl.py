@@ -132,7 +132,7 @@ if getattr(_their_layer, "__module__", None) == "trl.kernels.chunked_logprob":
 _HOST.verify()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _obstacle_on(probe: Probe, device: torch.device) -> str:
     """Why ours is not used on that GPU, where TRL runs other code than on the CPU. Or ""."""
     if (key := (id(probe), device)) not in _obstacles:

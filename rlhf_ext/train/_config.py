@@ -13,6 +13,7 @@ from rlhf_ext._settings import (
     SamplingSettings,
     adapter_defaults,
     lora_rank_setting,
+    reward_weights_setting,
     setting,
 )
 from rlhf_ext.train._estimators import ESTIMATORS
@@ -33,9 +34,12 @@ class PPOConfig(SamplingSettings):
     epochs: int = setting(2, "the number of gradient steps on each batch", ge=1)
     learning_rate: float = setting(
         5e-5,
-        "the first step's learning rate. It decays linearly to 0",
+        "the first step's learning rate",
         gt=0,
         may_change=True,
+    )
+    schedule: str = setting(
+        "linear", "whether the learning rate decays to 0", choices=("linear", "constant")
     )
     adam: str = setting(
         "pytorch",
@@ -73,6 +77,7 @@ class PPOConfig(SamplingSettings):
         choices=("ridge", "paper"),
     )
 
+    reward_weights: tuple[float, ...] = reward_weights_setting()
     cut_off: str | None = setting(
         None,
         "what a response that is cut off is paid: the critic's value, its score or the penalty "
@@ -112,6 +117,9 @@ class PPOConfig(SamplingSettings):
         "(default: 0.2; for gspo 0.0004, for cispo 4; sapo has none)",
         ge=0,
     )
+    clip_high: float | None = setting(
+        None, "the upper clip range, as in DAPO (default: as clip)", ge=0
+    )
     value_clip: float | None = setting(
         0.2,
         "the paper's critic's clip range: a value is limited to its old one +/- this, "
@@ -123,6 +131,23 @@ class PPOConfig(SamplingSettings):
     )
     entropy_weight: float = setting(
         0.0, "the weight of a bonus for the mean entropy a token", ge=0, le=MOST_WEIGHT
+    )
+
+    eval_prompts: str | None = setting(
+        None, "prompts to evaluate on while training", may_change=True, metavar="FILE"
+    )
+    eval_every: int | None = setting(
+        None,
+        "the number of steps between evaluations (default: after the last step)",
+        ge=1,
+        may_change=True,
+    )
+    eval_temperature: float | None = setting(
+        None,
+        "the temperature of evaluations. 0 is greedy (default: as temperature)",
+        ge=0,
+        le=1e30,
+        may_change=True,
     )
 
     def __post_init__(self) -> None:
@@ -139,6 +164,8 @@ class PPOConfig(SamplingSettings):
             raise UserValueError(
                 f"cut_off must be score or penalty, as {self.advantage} has no critic"
             )
+        if self.eval_every and not self.eval_prompts:
+            raise UserValueError("eval_every needs eval_prompts")
         if size < fewest:
             raise UserValueError(
                 f"samples_per_prompt must be at least {fewest} for {self.advantage}, got {size}"
@@ -158,6 +185,10 @@ class PPOConfig(SamplingSettings):
                 f"kl_horizon must be at least batch_size, {self.batch_size}, "
                 f"got {self.kl_horizon:g}"
             )
+
+    def evaluates_after(self, step: int) -> bool:
+        """Whether `eval_prompts` are evaluated on after that step."""
+        return bool(self.eval_prompts) and step % (self.eval_every or self.steps) == 0
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "PPOConfig":

@@ -1,7 +1,7 @@
 """The policy losses that the `objective` setting chooses from."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,15 +14,15 @@ Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
 class Objective(NamedTuple):
     """A policy loss, as its paper sets it up."""
 
-    with_clip: Callable[[float], Loss]
+    with_clip: Callable[[float, float], Loss]  # Takes the lower range and the upper.
     usual_clip: float
     by_response: bool  # A mean over responses of their tokens' means, not a mean over tokens.
 
 
 OBJECTIVES = {
-    "ppo": Objective(lambda clip: functools.partial(ppo_loss, clip=clip), 0.2, False),
-    "gspo": Objective(lambda clip: functools.partial(gspo_loss, clip=clip), 4e-4, True),
-    "cispo": Objective(lambda clip: functools.partial(cispo_loss, max_ratio=1 + clip), 4.0, False),
-    "sapo": Objective(lambda _: sapo_loss, 0.2, True),
-    "dppo": Objective(lambda clip: functools.partial(dppo_loss, clip=clip), 0.2, False),
+    "ppo": Objective(lambda low, high: partial(ppo_loss, clip=low, clip_high=high), 0.2, False),
+    "gspo": Objective(lambda low, high: partial(gspo_loss, clip=low, clip_high=high), 4e-4, True),
+    "cispo": Objective(lambda _, high: partial(cispo_loss, max_ratio=1 + high), 4.0, False),
+    "sapo": Objective(lambda *_: sapo_loss, 0.2, True),
+    "dppo": Objective(lambda low, high: partial(dppo_loss, clip=low, clip_high=high), 0.2, False),
 }

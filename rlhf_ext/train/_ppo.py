@@ -3,19 +3,22 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlhf_ext import AdaptiveKL, _lm, _runs, kl_rewards
-from rlhf_ext._data import as_prompts, shuffled
+from rlhf_ext._data import as_prompts, read_prompts, shuffled
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.train._config import PPOConfig
+from rlhf_ext.train._evaluation import evaluation, sampler_at
 from rlhf_ext.train._loss import BatchLoss
+from rlhf_ext.train._metrics import describe
 from rlhf_ext.train._models import Models
-from rlhf_ext.train._rollout import Rollout, describe, mean_of
+from rlhf_ext.train._rollout import Rollout, edits_of, sealed, unestimated
 
 # A run stops after this many responses in a row that are paid no score: from its start, and later.
 _UNPAID_AT_FIRST, _UNPAID_LATER = 32, 512
@@ -32,22 +35,32 @@ class PPOTrainer:
             several processes: then it moves to this one's. 16-bit weights that are trained become
             float32, and a bfloat16 model still computes in bfloat16.
         tokenizer: its tokenizer.
-        reward: called with a list of prompts, a list of responses, and a list for each column that
-            its signature names; gives a score for each response.
+        reward: a function that gives a score, or None, for each response; or several, by name. It
+            gets a list for each of `prompts`, `responses`, `completions`, `completion_ids` and the
+            columns that its signature names.
         config: the settings.
+        generate: samples in our place. Given a list of prompts' ids, it returns a mapping for each,
+            with `tokens`, `truncated`, and optionally `mask` and `logprobs`.
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, reward: _lm.Reward, config: PPOConfig | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        reward: _lm.Reward | Mapping[str, _lm.Reward],
+        config: PPOConfig | None = None,
+        *,
+        generate: _lm.Generate | None = None,
     ) -> None:
-        if not callable(reward):
-            raise UserTypeError(f"reward must be callable, got {type(reward).__name__}")
+        if generate is not None and not callable(generate):
+            raise UserTypeError(f"generate must be callable, got {type(generate).__name__}")
         if not isinstance(config, PPOConfig | None):
             raise UserTypeError(f"config must be a PPOConfig, got {type(config).__name__}")
         self.config = config = config or PPOConfig()
-        self._reward, self._ranks = reward, _runs.Ranks()
-        self._models = Models(model, config, self._ranks)
-        self._sampler = _lm.Sampler(self._models.policy, tokenizer, self._models.critic)
+        self._rewards, self._ranks = _lm.Rewards(reward, config.reward_weights), _runs.Ranks()
+        self._models = models = Models(model, config, self._ranks)
+        self._new_sampler = lambda: _lm.Sampler(models.policy, tokenizer, models.critic, generate)
+        self._sampler = self._new_sampler()
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
         # The count of rollouts so far seeds the next one's sampling.
         self._step = self._rollouts = self._rollouts_at_update = 0
@@ -74,21 +87,22 @@ class PPOTrainer:
 
     def train(self, prompts: Sequence[Any]) -> Iterator[dict[str, float]]:
         """Takes the remaining steps as it is iterated, and gives each one's metrics."""
-        batches = self.batches(prompts)
+        batches, path = self.batches(prompts), self.config.eval_prompts
+        unseen = self._checked(read_prompts(Path(path))) if path else []
         self._awaits_iteration = self._step < self.config.steps
 
         def steps() -> Iterator[dict[str, float]]:
             self._awaits_iteration = False
             for batch in batches:
-                yield self.update(self.rollout(batch))
+                metrics = self.update(self.rollout(batch))
+                is_due = self.config.evaluates_after(self._step)
+                yield metrics | (self.evaluate(unseen) if is_due else {})
 
         return steps()
 
     def batches(self, prompts: Sequence[Any]) -> Iterator[Sequence[str]]:
         """Checks the prompts, and gives this process's share of them for each remaining step."""
-        self._sampler.text.check(prompts := as_prompts(prompts))
-        _lm.with_all_columns(self._reward, prompts)
-        config, ranks = self.config, self._ranks
+        prompts, config, ranks = self._checked(prompts), self.config, self._ranks
         if (size := config.batch_size // config.samples_per_prompt) < ranks.count:
             raise UserValueError(
                 f"batch_size must give each of the {ranks.count} processes a prompt, but has {size}"
@@ -110,72 +124,91 @@ class PPOTrainer:
         with models.whole(reference=False), ranks.together():
             sample = self._sampler(prompts, self._rollouts, first)
         with models.whole(policy=False), ranks.together():
-            mask = sample.episodes.mask
-            scores = _lm.scores_of(self._reward, prompts, sample.responses).to(mask.device)
+            scores = self._rewards(prompts, sample.responses, sample.ids)
             ref_logprobs = models.reference.logprobs(sample.episodes)
         self._rollouts += 1
+        groups = torch.arange(len(prompts)) // group + (self._rollouts << 32)
+        rollout = unestimated(prompts, sample, scores, ref_logprobs, groups, models.adam.steps)
+        return sealed(self._estimated(self._rewarded(rollout)))
 
+    def _rewarded(self, rollout: Rollout) -> Rollout:
         # 2. A cut-off response gets the critic's value, its score or a penalty: never two of them.
-        paid, unpaid = scores, sample.truncated & (config.cut_off == "bootstrap")
+        config, paid = self.config, rollout.scores.nan_to_num()
         if config.cut_off == "penalty":
-            paid = scores.masked_fill(sample.truncated, config.penalty)
+            paid = paid.masked_fill(rollout._truncated, config.penalty)
 
         # 3. The reward is -beta * (log pi - log rho) per token, plus the score on the last.
-        beta = 0 if models.estimator.kl_in_loss else self._controller.beta
-        rewards, kl = kl_rewards(
-            paid, sample.logprobs, ref_logprobs, mask, beta=beta, truncated=unpaid
-        )
+        beta = 0 if self._models.estimator.kl_in_loss else self._controller.beta
+        given = paid, rollout.logprobs, rollout._ref_logprobs, rollout._written
+        rewards, kl = kl_rewards(*given, beta=beta, truncated=self._unpaid(rollout))
+        mask = rollout._written & ~rollout.scores.isnan()[:, None]  # Less what no reward judged.
+        return replace(rollout, rewards=rewards * mask, kl=kl, mask=mask)
 
+    def _estimated(self, rollout: Rollout) -> Rollout:
         # 4. Advantages and returns.
-        estimate = models.estimator.estimate(rewards, sample, unpaid, group)
-        return Rollout(
-            prompts=prompts,
-            responses=sample.responses,
-            stops=sample.stops,
-            scores=scores,
-            kl=kl,
-            tokens=sample.episodes.tokens,
-            mask=mask,
-            logprobs=sample.logprobs,
-            values=estimate.sample.values,
-            rewards=estimate.rewards,
-            advantages=estimate.advantages,
-            returns=estimate.returns,
-            _sample=estimate.sample,
-            _ref_logprobs=ref_logprobs,
-            _group=group,
-            _adam_steps=models.adam.steps,
-        )
+        return self._models.estimator.estimate(rollout, self._unpaid(rollout))
+
+    def _unpaid(self, rollout: Rollout) -> torch.Tensor:
+        return rollout._truncated & (self.config.cut_off == "bootstrap")
+
+    def _with_edits(self, rollout: Rollout) -> Rollout:
+        """Computes again what follows from the fields that the user has changed, on any rank."""
+        with self._ranks.together():
+            edits = edits_of(rollout)
+        changed, mask = set(self._ranks.joined(edits)), edits.pop("mask", None)
+        rollout = replace(rollout._as_made, **edits)
+        if "scores" in changed:
+            rollout = replace(self._rewarded(rollout), **edits)
+        if changed & {"scores", "rewards", "values", "final_values"}:
+            rollout = replace(self._estimated(rollout), **edits)
+        return rollout if mask is None else replace(rollout, mask=rollout.mask & mask)
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Takes one PPO step on the rollouts of all processes, and returns its metrics."""
         config, ranks, models = self.config, self._ranks, self._models
         if self._step >= config.steps:
-            raise RuntimeError(f"all {config.steps} steps are taken: the learning rate is now 0")
-        episodes, tokens, metrics = describe(rollout, ranks)
-        metrics |= models.estimator.metrics(rollout)
-        self._check_paid(metrics["cut_off"], episodes)
+            raise RuntimeError(f"all {config.steps} steps are taken: raise `steps` for more")
+        rollout = self._with_edits(rollout)
+        if not (responses := sum(ranks.gather(len(rollout.stops)))):
+            raise UserValueError("the rollout has no responses")
+        metrics = describe(rollout, ranks) | models.estimator.metrics(rollout)
+        self._check_paid(metrics["cut_off"], responses)
 
         # 5. A few gradient steps on the whole batch.
-        advantages, beta = models.estimator.begin_update(rollout), self._controller.beta
-        learning_rate = config.learning_rate * (1 - self._step / config.steps)
-        loss = BatchLoss(
-            models, rollout, advantages, beta, episodes, tokens, rollout.logprobs.clone()
-        )
+        decay = self._step / config.steps if config.schedule == "linear" else 0
+        learning_rate, beta = config.learning_rate * (1 - decay), self._controller.beta
+        loss = BatchLoss(models, rollout, beta, ranks)
         models.adam.reset()
         for epoch in range(config.epochs):
             metrics |= models.engine.backward(loss.passes(last_epoch=epoch == config.epochs - 1))
             metrics["gradient_norm"] = models.adam.step(learning_rate)
-        models.estimator.end_update(episodes)
-        gaps = (loss.old_logprobs - rollout.logprobs).square()
-        metrics["sampler_gap"] = mean_of(rollout.mask, ranks, gaps) ** 0.5
+        models.estimator.end_update(loss.episodes)
+        metrics["sampler_gap"] = loss.sampler_gap()
 
         # 6. Steer beta towards the target KL.
         if config.target_kl is not None:
-            self._controller.update(metrics["kl"], min(episodes, int(config.kl_horizon)))
+            self._controller.update(metrics["kl"], min(responses, int(config.kl_horizon)))
         self._step, self._rollouts_at_update = self._step + 1, self._rollouts
         self._awaits_iteration = False
         return {"step": self._step, **metrics, "beta": beta, "learning_rate": learning_rate}
+
+    @torch.no_grad()
+    def evaluate(self, prompts: Sequence[Any]) -> dict[str, float]:
+        """The mean scores of one response to each prompt, at `eval_temperature`.
+
+        Every process passes all the prompts. It changes nothing in the run's own sampling.
+        """
+        sampler, temperature = self._sampler, self.config.eval_temperature
+        if temperature is not None:
+            sampler = sampler_at(temperature, self._models.policy, sampler.text.tokenizer)
+        prompts, size = self._checked(prompts), self.config.batch_size
+        with self._models.whole(reference=False):
+            return evaluation(prompts, sampler, self._rewards, size, self._ranks)
+
+    def _checked(self, prompts: Sequence[Any]) -> list[str]:
+        self._sampler.text.check(listed := as_prompts(prompts))
+        self._rewards.prepare(listed)
+        return listed
 
     def _check_paid(self, cut_off: float, episodes: int) -> None:
         """Stops a run whose reward never counts, as all responses are cut off."""
@@ -214,7 +247,7 @@ class PPOTrainer:
         models = self._models
         state = models.load(Path(path))
         self.config, self._step = models.config, state["step"]
-        self._sampler = _lm.Sampler(models.policy, self._sampler.text.tokenizer, models.critic)
+        self._sampler = self._new_sampler()
         self._controller.beta = state["beta"]
         self._rollouts = self._rollouts_at_update = state["rollouts"]
 

@@ -1,66 +1,165 @@
-"""A batch of experience, and the metrics that describe it."""
+"""A batch of experience, which can be selected from, joined and edited."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_ext import masked_reduce
-from rlhf_ext._lm import Sample
-from rlhf_ext._runs import Ranks
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import Episodes, Sample, Scores, padded
+
+# These were sampled together, and the log-probs of the policy and the reference are for them.
+_FIXED = ("prompts", "responses", "stops", "tokens", "logprobs")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """A batch of episodes. Tensors are `[batch]`, or `[batch, tokens]` and valid under `mask`."""
+    """A batch of episodes. Tensors are `[batch]`, or `[batch, tokens]` and valid under `mask`.
+
+    `update` takes one whose fields were changed by `dataclasses.replace`. From new `scores` it
+    computes the rewards again, and from new `rewards` or values the advantages and returns, unless
+    those were changed too. A narrower `mask` leaves tokens out of the loss.
+    """
 
     prompts: list[str]
     responses: list[str]
     stops: list[str]  # Why each response stopped: "eos", "stop_token" or "length".
-    scores: Tensor  # As the reward gave them, however cut-off responses are treated.
+    scores: Tensor  # As the reward gave them, however cut-off responses are treated. NaN for None.
     kl: Tensor  # Each response's summed log-ratio to the reference.
+    final_values: Tensor  # The critic's, after the last token. Valid where `stops` is "length".
     tokens: Tensor
-    mask: Tensor
+    mask: Tensor  # The tokens that are trained on.
     logprobs: Tensor
     values: Tensor  # 0 without a critic.
     rewards: Tensor  # As GAE got them.
     advantages: Tensor  # Before whitening.
     returns: Tensor
-    _sample: Sample
+    _prompt_ids: list[list[int]]
+    _prompts_cut: list[bool]
+    _parts: list[dict[str, float]]  # The named rewards' scores.
+    _attended: Tensor  # All of a response's tokens, whoever wrote them.
+    _written: Tensor  # Those that the policy wrote.
     _ref_logprobs: Tensor
-    _group: int  # The number of responses to each prompt.
-    _adam_steps: int  # Those that the policy had taken when it was sampled.
+    _sampler_logprobs: Tensor
+    _groups: Tensor  # An id that the responses to one prompt share.
+    _adam_steps: Tensor  # Those that the policy had taken when the response was sampled.
+    _as_made: Any = dataclasses.field(default=None, repr=False)  # A copy, by which edits are found.
+
+    def select(self, rows: Sequence[int] | Sequence[bool] | Tensor) -> "Rollout":
+        """The responses at these indices, or where this mask is true, with their advantages."""
+        given = torch.as_tensor(rows).cpu()
+        try:
+            picked = torch.arange(len(self.stops))[given if given.numel() else given.long()]
+        except IndexError as error:
+            raise UserValueError(
+                f"rows must be indices or a mask of the responses: {error}"
+            ) from None
+        at = picked.flatten().tolist()
+        return _mapped(
+            [self], lambda x: x[0][at] if isinstance(x[0], Tensor) else [x[0][i] for i in at]
+        )
+
+    @staticmethod
+    def cat(rollouts: Sequence["Rollout"]) -> "Rollout":
+        """Joins rollouts, which may have different lengths."""
+        if not rollouts:
+            raise UserValueError("rollouts must not be empty")
+        return _mapped(rollouts, _joined)
 
     @property
-    def final_values(self) -> Tensor:
-        """The critic's value after the last token. It is valid where `stops` is "length"."""
-        return self._sample.final_values
+    def _episodes(self) -> Episodes:
+        prompts = padded(self._prompt_ids, self.tokens.device, "left")
+        return Episodes(*prompts, self.tokens, self._attended, self.mask)
+
+    @property
+    def _truncated(self) -> Tensor:
+        return self.mask.new_tensor([stop == "length" for stop in self.stops])
 
 
-def describe(rollout: Rollout, ranks: Ranks) -> tuple[int, int, dict[str, float]]:
-    """Returns the numbers of episodes and tokens over all ranks, and the batch's metrics."""
-    sums = ranks.sums(
-        episodes=len(rollout.stops),
-        score=rollout.scores.sum().item(),
-        kl=rollout.kl.sum().item(),
-        response_tokens=rollout.mask.sum().item(),
-        stopped_eos=rollout.stops.count("eos"),
-        stopped_token=rollout.stops.count("stop_token"),
-        cut_off=rollout.stops.count("length"),
-        prompts_cut=rollout._sample.prompts_cut,
-        entropy=-masked_reduce(rollout.logprobs, rollout.mask, reduction="sum").item(),
+def _mapped(rollouts: Sequence[Rollout], combine: Callable[[list[Any]], Any]) -> Rollout:
+    """Combines the rollouts field by field, and their copies likewise."""
+    fields = {name: [vars(one)[name] for one in rollouts] for name in vars(rollouts[0])}
+    copies = fields.pop("_as_made")
+    combined = {name: combine(values) for name, values in fields.items()}
+    return Rollout(**combined, _as_made=copies[0] and _mapped(copies, combine))
+
+
+def _joined(parts: list[Any]) -> Any:
+    if not isinstance(parts[0], Tensor):
+        return [item for part in parts for item in part]
+    if parts[0].dim() == 1 or not sum(map(len, parts)):
+        return torch.cat([part for part in parts if part.dim() == 1] or parts[:1])
+    return pad_sequence([row for part in parts for row in part], batch_first=True)
+
+
+def unestimated(
+    prompts: list[str],
+    sample: Sample,
+    scores: Scores,
+    ref_logprobs: Tensor,
+    groups: Tensor,
+    adam_steps: int,
+) -> Rollout:
+    """A new rollout, whose rewards, KL, advantages and returns are still 0."""
+    drawn, zeros = sample.generated, torch.zeros_like(ref_logprobs)
+    return Rollout(
+        prompts=prompts,
+        responses=sample.responses,
+        stops=sample.stops,
+        scores=scores.total.to(zeros.device),
+        kl=zeros[:, 0],
+        final_values=drawn.final_values,
+        tokens=drawn.tokens,
+        mask=drawn.mask,
+        logprobs=drawn.logprobs,
+        values=drawn.values,
+        rewards=zeros,
+        advantages=zeros,
+        returns=zeros,
+        _prompt_ids=sample.prompt_ids,
+        _prompts_cut=sample.prompts_cut,
+        _parts=scores.by_row(),
+        _attended=drawn.attended,
+        _written=drawn.mask,
+        _ref_logprobs=ref_logprobs,
+        _sampler_logprobs=drawn.sampler_logprobs,
+        _groups=groups.to(zeros.device),
+        _adam_steps=torch.full_like(groups, adam_steps, device=zeros.device),
     )
-    episodes, tokens = int(sums.pop("episodes")), int(sums["response_tokens"])
-
-    metrics = {key: value / episodes for key, value in sums.items()}
-    metrics["entropy"] = sums["entropy"] / tokens
-    return episodes, tokens, metrics
 
 
-def mean_of(mask: Tensor, ranks: Ranks, x: Tensor) -> float:
-    """The mean of `x` over the tokens of all ranks."""
-    sums = ranks.sums(x=masked_reduce(x, mask, reduction="sum").item(), count=mask.sum().item())
-    return sums["x"] / sums["count"]
+def sealed(rollout: Rollout) -> Rollout:
+    """The rollout, with the copy by which `edits_of` will find what was changed."""
+    copy = _mapped([rollout], lambda x: x[0].clone() if isinstance(x[0], Tensor) else list(x[0]))
+    return dataclasses.replace(rollout, _as_made=copy)
 
 
-def variance_of(mask: Tensor, ranks: Ranks, x: Tensor) -> float:
-    return mean_of(mask, ranks, (x - mean_of(mask, ranks, x)).square())
+def edits_of(rollout: Rollout) -> dict[str, Any]:
+    """The fields that were changed since it was made. Refuses those that an update cannot heed."""
+    edits: dict[str, Any] = {}
+    for name, made in vars(rollout._as_made).items():
+        if name.startswith("_"):
+            continue
+        if isinstance(made, Tensor):
+            now = torch.as_tensor(vars(rollout)[name], device=made.device).detach().to(made.dtype)
+            if now.shape != made.shape:
+                raise UserValueError(
+                    f"a rollout's {name} must keep the shape {list(made.shape)}, got "
+                    f"{list(now.shape)}: `select` takes some of its responses"
+                )
+            is_same = bool(((now == made) | (now.isnan() & made.isnan())).all())
+        else:
+            is_same = list(vars(rollout)[name]) == made
+        if not is_same and name in _FIXED:
+            raise UserValueError(
+                f"a rollout's {name} cannot be changed: `generate=` supplies responses"
+            )
+        if not is_same and not (now.isfinite() | (now.isnan() & (name == "scores"))).all():
+            raise UserValueError(f"a rollout's {name} must be finite")
+        edits |= {} if is_same else {name: now}
+    if "mask" in edits and (edits["mask"] & ~rollout._written).any():
+        raise UserValueError("a rollout's mask may leave tokens out, but not add any")
+    return edits

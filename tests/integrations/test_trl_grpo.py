@@ -9,7 +9,9 @@ from datasets import Dataset
 from rlhf_ext.hf._layout import Layout
 from rlhf_ext.integrations import call_counts
 from rlhf_ext.integrations import trl as adapter
+from rlhf_ext.train import PPOTrainer
 from tests.integrations.comparing import with_ops_seen
+from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
 
 GEMMA = {"final_logit_softcapping": 2.0, "head_dim": 8}
@@ -88,3 +90,34 @@ def test_the_update_is_the_same(tmp_path, monkeypatch, method, family, lora):
     assert max(change.abs().max() for change in expected.values()) > 1e-2
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     assert metrics == pytest.approx(their_metrics, rel=1e-4, abs=1e-6)
+
+
+def test_trls_own_rewards_give_their_scores_in_our_trainer(tmp_path):
+    from trl import rewards
+
+    functions = {
+        "format": rewards.think_format_reward,
+        "repetition": rewards.get_repetition_penalty_reward(2),
+        "overlong": rewards.get_soft_overlong_punishment(30, 15),
+    }
+    texts = ["<think>a</think>b", "no no no no no no", "<think>a" + "b" * 15, "<think></think>"]
+    tokenizer, model = tokenizer_of(TEMPLATES["phi3"]), toys.of_family("llama", vocab_size=300)
+    ids = [tokenizer(text + "</s>")["input_ids"] for text in texts]
+    rows = [{"prompt": [{"role": "user", "content": "Hi"}]}] * len(texts)
+
+    config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none")
+    theirs = trl.GRPOTrainer(
+        model,
+        [*functions.values()],
+        config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+    )
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    expected = theirs._calculate_rewards(rows, [row["prompt"] for row in rows], completions, ids)
+    assert expected.any(0).all()
+
+    responses = [{"tokens": row, "truncated": False} for row in ids]
+    ours = PPOTrainer(model, tokenizer, functions, generate=lambda _: responses).rollout(rows)
+    assert [[*parts.values()] for parts in ours._parts] == expected.tolist()
+    torch.testing.assert_close(ours.scores, expected.sum(1))

@@ -7,6 +7,8 @@ import torch
 from transformers import DynamicCache
 
 from rlhf_ext import _backend
+from rlhf_ext.train import PPOConfig, PPOTrainer
+from tests.lm.templates import tokenizer_of
 from tests.train import toys
 from tests.train.toys import EOS, PROMPTS, A, script_samples, trainer_of
 
@@ -99,3 +101,39 @@ def test_the_host_waits_once_in_four_tokens():
     if not (few := count_waits(8)):
         pytest.skip("this torch reports no waits, not even those for the results")
     assert count_waits(40) - few == 8
+
+
+def stopped(monkeypatch, texts, template="", **settings):
+    """What a model that would write these texts, a byte a token, responds with."""
+    tokenizer = tokenizer_of(template)
+    rows = [tokenizer(text + "x" * 40)["input_ids"][:30] for text in texts]
+    script_samples(monkeypatch, rows)
+    model = toys.of_family("llama", vocab_size=300, eos_token_id=None)
+    config = PPOConfig(max_response_tokens=30, **settings)
+    rollout = PPOTrainer(model, tokenizer, toys.goodness, config).rollout(["a"] * len(texts))
+    return list(zip(rollout.responses, rollout.stops, strict=True))
+
+
+@pytest.mark.parametrize("stop", ["</answer>", "é", "答案", "\n\n"])
+def test_a_stop_string_across_tokens_and_bytes(monkeypatch, waits, stop):
+    room = 30 - len(stop.encode())
+    texts = ["b" * n + stop for n in (0, 1, 2, 3, 4, room)] + [stop[:-1] + "è" + stop]
+    late = "b" * (room + 1) + stop
+    *ended, last = stopped(monkeypatch, [*texts, late], stop_strings=(stop, "never"))
+    assert ended == [(text, "stop_token") for text in texts]
+    assert last[1] == "length"
+
+
+def test_a_stop_string_counts_from_stop_from(monkeypatch, waits):
+    found = stopped(monkeypatch, ["abab.ab", "...ab"], stop_strings=("ab",), stop_from=4)
+    assert [text for text, _ in found] == ["abab.ab", "...ab"]
+
+
+@pytest.mark.parametrize("ending", [" ###", "<|over|>", "\n\n"])
+def test_a_response_ends_where_the_template_ends_a_turn(monkeypatch, waits, ending):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}" + ending + "{{ '' }}{% endfor %}"
+    )
+    template += "{{ 'assistant: ' if add_generation_prompt }}"
+    ((text, stop),) = stopped(monkeypatch, [f"Yes.{ending}user: Hi"], template)
+    assert (text, stop != "length") == ("Yes.", True)

@@ -1,5 +1,6 @@
 """Updates on a fixed batch of ragged responses, in this process or under a launcher."""
 
+import dataclasses
 import sys
 
 import torch
@@ -64,6 +65,21 @@ def share_held(**settings):
     return sum(x.untyped_storage().nbytes() for x in own) / sum(x.nbytes for x in tensors)
 
 
+def with_an_empty_rank(**settings):
+    """The first rank keeps none of its responses, and the second changes its scores."""
+    torch.manual_seed(0)
+    trainer, ranks = (
+        toys.trainer_of(toys.model(0.2), learning_rate=0.01, critic="paper", **settings),
+        Ranks(),
+    )
+    rollout = trainer.rollout(
+        PROMPTS if ranks.count == 1 else [PROMPTS[:2], PROMPTS[2:]][ranks.index]
+    )
+    rollout = rollout.select(range(0 if ranks.index else 2, len(rollout.stops)))
+    trainer.update(dataclasses.replace(rollout, scores=-rollout.scores))
+    return toys.weights_of(trainer)
+
+
 def failure():
     def reward(prompts, _):
         if Ranks().index == 1:
@@ -80,6 +96,7 @@ if __name__ == "__main__":
     results = {"failure": failure()}
     for fsdp in (False, True):
         results["held", fsdp] = share_held(fsdp=fsdp), share_held(fsdp=fsdp, lora_rank=2)
+        results["empty", fsdp] = with_an_empty_rank(fsdp=fsdp)
         for name, settings in METHODS.items():
             results[name, fsdp] = run(micro_batch_size=4, fsdp=fsdp, **settings)
     torch.save(results, f"{sys.argv[1]}/{Ranks().index}.pt")

@@ -208,4 +208,5 @@ def test_qlora(tmp_path):
     trainer.save_model(tmp_path / "tuned")
     again = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantized)
     again = peft.PeftModel.from_pretrained(again, tmp_path / "tuned")
-    assert_within(logits_of(again), logits_of(model), 1e-3)
+    with torch.no_grad():  # bitsandbytes has another kernel for inference.
+        assert_within(logits_of(again), logits_of(model), 1e-3)

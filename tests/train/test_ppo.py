@@ -111,7 +111,7 @@ def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     assert_is(rollout.advantages, [[0.8, 0.7]])
     policy, ids = trainer._models.policy, torch.tensor([[THE, THE, A]])
     states = policy.model.base_model(ids).last_hidden_state
-    assert_is(policy.forward(rollout._sample.episodes).hidden, states[:, 1:].tolist())
+    assert_is(policy.forward(rollout._episodes).hidden, states[:, 1:].tolist())
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
     path = trainer._models.policy.path
     assert ((path.scale, path.softcap) if path.logits.name == "FUSED" else None) == head
     rollout = trainer.rollout(["cat", "the bad dog"])
-    recomputed = trainer._models.policy.forward(rollout._sample.episodes)[0][0]
+    recomputed = trainer._models.policy.forward(rollout._episodes)[0][0]
     logits = model(torch.tensor([[CAT, GOOD, BAD]])).logits[0] / 0.7
     expected = logits.log_softmax(-1)[[0, 1, 2], [GOOD, BAD, EOS]]
     assert_within(rollout.logprobs[0], expected.detach(), 1e-5)
@@ -319,7 +319,7 @@ def test_a_model_that_cannot_be_trained():
     ("scores", "error", "message"),
     [
         ([1.0], ValueError, r"one score per response, shape \[2\], got \[1\]"),
-        ([1.0, math.nan], ValueError, "must be finite, got nan for"),
+        ([1.0, math.nan], ValueError, "must be finite, got nan in row 1, for"),
         (None, TypeError, "must return numbers, got None"),
         (["1", "2"], TypeError, "must return numbers"),
     ],

@@ -37,7 +37,7 @@ def test_the_sampler_draws_from_logits_that_were_not_rounded(device, head):
         rollout = trainer_of(model.bfloat16() if head == "bfloat16" else model, **settings).rollout(
             PROMPTS * 4
         )
-    errors = rollout.logprobs - exact.logprobs(rollout._sample.episodes)
+    errors = rollout.logprobs - exact.logprobs(rollout._episodes)
     assert 0 < errors[rollout.mask].square().mean().sqrt() < 0.03
 
 

@@ -94,6 +94,12 @@ def noisy(prompts, responses):
     return noise + torch.tensor(goodness(prompts, responses))
 
 
+def seed_all(seed):
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def classifier(labels, spread=0.3):
     config = model(spread).config
     config.id2label = dict(enumerate(labels))

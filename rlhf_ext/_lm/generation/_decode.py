@@ -45,7 +45,7 @@ def decode(
     rule.prepare(logits)
 
     rows, going = torch.arange(count, device=tokens.device), torch.ones_like(seen[:, :1])
-    steps = []
+    steps, recent = [], tokens[:, :0]
     for index in range(uniforms.shape[1]):
         token = draw(logits[:, 0], temperature, uniforms[:, index : index + 1])
         logprob = token_logprobs(logits, token, going, temperature=temperature)
@@ -54,21 +54,33 @@ def decode(
         going = going & ~rule.ends(token, index)
         # A model with no cache to rely on reads the whole text again.
         tokens, cache = (token, cache) if cached else (torch.cat([tokens, token], -1), {})
+        if rule.reach > 1:
+            recent = torch.cat([recent, token], -1)[:, -rule.reach - look_every :]
         if (index + 1) % look_every == 0:
+            if rule.reach > 1:
+                new, offset = recent.shape[1] - look_every, index + 1 - recent.shape[1]
+                going &= going.new_tensor(
+                    [[not rule.length(x, new, offset)] for x in recent.tolist()]
+                )
             left = going[:, 0].nonzero()[:, 0]
             if len(left) == 0:
                 break
             if len(left) < len(rows) and policy.drops_rows:  # Rows that have ended leave the batch.
-                rows, tokens, seen, going, uniforms = (
-                    x[left] for x in (rows, tokens, seen, going, uniforms)
+                rows, tokens, seen, going, uniforms, recent = (
+                    x[left] for x in (rows, tokens, seen, going, uniforms, recent)
                 )
                 keep_rows(cache, left)
         hidden, logits, cache = policy.run(tokens, seen, 1, use_cache=cached, **cache)
 
     tokens, mask, logprobs, values = _by_row(count, steps)
     truncated, final_values = _by_row(count, [(rows, going, critic(hidden))])
+    if rule.reach > 1:  # A row may have run a few tokens past its stop string.
+        ids = zip(tokens.tolist(), mask.sum(-1).tolist(), strict=True)
+        ends = rows.new_tensor([[rule.length(row[:n]) or len(steps) + 1] for row, n in ids])
+        mask &= torch.arange(len(steps), device=mask.device) < ends
+        truncated &= ends > len(steps)
     longest = int(mask.sum(-1).max())
-    per_token = (x[:, :longest] for x in (tokens, mask, logprobs, values))
+    per_token = (x[:, :longest] for x in (tokens, mask, mask, logprobs, logprobs, values))
     return Generated._make([*per_token, truncated[:, 0], final_values[:, 0]])
 
 

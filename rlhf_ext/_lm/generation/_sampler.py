@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from rlhf_ext._errors import NotFiniteError
+from rlhf_ext._lm.generation._external import ExternalGenerator, Generate
 from rlhf_ext._lm.generation._generator import ModelGenerator
-from rlhf_ext._lm.generation._interface import Generator
+from rlhf_ext._lm.generation._interface import Generated, Generator
 from rlhf_ext._lm.generation._stopping import StopRule
 from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._model import LanguageModel
@@ -18,16 +19,19 @@ from rlhf_ext._lm.text._codec import TextCodec
 
 @dataclass(frozen=True)
 class Sample:
-    """A batch of sampled responses. Its tensors are as in `Generated`."""
+    """A batch of sampled responses."""
 
-    episodes: Episodes
+    prompt_ids: list[list[int]]
+    prompts_cut: list[bool]
+    generated: Generated
+    ids: list[list[int]]
     responses: list[str]
     stops: list[str]  # "eos", "stop_token" or "length".
-    prompts_cut: int
-    logprobs: Tensor
-    values: Tensor
-    truncated: Tensor
-    final_values: Tensor
+
+    @property
+    def episodes(self) -> Episodes:
+        prompts = padded(self.prompt_ids, self.generated.tokens.device, "left")
+        return Episodes(*prompts, *self.generated[:3])
 
 
 class Sampler:
@@ -38,13 +42,15 @@ class Sampler:
         policy: LanguageModel,
         tokenizer: Any,
         critic: Callable[[Tensor], Tensor] | None = None,
+        generate: Generate | None = None,
     ) -> None:
         self.text, self._seed = (
             TextCodec(policy.model, tokenizer, policy.config),
             policy.config.seed,
         )
         self._rule = StopRule(self.text, policy.config)
-        self.generator: Generator = ModelGenerator(policy, self._rule, critic)
+        own = ModelGenerator(policy, self._rule, critic)
+        self.generator: Generator = ExternalGenerator(generate, policy, critic) if generate else own
 
     def __call__(self, prompts: list[str], key: object, first: int = 0) -> Sample:
         """Samples a response to each prompt.
@@ -54,17 +60,16 @@ class Sampler:
         """
         rows, cuts = zip(*map(self.text.encode, prompts), strict=True)
         seeds = [f"{self._seed} {key} {first + i}" for i in range(len(rows))]
-        tokens, mask, logprobs, values, truncated, final_values = self.generator(rows, seeds)
-        if not logprobs.isfinite().all():
+        generated = self.generator(rows, seeds)
+        if not generated.logprobs.isfinite().all():
             raise NotFiniteError("the model's logits are not finite")
 
-        ids = [row[:n] for row, n in zip(tokens.tolist(), mask.sum(-1).tolist(), strict=True)]
+        lengths = generated.attended.sum(-1).tolist()
+        ids = [row[:n] for row, n in zip(generated.tokens.tolist(), lengths, strict=True)]
         if not self._rule.eos and sum(not self.text.eos.isdisjoint(x) for x in ids) > len(ids) / 2:
             warnings.warn(
                 "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
                 stacklevel=1,
             )
-        episodes = Episodes(*padded(rows, tokens.device, "left"), tokens, mask)
-        texts = self.text.continuations(rows, ids)
-        stops = list(map(self._rule.reason, ids, truncated.tolist()))
-        return Sample(episodes, texts, stops, sum(cuts), logprobs, values, truncated, final_values)
+        stops = list(map(self._rule.reason, ids, generated.truncated.tolist()))
+        return Sample([*rows], [*cuts], generated, ids, self.text.continuations(rows, ids), stops)

@@ -20,6 +20,7 @@ class SampledText(NamedTuple):
     text: str
     cut_off: bool
     kl: float  # 0 without a reference.
+    ids: list[int]
 
 
 class TextSampler:
@@ -47,13 +48,11 @@ class TextSampler:
                 sample = self._sampler(
                     [prompts[i] for i in rows[start : start + size]], key, rows[start]
                 )
-                old = reference.logprobs(sample.episodes) if reference else sample.logprobs
-                kl = masked_kl(
-                    sample.logprobs, old, sample.episodes.mask, estimator="k1", reduction="none"
-                )
-                sampled += map(
-                    SampledText, sample.responses, sample.truncated.tolist(), kl.sum(-1).tolist()
-                )
+                new, mask = sample.generated.logprobs, sample.generated.mask
+                old = reference.logprobs(sample.episodes) if reference else new
+                kl = masked_kl(new, old, mask, estimator="k1", reduction="none").sum(-1).tolist()
+                cut_off = (stop == "length" for stop in sample.stops)
+                sampled += map(SampledText, sample.responses, cut_off, kl, sample.ids)
         return self._ranks.joined(sampled)
 
     def texts(self, prompts: Sequence[str], key: str, resample: bool) -> list[str]:

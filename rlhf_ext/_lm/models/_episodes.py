@@ -47,18 +47,19 @@ class Episodes:
     prompt_tokens: Tensor
     prompt_mask: Tensor
     tokens: Tensor
-    mask: Tensor
+    attended: Tensor
+    mask: Tensor  # The tokens whose log-probs are wanted.
 
     def split(self, size: int | None) -> Iterator[tuple[tuple[Tensor, slice], "Episodes"]]:
         """Yields (index, micro-batch) pairs. The index selects it in per-token tensors.
 
         Columns that hold only padding are trimmed.
         """
-        before, after = self.prompt_mask.sum(-1).tolist(), self.mask.sum(-1).tolist()
+        before, after = self.prompt_mask.sum(-1).tolist(), self.attended.sum(-1).tolist()
         lengths = [a + b for a, b in zip(before, after, strict=True)]
         for group in by_length(lengths, size, list(map(tuple, self.prompt_tokens.tolist()))):
             rows = torch.tensor(group, device=self.mask.device)
             prompt = rows, slice(-max(before[i] for i in group), None)
             at = rows, slice(max(after[i] for i in group))
             parts = self.prompt_tokens[prompt], self.prompt_mask[prompt]
-            yield at, Episodes(*parts, self.tokens[at], self.mask[at])
+            yield at, Episodes(*parts, self.tokens[at], self.attended[at], self.mask[at])

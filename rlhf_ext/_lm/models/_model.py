@@ -69,7 +69,7 @@ class LanguageModel:
     def forward(self, episodes: Episodes, with_entropy: bool = False) -> PolicyOutput:
         """Runs one micro-batch, with gradients if they are on."""
         tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
-        seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)
+        seen = torch.cat([episodes.prompt_mask, episodes.attended], -1)
         scored = torch.cat([torch.zeros_like(episodes.prompt_mask), episodes.mask], -1)
         batch, temperature = hf.Batch(tokens, seen, scored), self.config.temperature
 

@@ -1,5 +1,6 @@
 """Loads the prompts and the reward that a command's settings name."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,17 @@ def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any],
     return cut
 
 
-def load_scorer(
+def load_scorers(
     source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
-) -> Reward:
-    """Loads the function or the classifier that `source` names."""
-    if source.reward and names_function(source.reward):
-        return import_function(source.reward)
-    return Classifier.named(source.reward or SENTIMENT, device, config, source.reward_label, chat)
+) -> dict[str, Reward]:
+    """Loads the functions and classifiers that `source` names, each under a short name."""
+    names = source.reward or (SENTIMENT,)
+    if len(set(names)) < len(names):
+        raise UserValueError("--reward names the same reward twice: give it a weight instead")
+    short = [re.split(r"[:/]", name.rstrip("/"))[-1] for name in names]
+    return {
+        key if short.count(key) == 1 and key != "score" else name: import_function(name)
+        if names_function(name)
+        else Classifier.named(name, device, config, source.reward_label, chat)
+        for key, name in zip(short, names, strict=True)
+    }

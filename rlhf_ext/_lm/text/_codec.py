@@ -1,6 +1,7 @@
 """Converts between the user's strings and the model's tokens."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -97,7 +98,7 @@ class TextCodec:
         return [{k: one[k] for k in ("role", "content", "weight") if k in one} for one in turns]
 
     def _options(self, prompt: str) -> Options:
-        return self._usual_options | ({} if self._config.text_only else options_of(prompt))
+        return {**self._usual_options, **({} if self._config.text_only else options_of(prompt))}
 
     def _split(self, prompt: str) -> tuple[list[Turn], list[Turn]]:
         """A prompt's turns: the system's, if there is one, and the others."""
@@ -273,19 +274,26 @@ class TextCodec:
         Decoded alone, a row may lose its first space.
         """
         alone = self.decode(rows)
-        if self.chat:
-            return alone
+        if self.template:  # Its ending is no part of a response, also where that is plain text.
+            return [text.removesuffix(self.template.stop_string or "") for text in alone]
         ends = [prompt[-_CONTEXT_TOKENS:] for prompt in prompts]
         joined = self.decode([end + row for end, row in zip(ends, rows, strict=True)])
         parts = zip(self.decode(ends), joined, alone, strict=True)
         return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
 
-    def tokens_holding(self, strings: Sequence[str]) -> list[int]:
-        """The ids of the tokens whose text contains any of `strings`."""
-        if not strings:
-            return []
-        pieces = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])
-        for string in strings:
-            if not any(string in piece for piece in pieces):
-                raise UserValueError(f"stop_strings must each fit in one token, got {string!r}")
-        return [i for i, piece in enumerate(pieces) if any(string in piece for string in strings)]
+    def within_text(self, ids: Sequence[int]) -> str:
+        """Decodes tokens as they read after others. At a text's start, one may lose its space."""
+        first, text = self._letter
+        return self.shown([*first, *ids])[len(text) :]
+
+    def pieces(self) -> list[str]:
+        """Each token's text, as `within_text` gives it."""
+        first, text = self._letter
+        rows = [[*first, token] for token in range(len(self.tokenizer))]
+        decoded = self.tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
+        return [piece[len(text) :] for piece in decoded]
+
+    @functools.cached_property
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self.tokenizer("a", add_special_tokens=False)["input_ids"]
+        return ids, self.shown(ids)

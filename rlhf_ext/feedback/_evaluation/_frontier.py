@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._lm import Reward
+from rlhf_ext._lm import Rewards
 from rlhf_ext.feedback._evaluation._pair import ModelPair
 
 _OWN_SAMPLES = 8  # Of the model under test, for each prompt.
 _BETAS = (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # In standard deviations of the score.
 
 
-def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) -> dict[str, Any]:
+def frontier(
+    pair: ModelPair, reward: Rewards, prompts: list[str], samples: int
+) -> dict[str, Any] | None:
     """Estimates the score-KL frontier of the pair's second model, and places the first beside it.
 
     The first model is measured again on these few prompts, since scores differ much by prompt.
@@ -22,6 +24,8 @@ def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) 
     many, few = ([p for p in prompts for _ in range(n)] for n in (samples, _OWN_SAMPLES))
     pair.ranks.say(f"Sampling {len(many) + len(few)} more for the frontier.")
     scores = pair.scores(reward, many, pair.sample(1, many, "frontier")).view(len(prompts), samples)
+    if scores.isnan().any():  # The best policy is not defined over responses with no score.
+        return None
     own = pair.sample(0, few, "frontier")
     kl, spread = statistics.fmean(one.kl for one in own), scores.std().item() or 1
     points = [(beta * spread, *tilted(scores, beta * spread)) for beta in _BETAS]
@@ -33,7 +37,7 @@ def frontier(pair: ModelPair, reward: Reward, prompts: list[str], samples: int) 
         "points": [
             dict(zip(("beta", "kl", "score"), p, strict=True)) for p in points if p[1] <= limit
         ],
-        "model": {"kl": kl, "score": pair.scores(reward, few, own).mean().item()},
+        "model": {"kl": kl, "score": pair.scores(reward, few, own).nanmean().item()},
         "best_score_at_its_kl": best_score_at(scores, kl),
     }
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._lm import Reward, SampledText, TextSampler, load_causal_lm, scores_of
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import Rewards, SampledText, TextSampler, load_causal_lm
 from rlhf_ext._runs import Ranks
 from rlhf_ext._settings import SamplingSettings
 from rlhf_ext.feedback._labelers import shuffled_query
@@ -36,17 +37,17 @@ class ModelPair:
         reference = self._samplers[1].model if side == 0 and self.share_tokens else None
         return self._samplers[side].sample(prompts, f"{key} {side}", reference)
 
-    def scores(self, reward: Reward, prompts: list[str], sampled: list[SampledText]) -> Tensor:
+    def scores(self, reward: Rewards, prompts: list[str], sampled: list[SampledText]) -> Tensor:
         """The reward's score of each response, computed over all ranks."""
         own, scores = self.ranks.share(range(len(prompts))), []
         with self.ranks.together():
             if own:
-                texts = [sampled[i].text for i in own]
-                scores = scores_of(reward, [prompts[i] for i in own], texts).tolist()
+                texts, ids = [sampled[i].text for i in own], [sampled[i].ids for i in own]
+                scores = reward([prompts[i] for i in own], texts, ids).total.tolist()
         return torch.tensor(self.ranks.joined(scores), dtype=torch.float64)
 
     def measures(
-        self, prompts: list[str], sampled: list[SampledText], reward: Reward | None
+        self, prompts: list[str], sampled: list[SampledText], reward: Rewards | None
     ) -> dict[str, Any]:
         """The share of responses cut off, their mean length, and where known their KL and score."""
         measures = {
@@ -56,7 +57,9 @@ class ModelPair:
         if self.share_tokens:
             measures["kl"] = statistics.fmean(one.kl for one in sampled)
         if reward:
-            measures["score"] = self.scores(reward, prompts, sampled).mean().item()
+            if (scores := self.scores(reward, prompts, sampled)).isnan().all():
+                raise UserValueError("the reward judged none of the responses")
+            measures["score"] = scores.nanmean().item()
         return measures
 
     def queries(

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from rlhf_ext import _data
-from rlhf_ext._lm import TextCodec
+from rlhf_ext._lm import StopRule, TextCodec
 from rlhf_ext._settings import SamplingSettings
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -19,13 +19,12 @@ def _sentences(text: str) -> list[str]:
 
 def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) -> list[str]:
     """The lead-3 baseline: each source's first three sentences, ended as a response would be."""
-    stops, rows = set(text.tokens_holding(config.stop_strings)), []
+    rule, rows = StopRule(text, config), []
     for source in sources:
         ids = text.tokenizer(
             " ".join(_sentences(source)[:3]), add_special_tokens=False, verbose=False
         )["input_ids"]
-        ends = (i + 1 for i in range(config.stop_from, len(ids)) if ids[i] in stops)
-        rows.append(ids[: min(next(ends, len(ids)), config.max_response_tokens)])
+        rows.append(ids[: rule.length(ids)][: config.max_response_tokens])
     return text.decode(rows)
 
 

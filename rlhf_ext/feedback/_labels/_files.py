@@ -59,7 +59,7 @@ def read_labels(
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
     samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
-    labels, pairs = [], []
+    labels, pairs = list[Label](), list[int]()
     for row in rows:
         is_pair = bool({*_sides(row)} & {*row.cells})
         pairs += [len(labels)] * (is_pair and bool(reader.candidates(row)))

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from rlhf_ext._data import read_json, replacing
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import Reward, write_model
+from rlhf_ext._lm import Classifier, Reward, write_model
 from rlhf_ext._runs import MODEL, SUMMARY, Run, check_seal, seal
-from rlhf_ext._settings import RewardSource
 from rlhf_ext.feedback import _labels, _reward
 from rlhf_ext.feedback._labelers import (
     REWARD,
@@ -42,10 +41,10 @@ class OnlineReward:
             self.summary = read_json(folder / SUMMARY)
             if self.summary.get("run", run.facts["id"]) != run.facts["id"]:
                 raise UserValueError(f"{folder} is another run's: delete it to make it again")
-            source = RewardSource(reward=str(folder))
-            self._model = _reward.named_reward(source, run.ranks.device, config, chat)
+            loaded = Classifier.named(str(folder), run.ranks.device, config, None, chat)
+            self._model = _reward.as_trained(loaded)
 
-    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor | Sequence[float]:
+    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor | Sequence[float | None]:
         assert self._model is not None, "the first `catch_up` trains it"
         return self._model(prompts, responses)
 

@@ -125,9 +125,10 @@ def as_trained(reward: Reward) -> Reward:
 
 def named_reward(
     source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
-) -> Reward:
-    """Loads the function, classifier or reward model that `source` names."""
-    return as_trained(_lm.load_scorer(source, device, config, chat))
+) -> Reward | dict[str, Reward]:
+    """Loads the function, classifier or reward model that `source` names, or several by name."""
+    named = {k: as_trained(x) for k, x in _lm.load_scorers(source, device, config, chat).items()}
+    return named if len(named) > 1 else named.popitem()[1]
 
 
 def load_reward(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Reward:

@@ -2,22 +2,12 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from rlhf_ext._lm import Sample
 from rlhf_ext._runs import Ranks
 from rlhf_ext.train._rollout import Rollout
-
-
-class Estimate(NamedTuple):
-    """Advantages and returns, with the rewards and the sample's values that they were made from."""
-
-    rewards: Tensor
-    sample: Sample
-    advantages: Tensor
-    returns: Tensor
 
 
 class Estimator(abc.ABC):
@@ -41,8 +31,8 @@ class Estimator(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def estimate(self, rewards: Tensor, sample: Sample, unpaid: Tensor, group: int) -> Estimate:
-        """`unpaid` marks the rows to bootstrap, and `group` is the responses to each prompt."""
+    def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        """Fills in the advantages and returns. `unpaid` marks the rows to bootstrap."""
 
     def metrics(self, rollout: Rollout) -> dict[str, float]:
         """What to log about the estimate, over all ranks."""

@@ -1,20 +1,20 @@
 """Advantages by GAE, from a critic that learns by gradient steps or by ridge regression."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf_ext import gae, value_loss, whiten
-from rlhf_ext._lm import Sample
 from rlhf_ext._runs import Ranks
-from rlhf_ext.train._estimators._base import Estimate, Estimator
+from rlhf_ext.train._estimators._base import Estimator
 from rlhf_ext.train._estimators._critic import Ridge
-from rlhf_ext.train._rollout import Rollout, mean_of, variance_of
+from rlhf_ext.train._metrics import mean_of, variance_of
+from rlhf_ext.train._rollout import Rollout
 
 Loss = tuple[Tensor | None, dict[str, Tensor]]
 
@@ -31,29 +31,27 @@ class GAE(Estimator):
     def _whitened(self, x: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
         return whiten(x, mask, keep_mean=keep_mean, correction=0, process_group=self.ranks.group)
 
-    def estimate(self, rewards: Tensor, sample: Sample, unpaid: Tensor, group: int) -> Estimate:
+    def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
         if self.config.whiten_rewards:
-            rewards = self._whitened(rewards, sample.episodes.mask, keep_mean=True)
-        return self._from_values(rewards, sample, unpaid)
+            rewards = self._whitened(rollout.rewards, rollout.mask, keep_mean=True)
+            rollout = replace(rollout, rewards=rewards)
+        return self._from_values(rollout, unpaid)
 
-    def _from_values(self, rewards: Tensor, sample: Sample, unpaid: Tensor) -> Estimate:
+    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
         options = {"gamma": self.config.gamma, "lam": self.config.lam}
-        options |= {"truncated": unpaid, "bootstrap_values": sample.final_values}
-        return Estimate(
-            rewards, sample, *gae(rewards, sample.values, sample.episodes.mask, **options)
-        )
+        options |= {"truncated": unpaid, "bootstrap_values": rollout.final_values}
+        advantages, returns = gae(rollout.rewards, rollout.values, rollout.mask, **options)
+        return replace(rollout, advantages=advantages, returns=returns)
 
-    def _misleads(self, estimate: Estimate, unpaid: Tensor) -> bool:
+    def _misleads(self, rollout: Rollout, unpaid: Tensor) -> bool:
         """Whether cut-off responses are paid a value that is off by enough to bias the length."""
-        ranks, mask = self.ranks, estimate.sample.episodes.mask
+        ranks, mask = self.ranks, rollout.mask
         counts = ranks.sums(unpaid=unpaid.sum().item(), episodes=len(unpaid))
         if not counts["unpaid"]:
             return False
-        level, spread = (f(mask, ranks, estimate.returns) for f in (mean_of, variance_of))
+        level, spread = (f(mask, ranks, rollout.returns) for f in (mean_of, variance_of))
         noise = math.sqrt(spread) * max(0.5, 3 / math.sqrt(counts["episodes"]))
-        return abs(level - mean_of(mask, ranks, estimate.sample.values)) > max(
-            noise, abs(level) / 4
-        )
+        return abs(level - mean_of(mask, ranks, rollout.values)) > max(noise, abs(level) / 4)
 
     def metrics(self, rollout: Rollout) -> dict[str, float]:
         over, values, returns = (rollout.mask, self.ranks), rollout.values, rollout.returns
@@ -71,8 +69,8 @@ class GAE(Estimator):
 class PaperGAE(GAE):
     """The critic takes gradient steps with the policy, as in Ziegler et al. 2019."""
 
-    def _from_values(self, rewards: Tensor, sample: Sample, unpaid: Tensor) -> Estimate:
-        if self._misleads(estimate := super()._from_values(rewards, sample, unpaid), unpaid):
+    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        if self._misleads(estimate := super()._from_values(rollout, unpaid), unpaid):
             warnings.warn(  # With no figures in it, Python shows it only once.
                 "The critic is far off: compare the metrics mean_value and mean_return. Cut-off "
                 "responses are paid its value, so the policy will learn to change their length. "
@@ -100,27 +98,27 @@ class RidgeGAE(GAE):
     def state(self) -> Mapping[str, Tensor]:
         return self.ridge.state
 
-    def _from_values(self, rewards: Tensor, sample: Sample, unpaid: Tensor) -> Estimate:
-        mask, estimate = sample.episodes.mask, super()._from_values
+    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        mask, estimate = rollout.mask, super()._from_values
 
-        def shifted(kept: float, level: float) -> Sample:
-            values, final = (kept * x + level for x in (sample.values, sample.final_values))
-            return dataclasses.replace(
-                sample, values=torch.where(mask, values, 0), final_values=final
-            )
+        def shifted(kept: float, level: float) -> Rollout:
+            values, final = (kept * x + level for x in (rollout.values, rollout.final_values))
+            return replace(rollout, values=torch.where(mask, values, 0), final_values=final)
 
         if not self.ridge.is_fitted:  # The best guess is the paid responses' mean return.
+            rows = ~unpaid & mask.any(-1)
             paid = self.ranks.sums(
-                total=rewards[~unpaid].sum().item(), count=(~unpaid).sum().item()
+                total=rollout.rewards[rows].sum().item(), count=rows.sum().item()
             )
-            sample = shifted(0, paid["total"] / max(paid["count"], 1))
-        if not self._misleads(first := estimate(rewards, sample, unpaid), unpaid):
+            rollout = shifted(0, paid["total"] / max(paid["count"], 1))
+        if not self._misleads(first := estimate(rollout, unpaid), unpaid):
             return first
         # The rewards have moved since the fit. Advantages are linear in the values' level, so find
         # the level at which their mean is 0.
-        rate = mean_of(mask, self.ranks, estimate(0 * rewards, shifted(0, 1), unpaid).advantages)
+        unit = estimate(replace(shifted(0, 1), rewards=0 * rollout.rewards), unpaid)
+        rate = mean_of(mask, self.ranks, unit.advantages)
         shift = mean_of(mask, self.ranks, first.advantages) / -rate if rate else 0
-        return estimate(rewards, shifted(1, shift), unpaid)
+        return estimate(shifted(1, shift), unpaid)
 
     def begin_update(self, rollout: Rollout) -> Tensor:
         self.ridge.forget_batch()
@@ -135,4 +133,5 @@ class RidgeGAE(GAE):
         return None, {"value_loss": value_loss(values, values, returns, **reduction)[0]}
 
     def end_update(self, episodes: int) -> None:
-        self.ridge.fit(episodes)
+        if episodes:
+            self.ridge.fit(episodes)

@@ -1,12 +1,14 @@
 """Advantages with no critic, from the scores of the other responses to the same prompt."""
 
+import collections
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from rlhf_ext import group_advantages
-from rlhf_ext._lm import Sample
-from rlhf_ext.train._estimators._base import Estimate, Estimator
+from rlhf_ext.train._estimators._base import Estimator
+from rlhf_ext.train._metrics import means_of
 from rlhf_ext.train._rollout import Rollout
 
 
@@ -16,16 +18,21 @@ class _ByGroup(Estimator):
     smallest_group = 2
     options: ClassVar[dict[str, Any]]  # Of `group_advantages`.
 
-    def estimate(self, rewards: Tensor, sample: Sample, unpaid: Tensor, group: int) -> Estimate:
-        totals, mask = rewards.sum(-1), sample.episodes.mask
-        advantages = group_advantages(totals, group, **self.options)
-        return Estimate(rewards, sample, advantages[:, None] * mask, totals[:, None] * mask)
+    def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        totals, mask = rollout.rewards.sum(-1), rollout.mask
+        advantages = group_advantages(totals, rollout._groups, mask.any(-1), **self.options)
+        return replace(
+            rollout, advantages=advantages[:, None] * mask, returns=totals[:, None] * mask
+        )
 
     def metrics(self, rollout: Rollout) -> dict[str, float]:
-        groups = rollout.scores.view(-1, rollout._group)
-        tied = (groups == groups[:, :1]).all(-1).sum().item() * rollout._group
-        sums = self.ranks.sums(tied=tied, episodes=len(rollout.scores))
-        return {"tied_groups": sums["tied"] / sums["episodes"]}
+        judged = ~rollout.scores.isnan()
+        groups = collections.defaultdict(set)
+        for group, score in zip(
+            *(x[judged].tolist() for x in (rollout._groups, rollout.scores)), strict=True
+        ):
+            groups[group].add(score)
+        return means_of(({"tied_groups": len(x) == 1} for x in groups.values()), self.ranks)
 
 
 class GRPO(_ByGroup):

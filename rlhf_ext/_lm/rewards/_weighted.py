@@ -1,0 +1,89 @@
+"""The score of a response: the weighted sum of one or more rewards."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf_ext._data import Prompt, warn_of_unused
+from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.rewards._calling import Call, Reward
+from rlhf_ext._lm.rewards._classifier import Classifier
+
+
+class Scores(NamedTuple):
+    """Scores for each response. NaN says that it was not judged."""
+
+    total: Tensor
+    parts: dict[str, Tensor]  # Each named reward's, before its weight.
+
+    def by_row(self) -> list[dict[str, float]]:
+        """The parts of each response's score."""
+        columns = {name: scores.tolist() for name, scores in self.parts.items()}
+        return [{name: x[row] for name, x in columns.items()} for row in range(len(self.total))]
+
+
+class Rewards:
+    """One reward, or several by name.
+
+    Args:
+        weights: in the rewards' order. By default all are 1.
+        tokenizer: the policy's, for a reward that takes ids of responses that are kept as text.
+    """
+
+    def __init__(
+        self,
+        reward: Reward | Mapping[str, Reward],
+        weights: Sequence[float] = (),
+        tokenizer: Any = None,
+    ) -> None:
+        self._is_named, self._tokenizer = isinstance(reward, Mapping), tokenizer
+        named = reward if isinstance(reward, Mapping) else {_name_of(reward): reward}
+        self._calls = {
+            name: Call(one, f"the reward {name}".rstrip()) for name, one in named.items()
+        }
+        self._weights = weights or [1.0] * len(named)
+        if not named or (self._is_named and "score" in named):
+            raise UserValueError("reward must name at least one function, and none of them score")
+        if len(self._weights) != len(named):
+            raise UserValueError(
+                f"reward_weights must have a number for each of the {len(named)} rewards, "
+                f"got {len(weights)}"
+            )
+
+    @property
+    def classifiers(self) -> list[Classifier]:
+        return [x.reward for x in self._calls.values() if isinstance(x.reward, Classifier)]
+
+    def prepare(self, prompts: Sequence[str], used: Sequence[str] = ()) -> dict[str, list[Any]]:
+        """Gives each row every column that a reward takes, so that all batches make the same call.
+
+        Returns those columns, and names any others that are not `used`.
+        """
+        columns = {k: x for call in self._calls.values() for k, x in call.columns(prompts).items()}
+        warn_of_unused(prompts, [*columns, *used])
+        for index, prompt in enumerate(prompts):
+            if columns and isinstance(prompt, Prompt):
+                prompt.columns = {name: cells[index] for name, cells in columns.items()}
+        return columns
+
+    def __call__(
+        self, prompts: list[str], responses: list[str], ids: list[list[int]] | None = None
+    ) -> Scores:
+        @functools.cache
+        def tokens() -> list[list[int]]:
+            return ids or self._tokenizer(responses, add_special_tokens=False)["input_ids"]
+
+        parts = {name: call(prompts, responses, tokens) for name, call in self._calls.items()}
+        table = torch.stack(list(parts.values()), 1)
+        total = (table * table.new_tensor(self._weights)).nansum(1)
+        return Scores(
+            total.masked_fill(table.isnan().all(1), torch.nan), parts if self._is_named else {}
+        )
+
+
+def _name_of(reward: object) -> str:
+    name = getattr(reward, "__name__", "")
+    return name if name.isidentifier() else ""

@@ -1,0 +1,54 @@
+"""Evaluation during a run, which leaves the run's own sampling as it would have been."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy
+import torch
+
+from rlhf_ext import _lm, _runs
+from rlhf_ext.train._metrics import means_of
+
+_GREEDY = 1e-30  # At this temperature the likeliest token has all the probability.
+
+
+@contextlib.contextmanager
+def _own_randomness(device: torch.device) -> Iterator[None]:
+    """Restores the global generators afterwards, as a reward or `generate` may draw from them."""
+    states = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+def sampler_at(temperature: float, policy: _lm.LanguageModel, tokenizer: object) -> _lm.Sampler:
+    """Our own sampler of `policy`, at another temperature. At 0 it is greedy."""
+    other = policy.running(policy.model)
+    other.config = dataclasses.replace(policy.config, temperature=max(temperature, _GREEDY))
+    return _lm.Sampler(other, tokenizer)
+
+
+def evaluation(
+    prompts: Sequence[str],
+    sampler: _lm.Sampler,
+    rewards: _lm.Rewards,
+    size: int,
+    ranks: _runs.Ranks,
+) -> dict[str, float]:
+    """The mean scores of one response to each prompt. A rank samples `size` at a time."""
+    own, rows = ranks.share(range(len(prompts))), list[dict[str, float]]()
+    with ranks.together(), _own_randomness(ranks.device):
+        for start in range(0, len(own), size):
+            some = [prompts[i] for i in own[start : start + size]]
+            sample = sampler(some, "evaluation", own[start])
+            scores = rewards(some, sample.responses, sample.ids)
+            rows += (
+                part | {"score": x}
+                for part, x in zip(scores.by_row(), scores.total.tolist(), strict=True)
+            )
+    return {f"eval/{name}": mean for name, mean in means_of(rows, ranks).items()}
