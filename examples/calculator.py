@@ -22,7 +22,7 @@ def with_calculator(model: Any, tokenizer: Any, limit: int) -> Callable[..., Any
     """Makes a function for `generate=`. A response ends at a full stop, or after `limit` draws."""
 
     def respond(prompt: list[int]) -> dict[str, Any]:
-        tokens, mask, unread, cache = list[int](), list[int](), prompt, {}
+        tokens, mask, unread, cache = list[int](), list[int](), prompt, dict[str, Any]()
         for _ in range(limit):
             output = model(torch.tensor([unread], device=model.device), use_cache=True, **cache)
             cache = {key: output[key] for key in ("cache", "past_key_values") if key in output}

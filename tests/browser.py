@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+OTHER_HOST = "labels.test"  # The browser finds it at this machine, but takes it for another.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -17,7 +18,14 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+        yield playwright.chromium.launch(
+            executable_path=path,
+            args=[
+                *_QUIET,
+                f"--host-resolver-rules=MAP {OTHER_HOST} 127.0.0.2",
+                "--no-proxy-server",
+            ],
+        )
 
 
 SCREENS = {

@@ -110,7 +110,13 @@ def train(tmp_path, monkeypatch):
     usual = toys.flags(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    return lambda *flags: main([*usual, "--out", "run", *flags])
+
+    def run(*flags):
+        has_reward = any(flag.partition("=")[0] == "--reward" for flag in flags)
+        kept = [flag for flag in usual if not (has_reward and flag.startswith("--reward="))]
+        return main([*kept, "--out", "run", *flags])
+
+    return run
 
 
 @pytest.fixture(autouse=True)

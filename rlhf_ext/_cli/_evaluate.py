@@ -170,13 +170,34 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             labeler = _labelers.Labeler(judge, run, count, sampling, chat)
             if labeler.counts().made == 0:
                 labeler.ask(pair.queries(twice, sampled, bool(labeling.resample)))
-            if signal := labeler.finish_all(settings.answers):
+            if signal := _finish_queries(labeler, pair, usable, count, settings):
                 return signal
+            labeler.announce("done")  # From here on, no label is taken back.
             summary["win_rate"] = _evaluation.win_rate(labeler.answers(), judge.name)
-            labeler.announce("done")
         run.write_summary(summary)
     ranks.say(_evaluation.printed(summary))
     return 0
+
+
+def _finish_queries(
+    labeler: _labelers.Labeler,
+    pair: _evaluation.ModelPair,
+    prompts: list[str],
+    count: int,
+    settings: EvaluateSettings,
+) -> int:
+    """Gets `count` queries answered, with new ones for any that were skipped. Returns a signal."""
+    while not (signal := labeler.finish_all(settings.answers)):
+        counts = labeler.counts()
+        end = counts.made + count - counts.answered
+        end = min(end, len(prompts)) if settings.summaries else end
+        if end <= counts.made:
+            break
+        order = _data.shuffled(prompts, settings.sampling.seed, counts.made)
+        twice = [prompt for prompt in itertools.islice(order, end - counts.made) for _ in range(2)]
+        sampled = [pair.sample(side, twice, f"from query {counts.made}") for side in range(2)]
+        labeler.ask(pair.queries(twice, sampled, bool(settings.labeling.resample), counts.made))
+    return signal
 
 
 def _with_run(given: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--token",
         default=os.environ.get("RLHF_EXT_TOKEN"),
-        help="a secret that labelers must have (default: RLHF_EXT_TOKEN; if that is unset, none "
-        "on loopback and a random one elsewhere)",
+        help="a secret that labelers must have (default: RLHF_EXT_TOKEN; if that is unset, a "
+        "random one that is kept in the folder)",
     )
     help = "what to judge by, from now on. It is kept with the labels (default: the run's)"
     add("--instructions", metavar="TEXT", help=help)

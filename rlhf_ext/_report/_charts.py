@@ -3,18 +3,21 @@
 import base64
 import io
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_LINES, _MARKERS = ("-", (0, (3, 1.5)), (0, (1, 1)), "-."), "osD^v"
 _CHARTS = (
     ("step", "score", "Score", "The mean over each batch."),
     ("step", "eval/score", "Evaluation", "The mean score on the evaluation's prompts."),
-    ("step", "kl", "KL", "In nats a response. A dashed line is the target."),
+    ("step", "kl", "KL", "In nats a response. A thin, level line is the target."),
     ("step", "beta", "Beta", "The price of a nat of KL."),
     ("step", "clip_fraction", "Clip fraction", "Of the tokens, in the last epoch."),
     ("step", "explained_variance", "Explained variance", "Of the returns, by the critic."),
@@ -35,6 +38,7 @@ _MARKED = ("score", *_OF_LABELS)
 class Series(NamedTuple):
     """One run's data in the charts."""
 
+    name: str
     metrics: list[dict[str, Any]]
     colour: str
     target_kl: float | None
@@ -44,39 +48,71 @@ class Series(NamedTuple):
         """The steps that were the first under a new reward model."""
         pairs = itertools.pairwise(self.metrics)
         return [
-            new["step"] for old, new in pairs if old.get("reward_round") != new.get("reward_round")
+            new["step"]
+            for old, new in pairs
+            if old["step"] and old.get("reward_round") != new.get("reward_round")
         ]
 
 
-def _image(runs: Sequence[Series], x: str, y: str) -> str:
-    figure = Figure(figsize=(3.7, 2.5), layout="constrained")
-    axes = figure.subplots()
-    for run in runs:
+def _image(runs: Sequence[Series], x: str, y: str, title: str) -> str:
+    figure = Figure(figsize=(3.7, 2.6 + 0.1 * len(runs)), layout="constrained")
+    axes, legend = figure.subplots(), []
+    for index, run in enumerate(runs):
         points = [(row[x], row[y]) for row in run.metrics if x in row and y in row]
         if not points:
             continue
-        style = "." if x != "step" or len(points) == 1 else "-"
-        axes.plot(*zip(*points, strict=True), style, color=run.colour, linewidth=1.3, markersize=5)
+        # Earlier curves are wider and later ones broken, so that equal ones all show.
+        width = 1.3 + 0.6 * min(len(runs) - 1 - index, 2)
+        style: dict[str, Any] = {
+            "color": run.colour,
+            "linewidth": width,
+            "markersize": 2 + 2 * width,
+        }
+        style["linestyle"] = _LINES[index % len(_LINES)] if x == "step" else "none"
+        if x != "step" or len(points) == 1 or y.startswith("eval/"):
+            style |= {"marker": _MARKERS[index % len(_MARKERS)], "fillstyle": "none"}
+        legend.append((*axes.plot(*zip(*points, strict=True), **style), _named(run, y)))
         if y == "kl" and run.target_kl is not None:
-            axes.axhline(run.target_kl, color=run.colour, linestyle="--", linewidth=0.9)
+            axes.axhline(run.target_kl, color=run.colour, linestyle=(0, (8, 4)), linewidth=0.7)
         for step in run.retrainings if x == "step" and y in _MARKED else ():
             axes.axvline(
                 step, color=run.colour, linestyle=":", linewidth=1, gid=f"retrained-{step}"
             )
     if y in _SHARES:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, -0.02 * high), high)
     if y in _OF_LABELS:
         axes.set_ylim(0, 1.02 if y in _SHARES else None)
     if y == "explained_variance":  # It has no lower bound, and one bad step would hide the rest.
         axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=x == "step"))
-    axes.set_xlabel("KL" if x == "kl" else x)
+    axes.set(xlabel="KL" if x == "kl" else x, ylabel=title.removesuffix(" against KL")[-30:])
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    if legend:
+        options = {"loc": "outside lower left", "frameon": False, "fontsize": 9}
+        columns = 1 + all(len(name) < 20 for _, name in legend)
+        figure.legend(*zip(*legend, strict=True), ncols=columns, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
+def _named(run: Series, y: str) -> str:
+    """A run's entry in a legend. A share comes with the count that it is of."""
+    name = "\u2026" * (len(run.name) > 24) + run.name[-24:]
+    counts = [row["reward_held_out"] for row in run.metrics if "reward_held_out" in row]
+    if y == "win_rate":
+        counts = [min(row["validation_queries"], 100) for row in run.metrics if y in row]
+    if y not in ("reward_accuracy", "win_rate") or not counts:
+        return name
+    return f"{name}, of {' to '.join(map(str, sorted({min(counts), max(counts)})))}"
+
+
+# The browser draws the text, in any script, and a run's name is no formula.
+@rc_context({"svg.fonttype": "none", "text.parse_math": False})
 def charts(runs: Sequence[Series], one_reward: bool) -> list[dict[str, str]]:
     """Draws every chart. Returns each one's title, note and image, as a data URL."""
     logged = {name for run in runs for row in run.metrics for name in row}
@@ -97,7 +133,7 @@ def charts(runs: Sequence[Series], one_reward: bool) -> list[dict[str, str]]:
             "title": title,
             "note": noted(x, y, note),
             "warning": mixed if y == "score" else "",
-            "image": _image(runs, x, y),
+            "image": _image(runs, x, y, title),
         }
         for x, y, title, note in (*_CHARTS, *parts)
         if logged and (y in logged or y not in _IF_LOGGED)

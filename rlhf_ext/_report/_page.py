@@ -1,6 +1,7 @@
 """The report: one HTML page that needs no other file and no network."""
 
 import itertools
+import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import jinja2
 import torch
 
 from rlhf_ext import _runs, gae
-from rlhf_ext._data import write_text
+from rlhf_ext._data import read_json, write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._report import _charts
 from rlhf_ext._settings import read_toml
@@ -35,7 +36,12 @@ def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
         truncated=torch.full_like(lam, bootstrap is not None),
         bootstrap_values=torch.full_like(lam, bootstrap or 0),
     )
-    return advantages.double().round(decimals=3).tolist()
+    return (advantages.double().round(decimals=3) + 0).tolist()
+
+
+def _formatted(form: str, *values: object) -> str:
+    """`form % values`, without the sign of a number that is rounded to 0."""
+    return re.sub(r"[-+](?=0(\.0+)?(?![\d.]))", "", form % values)
 
 
 def _pairs(before: dict[str, Any] | None, after: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -56,6 +62,11 @@ def _metrics(folder: Path) -> list[dict[str, Any]]:
             n for key, n in row.items() if key.startswith("labels_") and key != "labels_due"
         ]:
             row["labels"] = sum(counts)
+    # Earlier releases logged no count with the accuracy, but the last model's summary has one.
+    if (path := folder / "reward" / _runs.SUMMARY).exists() and (summary := read_json(path)):
+        for row in rows:
+            if row.get("reward_round") == summary.get("round") and summary.get("held_out"):
+                row.setdefault("reward_held_out", summary["held_out"])
     return rows
 
 
@@ -117,13 +128,16 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
         target = run["config"].get("target_kl")
         start = (run["before"] or {}).get("evaluation")
         metrics = [{"step": 0, **start}] + run["metrics"] if start else run["metrics"]
-        return _charts.Series(metrics, run["colour"], None if target == "none" else target)
+        return _charts.Series(
+            run["name"], metrics, run["colour"], None if target == "none" else target
+        )
 
     one_reward = len({run["reward"] for run in runs}) == 1
     lam = next((run["after"]["lam"] for run in runs if run["after"]), 0.95)
     pages = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    pages.filters["format"] = _formatted
     page = pages.from_string(_TEMPLATE.read_text("utf-8")).render(
         runs=runs,
         charts=_charts.charts(list(map(series, runs)), one_reward),

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import shutil
@@ -9,13 +10,15 @@ import pytest
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from rlhf_ext.feedback._labels import Counts, Query, Store, _database, _store, read_labels
-from rlhf_ext.feedback._page._server import create_app, name_of, token_for
+from rlhf_ext.feedback._page._server import create_app, name_of, stored_token
 from tests.feedback.helpers import store_of
 from tests.feedback.people import chosen
 
 
-def client_of(store, token=None):
+def client_of(store, token="secret", signed_in=True):
     client = create_app(store, token).test_client()
+    if signed_in:
+        client.get(f"/?token={token}")
 
     def act(action, who="a", query=None, **body):
         named = {} if query is None else {"query": name_of(store.query(query))}
@@ -32,8 +35,8 @@ def test_label_undo_and_skip(tmp_path):
     assert client.act("next", "b").json["query"]["prompt"] == "prompt 1"
     for _ in range(2):
         state = client.act("label", query=0, choice=2).json
-    assert (state["query"]["prompt"], state["last"]) == ("prompt 2", shown["id"])
-    assert (state["mine"], state["asked"]) == (1, 3)
+    assert (state["query"]["prompt"], state["event"]) == ("prompt 2", 1)
+    assert (state["mine"], state["left"], state["given"], state["total"]) == (1, 2, 1, 3)
     assert client.act("label", query=0, choice=1).status_code == 409
     client.act("undo", "b", query=0)
     assert chosen(store) == [("a", shown["responses"][2])]
@@ -77,7 +80,7 @@ def test_many_at_once_share_the_queries(tmp_path):
     [
         ({"headers": {"Origin": "http://localhost:1"}}, 403),
         ({"headers": {"Origin": "null"}}, 403),
-        ({"headers": {"Host": "site.example", "Origin": "http://site.example"}}, 403),
+        ({"headers": {"Host": "site.example", "Origin": "http://site.example"}}, 401),
         ({"content_type": "text/plain"}, 415),
         ({"headers": {"Origin": "http://["}}, 403),
         ({"data": "[]"}, 400),
@@ -99,14 +102,75 @@ def test_only_a_sound_request_from_the_page_is_stored(tmp_path, request_, status
     assert len(store.answers()) == (status == 200)
 
 
-def test_off_loopback_it_demands_a_token(tmp_path):
-    assert [token_for(host, None) for host in ("127.0.0.1", "::1", "localhost")] == [None] * 3
-    assert len({token_for(host, "") for host in ("0.0.0.0", "::", "", "lab.example")} - {None}) == 4
-    client = client_of(store_of(tmp_path, 1), "sésame")
-    for response in (client.get("/"), client.get("/?token=no"), client.act("next")):
-        assert response.status_code == 401
+def test_without_the_token_no_route_answers(tmp_path):
+    client = client_of(store := store_of(tmp_path, 1), "sésame", signed_in=False)
+    body = {"labeler": "a", "query": name_of(store.query(0)), "choice": 0}
+    routes = [
+        rule.rule.replace("<path:filename>", "label.js")
+        for rule in client.application.url_map.iter_rules()
+    ]
+    assert len(routes) == 8
+    for route, method, guess in itertools.product(
+        routes, ("GET", "POST"), ("", "?token=", "?token=no")
+    ):
+        assert client.open(route + guess, method=method, json=body).status_code == 401
+    assert store.answers() == []
     assert client.get("/?token=sésame", follow_redirects=True).status_code == 200
     assert client.act("next").status_code == 200
+
+
+def test_a_folder_keeps_its_token_from_other_users(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    assert stored_token(tmp_path) == stored_token(tmp_path) != stored_token(other)
+    assert (tmp_path / ".label-token").stat().st_mode & 0o077 == 0
+
+
+def test_taking_back_adds_an_event_and_rewrites_none(tmp_path):
+    client = client_of(store := store_of(tmp_path, 1))
+    first = client.act("label", query=0, choice=0, key="k").json["event"]
+    before = store.answers()
+    client.act("undo", query=0, event=first)
+    client.act("label", query=0, choice=0, key="k")  # A late copy of the pick.
+    assert store.answers() == []
+    client.act("label", query=0, choice=1)
+    client.act("undo", query=0, event=first)  # And of the undo.
+    assert [store.answers(event) == before for event in (1, 2, 3)] == [True, False, False]
+    assert len(store.answers()) == 1
+    for change in ("DELETE FROM events", "UPDATE events SET best = 0"):
+        with pytest.raises(OSError, match="only ever added"), store._open(write=True) as db:
+            db.execute(change)
+
+
+def test_undo_shows_the_query_again_until_the_run_is_done(tmp_path):
+    client = client_of(store := store_of(tmp_path, 2))
+    for who in "ab":
+        client.act("label", who, query=0, choice=0)
+    assert client.act("undo", query=0).json["query"]["prompt"] == "prompt 0"
+    store.note(state="done")
+    refusal = client.act("undo", "b", query=0)
+    assert (refusal.status_code, len(store.answers())) == (409, 1)
+    assert "The run is done" in refusal.text
+
+
+def test_a_name_in_any_case_is_one_person(tmp_path):
+    client = client_of(store := store_of(tmp_path, 2, wanted=2))
+    assert client.act("next", "Ann").json["query"] == client.act("next", "ann").json["query"]
+    client.act("label", "Ann", query=0, choice=0)
+    assert client.act("label", "ann", query=0, choice=1).status_code == 409
+    assert client.act("label", " ANN", query=1, choice=1).json["mine"] == 2
+    assert {answer.labeler for answer in store.answers()} == {"Ann"}
+
+
+def test_the_total_does_not_drift_and_counts_every_answer(tmp_path):
+    client = client_of(store := store_of(tmp_path, 3))
+    store.note(total=2)
+    for query in range(3):
+        state = client.act("label", query=query, choice=0).json
+    assert (state["given"], state["total"]) == (2, 2)
+    store.note(total=3)
+    store.want(3)
+    states = [client.act("status", who).json for who in "ab"]
+    assert [(x["left"], x["given"], x["total"]) for x in states] == [(0, 3, 9), (3, 3, 9)]
 
 
 def test_a_folder_without_labels(tmp_path, capsys):
@@ -129,7 +193,9 @@ def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monk
         client = client_of(store := store_of(folder, labels + 10, wanted))
         with _database.transaction(store.path, write=True) as db:
             rows = [(query,) for query in range(labels)]
-            db.executemany("INSERT INTO answers VALUES (NULL, ?, 'person', 'a', 0, 1)", rows)
+            db.execute("INSERT INTO people (person, name) VALUES ('a', 'a')")
+            add = "INSERT INTO events VALUES (NULL, ?, 'person', 'a', 0, 1, 'a', NULL, NULL, NULL)"
+            db.executemany(add, rows)
         client.act("next")
         steps, connect = [], sqlite3.connect
 
@@ -140,7 +206,7 @@ def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monk
         with monkeypatch.context() as patch:
             patch.setattr(sqlite3, "connect", counting)
             state = client.act("label", query=labels, choice=0).json
-        assert state["mine"] == state["answered"] == labels + 1
+        assert state["mine"] == state["given"] == labels + 1
         return len(steps)
 
     assert steps_of_sqlite(6000) == steps_of_sqlite(60) > 0
@@ -166,8 +232,9 @@ def test_an_export_is_what_its_name_says_or_is_refused(tmp_path, capsys, name):
     assert not (tmp_path / name).exists()
 
 
-def test_a_store_of_version_1_is_upgraded_whole(tmp_path):
-    shutil.copy(ROOT / "tests" / "formats" / "feedback_v1" / "labels.db", tmp_path)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_store_is_upgraded_whole(tmp_path, version):
+    shutil.copy(ROOT / "tests" / "formats" / f"feedback_v{version}" / "labels.db", tmp_path)
     stored = (tmp_path / "labels.db").read_bytes()
     answers = Store(tmp_path, upgrade=False).answers()
     assert (tmp_path / "labels.db").read_bytes() == stored
@@ -176,8 +243,17 @@ def test_a_store_of_version_1_is_upgraded_whole(tmp_path):
     assert store.counts().answered == len({answer.query.id for answer in answers})
     (person,) = (answer for answer in answers if answer.kind == "person")
     assert store.progress_of(person.labeler)[0] == 1
+    store.note(state="working")
     store.undo(person.query.id, person.labeler)
     assert store.progress_of(person.labeler)[0] == 0
+
+
+def test_the_upgrade_gives_no_event_the_id_of_an_answer_that_was_deleted(tmp_path):
+    shutil.copy(ROOT / "tests" / "formats" / "feedback_v2" / "labels.db", tmp_path)
+    with _database.transaction(tmp_path / "labels.db", write=True) as db:
+        last, query = db.execute("SELECT max(id), query FROM answers").fetchone()
+        db.execute("DELETE FROM answers WHERE id = ?", (last,))
+    assert Store(tmp_path).answer(query, "person", "new", 0) == last + 1
 
 
 def test_the_kept_counts_and_cursors_match_a_recount(tmp_path):
@@ -198,4 +274,6 @@ def test_the_kept_counts_and_cursors_match_a_recount(tmp_path):
         store.release(who)
         assert getattr(store.next_for(who), "id", None) == next(needed, None)
         store.release(who)
-        assert store.progress_of(who)[0] == sum(b == 1 for (_, w), b in given.items() if w == who)
+        mine = sum(b == 1 for (_, w), b in given.items() if w == who)
+        left = sum(picks[q].count(1) < 2 and (q, who) not in given for q in range(6))
+        assert store.progress_of(who) == (mine, left, sum(min(x.count(1), 2) for x in picks))

@@ -4,7 +4,9 @@ import functools
 import http.server
 import json
 import signal
+import socket
 import threading
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 import waitress
@@ -12,7 +14,7 @@ import waitress
 from rlhf_ext._runs._locks import locked
 from rlhf_ext.feedback._labels import Query, Store
 from rlhf_ext.feedback._page._server import create_app, name_of
-from tests.browser import SCREENS, chromium, is_on_screen, is_too_wide
+from tests.browser import OTHER_HOST, SCREENS, chromium, is_on_screen, is_too_wide
 from tests.feedback.helpers import store_of
 from tests.feedback.people import Person, chosen, server
 
@@ -37,9 +39,9 @@ def meet(browser, screen):
     served = []
 
     def person_at(store, name="a"):
-        app = waitress.create_server(create_app(store, None), host="127.0.0.1", port=0)
+        app = waitress.create_server(create_app(store, "t"), host="127.0.0.1", port=0)
         threading.Thread(target=app.run, daemon=True).start()
-        person = Person(browser, f"http://127.0.0.1:{app.effective_port}/", name, **screen)
+        person = Person(browser, f"http://127.0.0.1:{app.effective_port}/?token=t", name, **screen)
         served.append((app, person))
         return person
 
@@ -63,6 +65,80 @@ def test_it_shows_the_runs_total_and_what_the_run_is_doing(meet, tmp_path):
     assert "will appear" not in person.text("idle")
     store.note(state="done")
     person.wait_for("#idle:has-text('No more will come')")
+
+
+def test_it_says_when_the_work_is_done_and_every_control_suits_a_finger(meet, tmp_path):
+    (store := store_of(tmp_path, 1)).note(total=1)
+    with locked(tmp_path):
+        person = meet(store)
+        heights = "all => all.map(one => one.getBoundingClientRect().height)"
+        assert min(person.page.locator("button:visible").evaluate_all(heights)) >= 44
+        person.press("1")
+        assert "The work is done" in person.text("idle")
+    store.note(state="done")
+    person.press("u")
+    assert "The run is done, so a label can no longer be taken back" in person.text("notice")
+    assert len(store.answers()) == 1
+
+
+def test_undo_takes_the_last_pick_of_its_own_tab(meet, tmp_path):
+    first = meet(store := store_of(tmp_path, 4))
+    first.press("1")
+    first.settle()
+    second = meet(store)
+    kept = second.press("2")
+    second.settle()
+    first.page.reload()
+    first.press("u")
+    assert first.text("prompt") == "prompt 0"
+    assert chosen(store) == [kept]
+    assert first.page.is_disabled("#undo")
+
+
+def test_a_label_keeps_the_instructions_that_were_shown(meet, tmp_path):
+    (store := store_of(tmp_path, 2)).instruct("Kind?")
+    person = meet(store)
+    person.read()
+    store.instruct("Funny?")
+    person.page.keyboard.press("1")
+    assert (person.text("instructions"), person.text("notice")) == (
+        "Funny?",
+        "The instructions have changed.",
+    )
+    person.press("1")
+    person.settle()
+    assert [answer.instructions for answer in store.answers()] == ["Kind?", "Funny?"]
+
+
+def test_a_pick_outlives_a_reload_and_a_new_token_off_loopback(browser, tmp_path):
+    """The server listens on every address, and the browser knows it by a name that is not local."""
+    store = store_of(tmp_path, 3)
+    with server(tmp_path, 0, "--host=0.0.0.0") as process:
+        link = urlsplit(process.address)
+        assert link.hostname == socket.gethostname().lower()
+        address = f"http://{OTHER_HOST}:{link.port}/"
+        assert browser.new_page().goto(address).status == 401
+        person = Person(browser, f"{address}?{link.query}", "a")
+        assert not person.page.evaluate("isSecureContext")
+    picked = [person.press("1")]
+    person.page.wait_for_selector("#notice:has-text('Still trying')")
+    person.page.goto("about:blank")
+    with server(tmp_path, link.port, "--host=0.0.0.0") as again:
+        assert again.address == process.address
+        person.page.goto(address)
+        person.page.wait_for_selector("#prompt:has-text('prompt 1')")
+        assert chosen(store) == picked
+        person.read()
+    with server(tmp_path, link.port, "--host=0.0.0.0", "--token=new"):
+        person.page.route("**/api/status", lambda route: route.fulfill(json={}))
+        picked.append(("a", person.page.locator("#responses .text").first.inner_text()))
+        person.page.keyboard.press("1")
+        person.page.wait_for_selector("#notice:has-text('needs its token')")
+        person.page.goto(f"{address}?token=new")
+        person.page.wait_for_selector("#prompt:has-text('prompt 2')")
+        assert chosen(store) == picked
+        person.press("u")
+        assert person.text("prompt") == "prompt 1"
 
 
 def test_a_long_query_and_the_notice(meet, tmp_path):
@@ -180,7 +256,7 @@ def test_two_people_in_a_browser_and_a_server_that_is_killed(browser, tmp_path):
     assert first.page.inner_text("#prompt") == shown
     assert ": 3 labelled" in first.page.inner_text("#counts")
 
-    with server(tmp_path, address.rstrip("/").rsplit(":", 1)[1]):
+    with server(tmp_path, urlsplit(address).port):
         for person in people:
             person.wait_for("body[aria-busy=false]")
         picked += [person.press(key) for key in "12" for person in people]
@@ -209,7 +285,7 @@ def assert_other_sites_cannot_submit(browser, address, folder):
         for options in ({"mode": "no-cors"}, {"headers": {"Content-Type": "application/json"}}):
             send = "([url, options]) => fetch(url, options).then(() => 0, () => 0)"
             page.evaluate(
-                send, [f"{address}api/label", {"method": "POST", "body": body, **options}]
+                send, [urljoin(address, "api/label"), {"method": "POST", "body": body, **options}]
             )
         other.shutdown()
     assert "other" not in {answer.labeler for answer in Store(folder).answers()}

@@ -174,7 +174,10 @@ def test_a_stored_reward_model_gives_its_scores(sample):
 
 @pytest.mark.parametrize(
     ("sample", "kinds"),
-    [("feedback_v1", {"function": 4, "person": 1}), ("feedback_v2", {"function": 1, "person": 1})],
+    [
+        ("feedback_v1", {"function": 4, "person": 1}),
+        *((f"feedback_v{n}", {"function": 1, "person": 1}) for n in (2, 3)),
+    ],
 )
 def test_stored_labels_still_open(tmp_path, monkeypatch, sample, kinds):
     monkeypatch.chdir(shutil.copytree(STORED / sample, tmp_path / "stored"))

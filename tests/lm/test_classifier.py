@@ -38,6 +38,7 @@ def test_a_chat_is_scored_as_two_turns():
     reward = Classifier(toys.classifier(["x"]), tokenizer, PPOConfig(), chat=True)
     assert reward.encode("cat", "good") == [CAT, GOOD]
     tokenizer.chat_template = "{% for turn in messages %}the {{ turn.content }} {% endfor %}"
+    reward = Classifier(reward.model, tokenizer, PPOConfig(), chat=True)
     assert reward.encode("cat", "good") == [THE, CAT, THE, GOOD]
 
 

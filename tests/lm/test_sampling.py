@@ -56,14 +56,15 @@ def test_a_row_gets_the_response_that_it_would_get_alone(waits, family, options)
     assert (together.responses, together.stops) == (alone.responses, alone.stops)
     mask = together.episodes.mask
     assert torch.equal(mask, alone.episodes.mask)
-    torch.testing.assert_close(together.logprobs, alone.logprobs)
+    torch.testing.assert_close(together.generated.logprobs, alone.generated.logprobs)
 
 
 def test_a_cut_off_row_keeps_its_own_last_value(waits):
     trainer = trainer_of(toys.model(0.3), temperature=4.0, max_response_tokens=10)
     torch.nn.init.normal_(trainer._models.critic.weight)
     sample = trainer._sampler(PROMPTS * 5, 0)
-    episodes, cut_off = sample.episodes, sample.truncated
+    episodes, sample = sample.episodes, sample.generated
+    cut_off = sample.truncated
     assert 0 < cut_off.sum() < len(cut_off)
     tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
     seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from rlhf_ext._cli import main
+from rlhf_ext._report._page import _formatted
 from tests.browser import SCREENS, chromium, is_too_wide
 from tests.train import toys
 
@@ -45,10 +46,21 @@ def test_the_page_in_a_browser(train, tmp_path):
             page.locator("#lam").fill(lam)
             assert token.get_attribute("title").startswith(f"advantage {advantage},")
             colours.append(token.evaluate("token => token.style.background"))
+        token.click()
+        page.locator("#lam").fill("0")
+        assert "advantage -0.750" in page.inner_text("#figures")
         assert "213, 94, 0" in colours[0]
         assert "0, 114, 178" in colours[2]
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         assert errors == []
+        page.goto("about:blank")
+        page.go_back()
+        page.wait_for_selector("#shown:text-is('0.00')")
+        assert page.input_value("#lam") == "0"
+        assert token.get_attribute("title").startswith("advantage -0.750")
+        image = base64.b64decode(page.locator("img").first.get_attribute("src").partition(",")[2])
+        assert b">run<" in image
+        assert b">&lt;b&gt;$other$<" in image
 
 
 @pytest.mark.slow
@@ -83,6 +95,7 @@ def test_labelled_runs_beside_another(train, tmp_path):
                 " ".join(t.split()) for t in page.locator(".run").all_inner_texts()
             )
             assert f"samples 8 → 8 labels {metrics[-1]['labels_function']} " in first
+            assert f"% of {metrics[-1]['reward_held_out']} win rate" in first
             assert f"win rate {metrics[-1]['win_rate']:.0%}" in first
             assert "do not compare" not in first
             assert "still collecting its first labels" in waiting
@@ -92,7 +105,7 @@ def test_labelled_runs_beside_another(train, tmp_path):
             cells = [pair.locator(side) for side in (".before", ".after")]
             assert cells[0].bounding_box()["y"] == cells[1].bounding_box()["y"]
             for cell, response in zip(cells, (before, after), strict=True):
-                assert f"{response['score']:+.2f}" in cell.inner_text()
+                assert f"{response['score']:.2f}" in cell.inner_text()
 
             assert page.locator("figure:has-text('different rewards')").count() == 2
             for title in ("Score", "Labels", "Reward model's accuracy", "Win rate"):
@@ -100,6 +113,13 @@ def test_labelled_runs_beside_another(train, tmp_path):
                 assert base64.b64decode(source.partition(",")[2]).count(b"retrained-") == 2
             page.locator("[data-figures]").first.click()
             assert "advantage" in page.inner_text("#figures")
+
+
+def test_a_number_that_rounds_to_0_has_no_sign():
+    assert (
+        _formatted("%+.1f, %.2f, %.0f%%, %+.2f", -0.04, -0.001, -0.2, -0.04)
+        == "0.0, 0.00, 0%, -0.04"
+    )
 
 
 def test_a_run_that_is_still_going(tmp_path):

@@ -60,7 +60,7 @@ def test_a_reward_gets_the_columns_that_it_asks_for():
         (["cat", "dog"], {"answer": ["good", "bad"], "id": [1, None]}),
         ([conversation], {}),
     ]
-    with pytest.raises(ValueError, match=r"the reward takes answer, .* columns are: none"):
+    with pytest.raises(ValueError, match=r"the reward correct takes answer, .* columns are: none"):
         trainer_of(reward=correct).train(PROMPTS)
 
 

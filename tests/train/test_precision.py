@@ -44,7 +44,7 @@ def test_the_sampler_draws_from_logits_that_were_not_rounded(device, head):
 def test_the_samplers_gap_is_measured():
     trainer = trainer_of(epochs=2, learning_rate=0.01)
     rollout = trainer.rollout(PROMPTS)
-    rollout.logprobs.sub_(0.25 * rollout.mask)
+    rollout._as_made._sampler_logprobs.sub_(0.25 * rollout.mask)
     assert trainer.update(rollout)["sampler_gap"] == pytest.approx(0.25, abs=1e-5)
 
 

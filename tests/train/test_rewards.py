@@ -93,6 +93,7 @@ def test_a_batch_that_nothing_judges_changes_no_weight(settings):
 def test_the_command_with_two_rewards_and_an_evaluation(train, capsys):
     write_rows("test.jsonl", [{"prompt": "a cat"}, {"prompt": "the dog"}])
     both = ["--reward=tests.train.test_rewards:length", "--reward=tests.train.toys:noisy"]
+    both = ["--reward=tests.train.toys:goodness", *both]
     both += ["--reward-weights", "1", "0.1", "0.5", "--steps=4"]
     assert train(*both, "--out=plain") == 0
     assert train(*both, "--eval-prompts=test.jsonl", "--eval-every=2", "--eval-temperature=0") == 0
@@ -132,7 +133,8 @@ def test_a_bad_score_names_the_function_and_the_row_and_the_step_is_saved(
 ):
     Path(f"bad{failing_call}.py").write_text(
         "calls = []\ndef odd(responses):\n    calls.append(1)\n"
-        f"    return [0.0, float('nan' if len(calls) == {failing_call} else 0)] + [0] * (len(responses) - 2)"
+        f"    second = float('nan' if len(calls) == {failing_call} else 0)\n"
+        "    return [0, second] + [0] * (len(responses) - 2)"
     )
     flags = ["--eval-prompts=prompts.txt", "--eval-every=1", "--eval-episodes=0"]
     assert train(f"--reward=bad{failing_call}.py:odd", *flags) == 1

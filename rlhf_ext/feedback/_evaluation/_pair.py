@@ -63,18 +63,20 @@ class ModelPair:
         return measures
 
     def queries(
-        self, twice: list[str], sampled: list[list[SampledText]], resample: bool
+        self, twice: list[str], sampled: list[list[SampledText]], resample: bool, first: int = 0
     ) -> list[Query]:
         """Makes a query for each prompt, with two responses from each side.
 
-        `twice` lists each prompt two times in a row.
+        `twice` lists each prompt two times in a row. The queries are numbered from `first`.
         """
         new, old = (
-            sampler.resampled(twice, some, f"evaluation {side}", resample)
+            sampler.resampled(
+                twice, some, f"evaluation {side}" + f" {first}" * bool(first), resample
+            )
             for side, (sampler, some) in enumerate(zip(self._samplers, sampled, strict=True))
         )
         parts = ((twice[i], new[i : i + 2], old[i : i + 2]) for i in range(0, len(twice), 2))
-        return [shuffled_query(i, *part, 1, self._seed) for i, part in enumerate(parts)]
+        return [shuffled_query(i, *part, 1, self._seed) for i, part in enumerate(parts, first)]
 
 
 def _longest(query: Query) -> int:

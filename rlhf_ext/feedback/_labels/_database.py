@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import sqlite3
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,6 +33,30 @@ def _totalling(row: str, sign: str) -> str:
         answered = answered {sign} ({row}.labels > 0),
         skipped = skipped {sign} ({row}.labels = 0 AND {row}.seen > 0),
         waiting = waiting {sign} ({row}.seen < {row}.wanted);"""
+
+
+def _needing(row: str, sign: str) -> str:
+    """Likewise, for the queries that need labels, and the needed labels that were given."""
+    return f"""UPDATE needs SET open = open {sign} ({row}.labels < {row}.wanted),
+        given = given {sign} min({row}.labels, {row}.wanted);"""
+
+
+def _opening(sign: str) -> str:
+    """Likewise, for each person who has answered an event's query, if that is unfinished."""
+    return f"""UPDATE people SET open = open {sign} 1
+        WHERE person IN (SELECT person FROM answers WHERE query = new.query)
+        AND (SELECT labels < wanted FROM queries WHERE id = new.query);"""
+
+
+RECOUNT_OPEN = """UPDATE people SET passed = 0, open = (
+    SELECT count(DISTINCT query) FROM answers JOIN queries ON query = queries.id
+    WHERE person = people.person AND queries.labels < wanted
+)"""
+
+
+def person_of(name: str) -> str:
+    """What tells people apart: "Ann" and "ann" are one."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 # The statements that make each version of the format from the one before.
@@ -85,6 +110,60 @@ _VERSIONS = (
         "CREATE INDEX unfinished ON queries (id) WHERE labels < wanted",
         "CREATE INDEX by_labeler ON answers (labeler, kind)",
     ),
+    (
+        # An event is an answer, or takes one back. Ids go on from those of the answers.
+        f"""CREATE TABLE events (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            query INTEGER NOT NULL REFERENCES queries,
+            kind TEXT NOT NULL CHECK (kind IN {KINDS}),
+            labeler TEXT NOT NULL,
+            turn INTEGER NOT NULL,
+            best INTEGER,
+            person TEXT,  -- A person's name, as `person_of` gives it.
+            instructions INTEGER,  -- The rowid of those that were shown.
+            key TEXT UNIQUE,  -- The page's, by which a pick that is sent again counts once.
+            takes_back INTEGER UNIQUE REFERENCES events
+        )""",
+        """INSERT INTO sqlite_sequence
+            SELECT 'events', seq FROM sqlite_sequence WHERE name = 'answers'""",
+        """INSERT INTO events SELECT *, CASE kind WHEN 'person' THEN person_of(labeler) END,
+            (SELECT max(rowid) FROM instructions WHERE since < answers.id), NULL, NULL
+            FROM answers""",
+        "DROP TABLE answers",
+        """CREATE VIEW answers AS SELECT * FROM events AS given WHERE takes_back IS NULL
+            AND NOT EXISTS (SELECT 1 FROM events WHERE takes_back = given.id)""",
+        "CREATE INDEX by_query ON events (query)",
+        *(
+            f"""CREATE TRIGGER no_{change}_in_{table} BEFORE {change} ON {table} BEGIN
+                SELECT raise(ABORT, '{table} are only ever added');
+            END"""
+            for table in ("events", "steps", "instructions")
+            for change in ("update", "delete")
+        ),
+        # The rest can be worked out from the events. `open` counts answers to unfinished queries.
+        "DELETE FROM leases",
+        "DROP TABLE people",
+        """CREATE TABLE people (person TEXT PRIMARY KEY, name TEXT, labels INTEGER DEFAULT 0,
+            passed INTEGER DEFAULT 0, open INTEGER DEFAULT 0)""",
+        """INSERT INTO people (person, name, labels) SELECT person, min(labeler), count(best)
+            FROM answers WHERE person IS NOT NULL GROUP BY person""",
+        RECOUNT_OPEN,
+        """CREATE TABLE needs AS SELECT total(labels < wanted) AS open,
+            total(min(labels, wanted)) AS given FROM queries""",
+        f"CREATE TRIGGER new_need AFTER INSERT ON queries BEGIN {_needing('new', '+')} END",
+        f"""CREATE TRIGGER changed_need AFTER UPDATE ON queries BEGIN
+            {_needing("old", "-")} {_needing("new", "+")}
+        END""",
+        f"""CREATE TRIGGER before_event BEFORE INSERT ON events BEGIN {_opening("-")} END""",
+        f"""CREATE TRIGGER after_event AFTER INSERT ON events BEGIN
+            {_RECOUNT} WHERE id = new.query;
+            {_opening("+")}
+            UPDATE people SET labels = labels + (new.best IS NOT NULL)
+                - (SELECT count(best) FROM events WHERE id = new.takes_back)
+                WHERE person = new.person;
+            UPDATE people SET passed = min(passed, new.query) WHERE new.takes_back IS NOT NULL;
+        END""",
+    ),
 )
 NEWEST = len(_VERSIONS)
 
@@ -117,6 +196,7 @@ def upgrade(path: Path) -> None:
     """Makes the file, or brings it to the newest version, in one transaction."""
     with transaction(path, write=True) as db:
         (version,) = db.execute("PRAGMA user_version").fetchone()
+        db.create_function("person_of", 1, person_of)
         for statements in _VERSIONS[version:]:
             for statement in statements:
                 db.execute(statement)

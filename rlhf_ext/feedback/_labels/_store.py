@@ -1,7 +1,12 @@
-"""Queries and their answers, in SQLite. Training and the labelling page share one file."""
+"""Queries and their answers, in SQLite. Training and the labelling page share one file.
+
+Answers are events that are only ever added, and taking one back is another. So the id of the last
+event says exactly which labels a step of training saw.
+"""
 
 import functools
 import json
+import sqlite3
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +16,13 @@ from typing import Any, NamedTuple
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels import _database
 from rlhf_ext.feedback._labels._comparisons import Label
+from rlhf_ext.feedback._labels._database import person_of
 
 STORE_FILE = "labels.db"
 _LEASE_SECONDS = 120
 _QUERY = "queries.id, prompt, responses, sources, wanted"
 _UNFINISHED = "queries INDEXED BY unfinished WHERE labels < wanted"
-_MINE = "kind = 'person' AND labeler = :who"
-_LAST_ANSWER = "(SELECT coalesce(max(id), 0) FROM answers)"
+_LAST_EVENT = "(SELECT coalesce(max(id), 0) FROM events)"
 
 
 @dataclass(frozen=True)
@@ -64,13 +69,21 @@ class Counts:
 
 
 class Mark(NamedTuple):
-    """The labels and the reward model of one training step: the last answer's id, and a round."""
+    """The labels and the reward model of one training step: the last event's id, and a round."""
 
-    answer: int
+    event: int
     round: int
-    # The step at which that model was trained, and the last answer that it was trained on.
+    # The step at which that model was trained, and the last event that it saw.
     round_step: int
-    round_answer: int
+    round_event: int
+
+
+class Progress(NamedTuple):
+    """How far a person is, and how far all are."""
+
+    labels: int  # That this person has given.
+    open: int  # The queries that still need an answer, and have none of theirs.
+    needed_labels: int  # That anyone has given, up to the number that each query wants.
 
 
 def _query(row: Sequence[Any]) -> Query:
@@ -103,12 +116,15 @@ class Store:
             self._version = _database.NEWEST
 
     def facts(self) -> dict[str, Any]:
-        """What `note` has recorded, and under "instructions" the latest of those."""
+        """What `note` has recorded, and the latest "instructions" with their "instructions_id"."""
         if self._version == 1:
             return {}
         with self._open() as db:
-            texts = db.execute("SELECT 'instructions', text FROM instructions ORDER BY rowid")
-            return dict([*db.execute("SELECT * FROM facts"), *texts])
+            latest = db.execute(
+                "SELECT text, rowid FROM instructions ORDER BY rowid DESC"
+            ).fetchone()
+            told = zip(("instructions", "instructions_id"), latest or (), strict=False)
+            return dict([*db.execute("SELECT * FROM facts"), *told])
 
     def note(self, **facts: str | int) -> None:
         """Records facts about the run, for the page and for resuming."""
@@ -118,20 +134,27 @@ class Store:
     def instruct(self, text: str) -> None:
         """Sets what to judge by. Earlier answers keep the instructions that they had."""
         with self._open(write=True) as db:
-            db.execute(f"INSERT INTO instructions VALUES (?, {_LAST_ANSWER})", (text,))
+            db.execute(f"INSERT INTO instructions VALUES (?, {_LAST_EVENT})", (text,))
 
-    def mark(self, step: int, round: int) -> Mark:
-        """The mark that was kept for `step`, or else a new one, of all answers and `round`."""
+    def mark(self, step: int, round: int, due: int) -> Mark | None:
+        """The mark that was kept for `step`, or else a new one, of all events and `round`.
+
+        Returns None if a new one would have fewer than `due` queries answered.
+        """
         with self._open() as db:
             then = db.execute("SELECT answer, round FROM steps WHERE step = ?", (step,)).fetchone()
-            answer, round = then or (*db.execute(f"SELECT {_LAST_ANSWER}").fetchone(), round)
+            if not then and db.execute("SELECT answered FROM totals").fetchone()[0] < due:
+                return None
+            event, round = then or (*db.execute(f"SELECT {_LAST_EVENT}").fetchone(), round)
             find = "SELECT step, answer FROM steps WHERE round = ? ORDER BY step LIMIT 1"
-            return Mark(answer, round, *db.execute(find, (round,)).fetchone() or (step, answer))
+            return Mark(event, round, *db.execute(find, (round,)).fetchone() or (step, event))
 
     def keep(self, step: int, mark: Mark) -> None:
-        """Stores a step's mark, so that a resumed run can repeat the step."""
+        """Stores a step's mark, unless it has one, so that a resumed run can repeat the step."""
         with self._open(write=True) as db:
-            db.execute("REPLACE INTO steps VALUES (?, ?, ?)", (step, mark.answer, mark.round))
+            db.execute(
+                "INSERT OR IGNORE INTO steps VALUES (?, ?, ?)", (step, mark.event, mark.round)
+            )
 
     def steps_marked(self) -> int:
         """The number of steps up to the last that has a mark."""
@@ -150,7 +173,8 @@ class Store:
         """Sets the number of answers that every query needs."""
         with self._open(write=True) as db:
             db.execute("UPDATE queries SET wanted = ?", (answers,))
-            db.execute("UPDATE people SET passed = 0")
+            db.execute(_database.RECOUNT_OPEN)
+            db.execute("REPLACE INTO facts VALUES ('answers', ?)", (answers,))
 
     def query(self, id: int) -> Query | None:
         with self._open() as db:
@@ -163,27 +187,56 @@ class Store:
         with self._open() as db:
             return [(_query(row), row[-1]) for row in db.execute(find, (most,))]
 
-    def answer(self, query: int, kind: str, labeler: str, best: int | None, turn: int = 0) -> bool:
-        """Records an answer, or a skip if `best` is None. Sent twice, it counts once.
+    def answer(
+        self,
+        query: int,
+        kind: str,
+        labeler: str,
+        best: int | None,
+        turn: int = 0,
+        *,
+        instructions: int | None = None,
+        key: str | None = None,
+    ) -> int | None:
+        """Records an answer, or a skip if `best` is None, and returns its event.
 
-        Returns False if the labeler has already given a different answer, which then stands.
+        Sent twice, it counts once. If another answer of the labeler's stands, it returns None.
+
+        Args:
+            instructions: the id of those that were shown, or 0 for none. By default, the latest.
+            key: a name for this one pick, by which it is known even after it was taken back.
         """
-        key = query, kind, labeler, turn
+        values = {"query": query, "kind": kind, "labeler": labeler, "best": best, "turn": turn}
+        values |= {"instructions": instructions, "key": key, "person": None}
+        same = "query = :query AND kind = :kind AND turn = :turn"
+        same += " AND coalesce(person = :person, labeler = :labeler)"
         with self._open(write=True) as db:
-            db.execute(
-                "INSERT INTO answers (query, kind, labeler, turn, best) VALUES (?, ?, ?, ?, ?) "
-                "ON CONFLICT DO NOTHING",
-                (*key, best),
-            )
-            db.execute("DELETE FROM leases WHERE labeler = ? AND query = ?", (labeler, query))
-            stored = "SELECT best FROM answers WHERE (query, kind, labeler, turn) = (?, ?, ?, ?)"
-            return db.execute(stored, key).fetchone()[0] == best
+            if kind == "person":
+                values["person"], values["labeler"] = _met(db, labeler)
+            db.execute("DELETE FROM leases WHERE labeler = :person AND query = :query", values)
+            for table, which in (("events", "key = :key"), ("answers", same)):
+                if found := db.execute(
+                    f"SELECT id, best FROM {table} WHERE {which}", values
+                ).fetchone():
+                    return found[0] if found[1] == best else None
+            add = """INSERT INTO events VALUES (NULL, :query, :kind, :labeler, :turn, :best, :person,
+                coalesce(:instructions, (SELECT max(rowid) FROM instructions)), :key, NULL)"""
+            return db.execute(add, values).lastrowid
 
-    def undo(self, query: int, who: str) -> None:
-        """Takes back a person's answer or skip, and makes that query their next."""
-        values = {"query": query, "who": who, "until": time.time() + _LEASE_SECONDS}
+    def undo(self, query: int, who: str, event: int | None = None) -> None:
+        """Takes back a person's answer or skip, and makes that query their next.
+
+        With `event`, only that very answer is taken back, if it stands.
+        """
+        values = {"query": query, "who": person_of(who), "event": event}
+        values["until"] = time.time() + _LEASE_SECONDS
+        take_back = """INSERT INTO events (query, kind, labeler, turn, person, takes_back)
+            SELECT query, kind, labeler, turn, person, id FROM answers
+            WHERE query = :query AND person = :who AND id = coalesce(:event, id)"""
         with self._open(write=True) as db:
-            if db.execute(f"DELETE FROM answers WHERE query = :query AND {_MINE}", values).rowcount:
+            if db.execute("SELECT 1 FROM facts WHERE (name, value) = ('state', 'done')").fetchone():
+                raise UserValueError("The run is done, so a label can no longer be taken back.")
+            if db.execute(take_back, values).rowcount:
                 db.execute("REPLACE INTO leases VALUES (:who, :query, :until)", values)
 
     def next_for(self, who: str) -> Query | None:
@@ -191,57 +244,68 @@ class Store:
 
         It is kept from others for a while, so that two people do not answer it by accident.
         """
-        values: dict[str, Any] = {
-            "who": who,
-            "now": time.time(),
-            "until": time.time() + _LEASE_SECONDS,
-        }
-        needed = f"""
-            SELECT {_QUERY} FROM {_UNFINISHED}
-            AND id >= coalesce((SELECT passed FROM people WHERE labeler = :who), 0)
-            AND NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND {_MINE})"""
+        unanswered = "NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND person = :who)"
+        needed = f"""SELECT {_QUERY} FROM {_UNFINISHED}
+            AND id >= (SELECT passed FROM people WHERE person = :who) AND {unanswered}"""
         free = f"""{needed} AND wanted > labels + (
             SELECT count(*) FROM leases
             WHERE query = queries.id AND labeler != :who AND until > :now
         )"""
-        held = "AND id = (SELECT query FROM leases WHERE labeler = :who)"
-        passing = f"""
-            INSERT INTO people VALUES (:who, 0, coalesce(
-                (SELECT id FROM ({needed} ORDER BY id LIMIT 1)), (SELECT max(id) FROM queries), 0
-            )) ON CONFLICT (labeler) DO UPDATE SET passed = excluded.passed"""
+        held = "id = (SELECT query FROM leases WHERE labeler = :who)"
+        # One that they took back is theirs again, even if others have answered it since.
+        taken_back = f"""SELECT {_QUERY} FROM queries WHERE {held} AND {unanswered}
+            AND EXISTS (SELECT 1 FROM events WHERE query = queries.id AND person = :who)"""
+        passing = f"""UPDATE people SET passed = coalesce(
+            (SELECT id FROM ({needed} ORDER BY id LIMIT 1)), (SELECT max(id) FROM queries), 0
+        ) WHERE person = :who"""
         with self._open(write=True) as db:
+            values = {"who": _met(db, who)[0], "now": time.time()}
             db.execute(passing, values)
-            row = db.execute(f"{free} {held}", values).fetchone()
-            row = row or db.execute(f"{free} ORDER BY id LIMIT 1", values).fetchone()
-            if row:
-                db.execute(
-                    "REPLACE INTO leases VALUES (:who, :id, :until)", values | {"id": row[0]}
-                )
-        return _query(row) if row else None
+            for find in (taken_back, f"{free} AND {held}", f"{free} ORDER BY id LIMIT 1"):
+                if row := db.execute(find, values).fetchone():
+                    lease = values["who"], row[0], time.time() + _LEASE_SECONDS
+                    db.execute("REPLACE INTO leases VALUES (?, ?, ?)", lease)
+                    return _query(row)
+        return None
 
     def release(self, who: str) -> None:
         """Frees the query that a person has open."""
         with self._open(write=True) as db:
-            db.execute("DELETE FROM leases WHERE labeler = ?", (who,))
+            db.execute("DELETE FROM leases WHERE labeler = ?", (person_of(who),))
 
-    def progress_of(self, who: str) -> tuple[int, int | None, int | None]:
-        """How many labels a person has given, and the query and the pick of their last answer."""
-        last = f"SELECT query, best FROM answers WHERE {_MINE} ORDER BY id DESC LIMIT 1"
+    def progress_of(self, who: str) -> Progress:
         with self._open() as db:
-            mine = db.execute("SELECT labels FROM people WHERE labeler = ?", (who,)).fetchone()
-            query, best = db.execute(last, {"who": who}).fetchone() or (None, None)
-        return mine[0] if mine else 0, query, best
+            own = db.execute("SELECT labels, open FROM people WHERE person = ?", (person_of(who),))
+            (labels, seen), needs = own.fetchone() or (0, 0), db.execute("SELECT * FROM needs")
+            unfinished, given = map(int, needs.fetchone())
+        return Progress(labels, unfinished - seen, given)
 
     def counts(self) -> Counts:
         with self._open() as db:
             return Counts(*map(int, db.execute("SELECT * FROM totals").fetchone()))
 
     def answers(self, up_to: int = 2**63 - 1) -> list[Answer]:
-        """Returns all answers but skips, up to that id, in the order of their queries."""
-        told = "(SELECT text FROM instructions WHERE since < answers.id ORDER BY rowid DESC)"
-        find = f"""SELECT {_QUERY}, kind, labeler, best, {told if self._version > 1 else "NULL"}
-            FROM answers JOIN queries ON query = queries.id
-            WHERE best IS NOT NULL AND answers.id <= ? ORDER BY query, answers.id"""
+        """The answers but skips that stood after that event, in the order of their queries."""
+        table, stands = "answers", "given.id <= :last"
+        told = [
+            "NULL",
+            "(SELECT text FROM instructions WHERE since < given.id ORDER BY rowid DESC)",
+        ]
+        if self._version > 2:
+            table, told = "events", ["(SELECT text FROM instructions WHERE rowid = instructions)"]
+            stands += """ AND NOT EXISTS (
+                SELECT 1 FROM events WHERE takes_back = given.id AND id <= :last)"""
+        find = f"""SELECT {_QUERY}, kind, labeler, best, {told[: self._version][-1]}
+            FROM {table} AS given JOIN queries ON query = queries.id
+            WHERE best IS NOT NULL AND {stands} ORDER BY query, given.id"""
         with self._open() as db:
-            rows = db.execute(find, (up_to,)).fetchall()
+            rows = db.execute(find, {"last": up_to}).fetchall()
         return [Answer(_query(row), *row[5:]) for row in rows]
+
+
+def _met(db: sqlite3.Connection, name: str) -> tuple[str, str]:
+    """Who the person of that name is, and the name as they first wrote it."""
+    db.execute("INSERT OR IGNORE INTO people (person, name) VALUES (?, ?)", (person_of(name), name))
+    return db.execute(
+        "SELECT person, name FROM people WHERE person = ?", (person_of(name),)
+    ).fetchone()

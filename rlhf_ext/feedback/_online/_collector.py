@@ -73,18 +73,22 @@ class LabelCollector:
         """
         schedule, store = self._schedule, self._labeler.store
         step = min(self._trainer.step, schedule.steps - 1)  # None comes after the last.
-        self._collect(schedule.to_request(step), schedule.due(step), stop)
-        if stop():
-            return {}
         # More steps stretch the schedule, which must not bring back an earlier model.
         latest = self._reward.summary["round"]
-        mark = self._ranks.on_main(lambda: store.mark(step, max(schedule.round(step), latest)))
-        if mark.round != latest:
-            self._retrain(mark, stop)
-        # Not before: labels that gave no model must be replaced by those that come later.
-        if self._reward.summary["round"] == mark.round:
-            self._ranks.on_main(lambda: store.keep(step, mark))
-        return self._ranks.on_main(lambda: self._metrics(store.answers(mark.answer)))
+        round, due = max(schedule.round(step), latest), schedule.due(step)
+        is_repeated, mark = self._ranks.on_main(store.steps_marked) > step, None
+        while not mark:  # A label may be taken back just after the wait for it has ended.
+            if not is_repeated:
+                self._collect(schedule.to_request(step), due, stop)
+            if stop():
+                return {}
+            mark, is_repeated = self._ranks.on_main(lambda: store.mark(step, round, due)), False
+        # Labels that give no model raise here, before they are kept, so that later ones can help.
+        data = self._training_labels(mark) if mark.round != latest else None
+        self._ranks.on_main(lambda: store.keep(step, mark))
+        if data:
+            self._retrain(data, mark, stop)
+        return self._ranks.on_main(lambda: self._metrics(store.answers(mark.event)))
 
     def finish(self) -> str:
         """Tells the page that the run is done. Returns a summary of the labels for the terminal."""
@@ -180,16 +184,23 @@ class LabelCollector:
             prompts, responses = self._samples
             model.normalize(prompts[:_TRIED], responses[:_TRIED], self._ranks)
 
-    def _retrain(self, mark: _labels.Mark, stop: Stop) -> None:
-        """Trains a new reward model, from the starting model, on all labels up to its round."""
-        training, config, ranks = self._settings.training, self._trainer.config, self._ranks
-        answers = ranks.on_main(lambda: self._labeler.store.answers(mark.round_answer))
-        labels = [replace(one.label(), prompt=self._asked[one.query.id]) for one in answers]
-        data = _reward.SplitLabels.of(labels, training.held_out, config.seed)
+    def _training_labels(self, mark: _labels.Mark) -> _reward.SplitLabels:
+        """The labels that the reward model of `mark` is trained on."""
+        answers = self._ranks.on_main(lambda: self._labeler.store.answers(mark.round_event))
+        prompts = self._prompts_up_to(self._labeler.counts().made)
+        labels = [replace(one.label(), prompt=prompts[one.query.id]) for one in answers]
+        return _reward.SplitLabels.of(
+            labels, self._settings.training.held_out, self._trainer.config.seed
+        )
+
+    def _retrain(self, data: _reward.SplitLabels, mark: _labels.Mark, stop: Stop) -> None:
+        """Trains a new reward model, from the starting model."""
+        training, ranks = self._settings.training, self._ranks
         model = self._untrained(mark.round)
         assert self._samples
         if summary := _reward.fit(model, data, self._samples, training, ranks, stop):
-            self._reward.replace(model, summary | {"round": mark.round, "step": mark.round_step})
+            seen = {"round": mark.round, "step": mark.round_step, "last_event": mark.round_event}
+            self._reward.replace(model, summary | seen)
             ranks.say(_reward.described(summary))
 
     def _metrics(self, answers: Sequence[_labels.Answer]) -> dict[str, float]:
@@ -200,6 +211,7 @@ class LabelCollector:
             "labels_due": self._schedule.due(self._trainer.step),
             "reward_round": self._reward.summary["round"],
             "reward_accuracy": self._reward.summary.get("accuracy"),
+            "reward_held_out": self._reward.summary.get("held_out") or None,
             "validation_queries": len(outcomes),
             "win_rate": _labels.interval(outcomes[-_RUNNING:])[0] if outcomes else None,
             "repeated_queries": repeated,

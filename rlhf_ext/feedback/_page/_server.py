@@ -2,14 +2,16 @@
 
 import hashlib
 import hmac
-import ipaddress
 import json
+import os
 import random
 import re
 import secrets
+import socket
+import tempfile
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import flask
 import waitress
@@ -18,8 +20,9 @@ from werkzeug.exceptions import HTTPException
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import is_running
-from rlhf_ext.feedback._labels import STORE_FILE, Query, Store, version_of
+from rlhf_ext.feedback._labels import NEWEST, STORE_FILE, Query, Store, person_of, version_of
 
+_TOKEN_FILE = ".label-token"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -28,15 +31,13 @@ _HEADERS = {
 }
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def token_for(host: str, given: str | None) -> str | None:
-    return given or (None if is_loopback(host) else secrets.token_urlsafe(24))
+def stored_token(folder: Path) -> str:
+    """The folder's own token, which is made at the first call. Only its owner can read it."""
+    if not (path := folder / _TOKEN_FILE).exists() or not path.read_text("utf-8").strip():
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            print(secrets.token_urlsafe(24), file=file)
+        os.replace(file.name, path)
+    return path.read_text("utf-8").strip()
 
 
 def name_of(query: Query) -> str:
@@ -44,37 +45,30 @@ def name_of(query: Query) -> str:
 
     Without the digest, a tab left open from another folder would label a query it never showed.
     """
-    shown = json.dumps([query.prompt, query.responses]).encode()
+    shown = json.dumps([NEWEST, query.prompt, query.responses]).encode()
     return f"{query.id}-{hashlib.sha256(shown).hexdigest()[:16]}"
 
 
 def order_of(query: Query, who: str) -> list[int]:
     """The order in which `who` sees the responses: their own, and the same after a restart."""
-    return random.Random(f"{query.id} {who}").sample(
+    return random.Random(f"{query.id} {person_of(who)}").sample(
         range(len(query.responses)), len(query.responses)
     )
 
 
-def _guard(token: str | None) -> flask.Response | None:
+def _guard(token: str) -> flask.Response | None:
     """Refuses a request that lacks the token, or that comes from another site."""
-    if token is None:
-        # Another site can point a name of its own at 127.0.0.1, and would then be of our origin.
-        if not is_loopback(urlsplit(f"//{request.host}").hostname or ""):
-            abort(403, "Without a token, this page answers only at localhost.")
-    else:
-        # Browsers share cookies among the ports of a host.
-        cookie = f"rlhf_ext_{request.environ['SERVER_PORT']}"
-        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        shown = request.args.get("token") or bearer or request.cookies.get(cookie, "")
-        if not hmac.compare_digest(shown.encode(), token.encode()):
-            abort(
-                401,
-                "This page needs its token: open the whole address that `rlhf-ext label` printed.",
-            )
-        if "token" in request.args and request.method == "GET":  # Move it from URL to cookie.
-            response = flask.make_response(flask.redirect("/"))
-            response.set_cookie(cookie, token, httponly=True, samesite="Lax")
-            return response
+    cookie = f"rlhf_ext_{request.environ['SERVER_PORT']}"  # A host's ports share their cookies.
+    bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    shown = request.args.get("token") or bearer or request.cookies.get(cookie, "")
+    if not hmac.compare_digest(shown.encode(), token.encode()):
+        abort(
+            401, "This page needs its token: open the whole address that `rlhf-ext label` printed."
+        )
+    if "token" in request.args and request.method == "GET":  # Move it from URL to cookie.
+        response = flask.make_response(flask.redirect("/"))
+        response.set_cookie(cookie, token, httponly=True, samesite="Lax")
+        return response
     # A form cannot send JSON, and another site's script needs CORS consent, which we never give.
     origin = request.headers.get("Origin")
     if (
@@ -88,14 +82,18 @@ def _guard(token: str | None) -> flask.Response | None:
     return None
 
 
-def _sent(name: str, kind: type) -> Any:
+def _sent(name: str, kind: type, optional: bool = False) -> Any:
     try:
         body = request.get_json()
     except RecursionError:
         body = None
-    if not isinstance(body, dict) or type(body.get(name)) is not kind:
+    if optional and isinstance(body, dict) and name not in body:
+        return None
+    if not isinstance(body, dict) or type(value := body.get(name)) is not kind:
         abort(400, f"Expected {name}, as {kind.__name__}.")
-    return body[name]
+    if (isinstance(value, int) and abs(value) >= 2**63) or re.search("[\ud800-\udfff]", str(value)):
+        abort(400, f"The {name} cannot be stored.")
+    return value
 
 
 def _who() -> str:
@@ -107,7 +105,7 @@ def _who() -> str:
     return name
 
 
-def create_app(store: Store, token: str | None) -> flask.Flask:
+def create_app(store: Store, token: str) -> flask.Flask:
     app = flask.Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 4096
     app.before_request(lambda: _guard(token))
@@ -134,9 +132,12 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
         return query
 
     def record(query: Query, best: int | None) -> dict[str, Any]:
-        if not store.answer(query.id, "person", _who(), best):
+        shown, key = _sent("instructions", int, optional=True), _sent("key", str, optional=True)
+        if not (
+            event := store.answer(query.id, "person", _who(), best, instructions=shown, key=key)
+        ):
             abort(409, "You had already answered that one, and your first answer stands.")
-        return next_query()
+        return next_query() | {"event": event}
 
     @app.get("/")
     def page() -> flask.Response:
@@ -146,12 +147,17 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
     def status() -> dict[str, Any]:
         counts, facts = store.counts(), store.facts()
         state = facts.get("state", "working")
+        own, answers = store.progress_of(_who()), facts.get("answers", 1)
+        total = facts.get("total", counts.asked)
         return {
-            "answered": counts.answered,
-            "asked": counts.asked,
-            "total": max(facts.get("total", 0), counts.asked),
+            "mine": own.labels,
+            "left": own.open + max(total - counts.asked, 0),
+            # A skipped query that someone answers after all is one more than was wanted.
+            "given": min(counts.answered if answers == 1 else own.needed_labels, total * answers),
+            "total": total * answers,
             "run": state if state == "done" or is_running(store.path.parent) else "stopped",
             "instructions": facts.get("instructions"),
+            "instructions_id": facts.get("instructions_id", 0),
             "verb": facts.get("verb", "follows"),
         }
 
@@ -162,21 +168,13 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
 
     @app.post("/api/next")
     def next_query() -> dict[str, Any]:
-        who = _who()
-        query, (mine, last, best) = store.next_for(who), store.progress_of(who)
+        query = store.next_for(who := _who())
         shown = query and {
             "id": name_of(query),
             "prompt": query.prompt,
             "responses": [query.responses[i] for i in order_of(query, who)],
         }
-        previous = None if last is None else store.query(last)
-        return {
-            "query": shown,
-            "mine": mine,
-            "last": previous and name_of(previous),
-            "last_pick": previous.responses[best] if previous and best is not None else None,
-            **status(),
-        }
+        return {"query": shown, **status()}
 
     @app.post("/api/label")
     def label() -> dict[str, Any]:
@@ -191,7 +189,10 @@ def create_app(store: Store, token: str | None) -> flask.Flask:
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
-        store.undo(named_query().id, _who())
+        try:
+            store.undo(named_query().id, _who(), _sent("event", int, optional=True))
+        except UserValueError as error:
+            abort(409, str(error))
         return next_query()
 
     return app
@@ -203,10 +204,10 @@ def serve(
     """Serves the labelling page for the run in `folder`, until the process is stopped."""
     if port not in range(65536):
         raise UserValueError(f"--port must be from 0 to 65535, got {port}")
-    if version_of(folder / STORE_FILE) == 1 and is_running(folder):  # The upgrade would break it.
+    if 0 < version_of(folder / STORE_FILE) < NEWEST and is_running(folder):  # An upgrade breaks it.
         raise UserValueError(f"an earlier release is training in {folder}: stop it, and resume it")
-    token = token_for(host, token)
-    app = create_app(store := Store(folder), token)
+    store = Store(folder)
+    app = create_app(store, token := token or stored_token(folder))
     try:
         server: Any = waitress.create_server(app, host=host, port=port)
     except (OSError, ValueError) as error:
@@ -215,6 +216,7 @@ def serve(
         store.instruct(instructions)
     # A name with several addresses gets a server for each.
     port = getattr(server, "effective_port", None) or server.effective_listen[0][1]
+    host = socket.gethostname() if host in ("", "0.0.0.0", "::", "*") else host  # Any address.
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
-    print(f"Label at {address}{f'?token={quote(token)}' if token else ''}", flush=True)
+    print(f"Label at {address}?token={quote(token, safe='')}", flush=True)
     server.run()

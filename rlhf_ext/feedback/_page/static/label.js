@@ -5,6 +5,8 @@ const POLL_MS = 2000;
 const SLOW_MS = 1500; // A request that takes longer is shown as unanswered.
 const GIVE_UP_MS = 70000; // Past the server's own limit, so that no two tries overlap.
 const READING_MS = 500; // Nobody has read a query in less.
+const UNSENT = "unsent ";
+const FINISHED = "All the labels that the run wants are in. The work is done: thank you!";
 const NO_ANSWER = "The server does not answer.";
 // By the run's state: what it is doing, and what to expect when there is no query.
 const RUN = {
@@ -17,13 +19,22 @@ const RUN = {
 const element = (id) => document.getElementById(id);
 // By tab, so that two people can share a browser.
 let labeler = sessionStorage.getItem("labeler");
+const tab = sessionStorage.getItem("tab") ?? randomKey();
+sessionStorage.setItem("tab", tab);
+// This tab's picks and skips that stand, oldest first.
+const picks = JSON.parse(sessionStorage.getItem("picks") ?? "[]");
 let state = null;
 let pending = null; // What is being saved, in words.
 let polling = false;
 let offline = false;
 let actions = 0;
-let shown = { id: null, at: 0 };
+let shown = { id: null, instructions: null, at: 0 };
 let undoneAt = -Infinity;
+
+// Not randomUUID, which plain HTTP has only on loopback.
+function randomKey() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
 
 function say(text) {
   element("notice").textContent = text;
@@ -48,7 +59,7 @@ function button(text, choice) {
 }
 
 function showQuery(query) {
-  shown = { id: query?.id, at: performance.now() };
+  Object.assign(shown, { id: query?.id, at: performance.now() });
   element("prompt").textContent = visible(query?.prompt ?? "");
   element("responses").replaceChildren(...(query?.responses ?? []).map(button));
   element("prompt").scrollTop = 0;
@@ -60,19 +71,26 @@ function show() {
   element("greeting").hidden = Boolean(labeler);
   element("desk").hidden = element("progress").hidden = !state;
   if (!state) return element("name").focus();
-  const { query, mine, answered, total, last, run, instructions, verb } = state;
-  element("counts").textContent = `\u2068${labeler}\u2069: ${mine} labelled. Everyone: ${answered} of ${total}.`;
-  Object.assign(element("bar"), { max: Math.max(total, 1), value: answered });
+  const { query, mine, left, given, total, run, instructions, verb } = state;
+  const finished = total > 0 && given === total;
+  element("counts").textContent = `\u2068${labeler}\u2069: ${mine} labelled, ${left} left. Everyone: ${given} of ${total}.`;
+  Object.assign(element("bar"), { max: Math.max(mine + left, 1), value: mine + left ? mine : 1 });
   element("run").textContent = RUN[run][0];
-  element("idle").textContent = query ? "" : `There is nothing for you to label. ${RUN[run][1]}`;
+  element("idle").textContent = query ? "" : finished ? FINISHED : `There is nothing for you to label. ${RUN[run][1]}`;
   element("instructions").textContent = instructions;
+  if (shown.instructions !== state.instructions_id) {
+    // They may be scrolled out of sight, and must be read before the next pick.
+    if (shown.instructions !== null) say("The instructions have changed.");
+    Object.assign(shown, { instructions: state.instructions_id, at: performance.now() });
+    scrollTo(0, 0);
+  }
   element("hint").textContent = `Each text below ${verb} this prompt. Click the best, or press its number.`;
   element("query").hidden = !query;
   if (query?.id !== shown.id) showQuery(query);
   const frozen = Boolean(pending) || offline;
   for (const one of document.querySelectorAll("#responses button, #leave")) one.disabled = frozen;
   element("skip").disabled = frozen || !query;
-  element("undo").disabled = frozen || last === null;
+  element("undo").disabled = frozen || !picks.length;
 }
 
 // Returns the status and the text, or status 0 if there is no answer. Calls `slow` if it is late.
@@ -95,20 +113,52 @@ async function send(action, details, slow) {
 
 // The page moves on only once the server has committed. It counts an action sent twice once.
 async function deliver(action, details = {}) {
-  const waiting = (problem) => say(`${problem} Still trying to ${pending}: keep this page open.`);
+  const waiting = (problem) => say(`${problem} Still trying to ${pending}.`);
   for (;;) {
     const reply = await send(action, details, () => waiting(NO_ANSWER));
-    if (reply.status && reply.status < 500) return reply;
+    // A new token is a cookie for all tabs, once its address is opened in any.
+    if (reply.status && reply.status < 500 && reply.status !== 401) return reply;
     waiting(reply.text);
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
 }
 
-async function act(action, details, inWords, success = "") {
+// Keeps an action in the browser until the server has it, so that a reload sends it again.
+async function commit(unsent) {
+  const { action, details } = unsent;
+  localStorage.setItem(UNSENT + details.key, JSON.stringify(unsent));
+  const reply = await deliver(action, details);
+  if (reply.status === 200 && unsent.tab === tab) {
+    const event = details.event ?? JSON.parse(reply.text).event;
+    if (picks.at(-1)?.event === event) picks.pop();
+    if (action !== "undo") picks.push({ event, query: details.query, text: unsent.text });
+    sessionStorage.setItem("picks", JSON.stringify(picks));
+  }
+  localStorage.removeItem(UNSENT + details.key);
+  return reply;
+}
+
+// Sends what an earlier page could not, and then shows a query.
+async function start() {
+  pending = "save an earlier pick";
+  let refusal = "";
+  for (const [name, unsent] of Object.entries(localStorage)) {
+    if (!name.startsWith(UNSENT)) continue;
+    const { status, text } = await commit(JSON.parse(unsent));
+    if (status !== 200) refusal = text;
+  }
+  pending = null;
+  say(refusal);
+  if (labeler) await act("next", {}, "get a query", refusal);
+  else show();
+}
+
+async function act(action, { text: picked, ...given }, inWords, success = "") {
   pending = inWords;
   actions += 1;
   show();
-  let { status, text } = await deliver(action, details);
+  const details = { ...given, labeler, key: randomKey() };
+  let { status, text } = await (action === "next" ? deliver(action) : commit({ action, details, tab, text: picked }));
   const notice = status === 200 ? success : text;
   if (status === 404 || status === 409) ({ status, text } = await deliver("next"));
   if (status === 200) state = JSON.parse(text);
@@ -133,19 +183,22 @@ function counts(since) {
 
 function choose(choice) {
   if (!(choice < state.query?.responses.length) || !counts(shown.at)) return;
-  act("label", { query: state.query.id, choice }, `save your pick of ${choice + 1}`);
+  const { id: query, responses } = state.query;
+  const details = { query, choice, instructions: shown.instructions, text: responses[choice] };
+  act("label", details, `save your pick of ${choice + 1}`);
 }
 
 function skip() {
-  if (state.query && counts(shown.at)) act("skip", { query: state.query.id }, "save your skip");
+  if (state.query && counts(shown.at)) act("skip", { query: state.query.id, instructions: shown.instructions }, "save your skip");
 }
 
 async function undo() {
-  if (!counts(undoneAt) || state.last === null) return;
-  const letters = [...(visible(state.last_pick ?? "").trim() || "(blank)")];
+  if (!counts(undoneAt) || !picks.length) return;
+  const { query, event, text } = picks.at(-1);
+  const letters = [...(visible(text ?? "").trim() || "(blank)")];
   const start = letters.slice(0, 60).join("") + (letters.length > 60 ? "…" : "");
-  const what = state.last_pick === null ? "your skip" : `your pick “\u2068${start}\u2069”`;
-  await act("undo", { query: state.last }, "undo", `Took back ${what}.`);
+  const what = text === undefined ? "your skip" : `your pick “\u2068${start}\u2069”`;
+  await act("undo", { query, event }, "undo", `Took back ${what}.`);
   undoneAt = performance.now();
 }
 
@@ -173,7 +226,7 @@ element("leave").addEventListener("click", async () => {
   actions += 1;
   show();
   await deliver("leave");
-  sessionStorage.removeItem("labeler");
+  sessionStorage.clear();
   location.reload();
 });
 element("greeting").addEventListener("submit", (event) => {
@@ -195,4 +248,4 @@ document.addEventListener("keydown", (event) => {
 
 setInterval(poll, POLL_MS);
 show();
-if (labeler) act("next", {}, "get a query");
+start();
