@@ -116,6 +116,20 @@ def layer() -> str:
     return f"{_described('layer-cpu')}\n\n{table}"
 
 
+def prefixes() -> str:
+    def row(run: Result) -> list[str]:
+        seconds = _layer_seconds(run)
+        peak = {name: f"{x['peak_mb']:,}" for name, x in run["contenders"].items()}
+        cells = (
+            f"{figure(seconds[k] / seconds[OURS], 2)} ({peak[k]} MB)" for k in (EAGER, "fused")
+        )
+        return [run["case"], figure(seconds[OURS]), peak[OURS], *cells]
+
+    headings = ["case", "seconds", "MB", "own logits", "fused layer"]
+    table = _markdown(headings, map(row, load("prefixes-cpu")["results"]), 1)
+    return f"{_described('prefixes-cpu')}\n\n{table}"
+
+
 def _episodes_a_second(side: Result) -> float:
     return side["batch_size"] / statistics.median(side["seconds"])
 
@@ -126,7 +140,6 @@ def steps() -> str:
         "trl": "our PPO, and TRL's",
         "grpo": "our GRPO, and TRL's",
         "patch": "TRL's GRPO, patched and not",
-        "patch-tiny": "the same on a tiny model",
     }
 
     def row(name: str) -> list[str]:
@@ -174,13 +187,19 @@ def headline() -> str:
         gains = [seconds[name] / seconds[OURS] for seconds in others[-6:]]
         return f"{figure(min(gains), 2)} to {figure(max(gains), 2)}"
 
-    fused, unfused = (side["seconds"] for side in load("step-cpu")["results"])
+    shared = _layer_seconds(load("prefixes-cpu")["results"][0])
+    patched, unpatched = map(_episodes_a_second, load("patch-cpu")["results"])
     trainer, peer = load("trl-cpu")["results"]
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
     grouped, newest = load("grpo-cpu")["results"]
     grpo_gain = _episodes_a_second(grouped) / _episodes_a_second(newest)
     return "\n".join(
         [
+            "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
+            f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own logits. "
+            f"There a whole GRPO step of TRL {newest['version'].removesuffix('.0')} is "
+            f"{figure(patched / unpatched, 2)} times as fast with our patch,\n  and our own "
+            f"trainer's is {figure(grpo_gain, 2)} times as fast as TRL's.",
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
             f"as fast as the usual Python loop, and {ratio(scan, CHUNKED)} times as fast as\n"
             "  the best plain PyTorch we can write.",
@@ -196,12 +215,9 @@ def headline() -> str:
             f"- The fused divergences are {over_divergences(EAGER)} times as fast as the unfused "
             f"ones, {over_divergences('Liger')} times\n  Liger's and {over_divergences('TRL')} "
             "times TRL's.",
-            "- A training step is mostly the model: the ops make a distilgpt2 step "
-            f"{figure(unfused / fused, 2)} times as fast.",
             f"- The trainer is {figure(gain, 2)} times as fast as TRL 1.12's PPO, in "
             f"{trainer['peak_mb'] / peer['peak_mb']:.0%} of the memory, partly as its critic\n"
-            f"  shares the policy's trunk. With GRPO it is {figure(grpo_gain, 2)} times as fast as "
-            f"TRL {newest['version'].removesuffix('.0')}.",
+            "  shares the policy's trunk.",
         ]
     )
 
@@ -211,5 +227,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "scans": lambda: _against_all(results_in("scans")),
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{f.__name__: f for f in (layer, memory, steps, gpu, hosts, headline)},
+    **{f.__name__: f for f in (prefixes, layer, memory, steps, gpu, hosts, headline)},
 }

@@ -1,17 +1,23 @@
 import re
 
+import pytest
+
 from benchmarks import report
 from benchmarks.tables import BLOCKS
 from build_tools.graph import ROOT
 
 
+@pytest.mark.download
 def test_the_examples_run():
     shortest, step = re.findall(
         r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
     )
     names = {}
     exec(shortest, names)
-    assert names["advantages"].shape == (8, 128)
+    assert names["stats"]["tokens"] == 8 * (
+        names["ids"].shape[1] - names["prompt"]["input_ids"].numel()
+    )
+    assert all(weight.grad.any() for weight in names["model"].parameters())
     exec(step, names)
     assert names["stats"]["tokens"] == 7
     assert names["logits"].grad.any(-1).int().tolist() == names["mask"].tolist()

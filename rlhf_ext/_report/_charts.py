@@ -56,7 +56,7 @@ class Series(NamedTuple):
 
 def _image(runs: Sequence[Series], x: str, y: str, title: str) -> str:
     figure = Figure(figsize=(3.7, 2.6 + 0.1 * len(runs)), layout="constrained")
-    axes, legend = figure.subplots(), []
+    axes, legend = figure.subplots(), list[Any]()
     for index, run in enumerate(runs):
         points = [(row[x], row[y]) for row in run.metrics if x in row and y in row]
         if not points:
@@ -91,7 +91,7 @@ def _image(runs: Sequence[Series], x: str, y: str, title: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     if legend:
-        options = {"loc": "outside lower left", "frameon": False, "fontsize": 9}
+        options: dict[str, Any] = {"loc": "outside lower left", "frameon": False, "fontsize": 9}
         columns = 1 + all(len(name) < 20 for _, name in legend)
         figure.legend(*zip(*legend, strict=True), ncols=columns, **options)
     with warnings.catch_warnings():

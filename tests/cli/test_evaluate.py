@@ -98,8 +98,8 @@ def test_people_can_come_back_another_day(evaluate, monkeypatch):
             store.answer(query.id, "person", who, None if query.id else 0)
     assert main(["evaluate", "--out=e", "--resume", "--answers=2"]) == 130  # For a new query.
     for who in "ab":
-        assert (query := store.next_for(who)).id == 2
-        store.answer(query.id, "person", who, 0)
+        assert store.next_for(who).id == 2
+        store.answer(2, "person", who, 0)
     assert main(["evaluate", "--out=e", "--resume"]) == 0
     wins = summary_of("e")["win_rate"]
     assert (wins["queries"], wins["kinds"], wins["agreement"]) == (2, ["person"], 1)

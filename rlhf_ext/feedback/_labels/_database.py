@@ -130,7 +130,8 @@ _VERSIONS = (
             (SELECT max(rowid) FROM instructions WHERE since < answers.id), NULL, NULL
             FROM answers""",
         "DROP TABLE answers",
-        """CREATE VIEW answers AS SELECT * FROM events AS given WHERE takes_back IS NULL
+        # Those that stand. The + keeps SQLite from an index in which nearly all would match.
+        """CREATE VIEW answers AS SELECT * FROM events AS given WHERE +takes_back IS NULL
             AND NOT EXISTS (SELECT 1 FROM events WHERE takes_back = given.id)""",
         "CREATE INDEX by_query ON events (query)",
         *(

@@ -219,8 +219,9 @@ class Store:
                     f"SELECT id, best FROM {table} WHERE {which}", values
                 ).fetchone():
                     return found[0] if found[1] == best else None
-            add = """INSERT INTO events VALUES (NULL, :query, :kind, :labeler, :turn, :best, :person,
-                coalesce(:instructions, (SELECT max(rowid) FROM instructions)), :key, NULL)"""
+            add = """INSERT INTO events VALUES (NULL, :query, :kind, :labeler, :turn, :best,
+                :person, coalesce(:instructions, (SELECT max(rowid) FROM instructions)), :key, NULL
+            )"""
             return db.execute(add, values).lastrowid
 
     def undo(self, query: int, who: str, event: int | None = None) -> None:
