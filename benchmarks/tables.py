@@ -196,8 +196,8 @@ def headline() -> str:
     return "\n".join(
         [
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
-            f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own logits. "
-            f"There a whole GRPO step of TRL {newest['version'].removesuffix('.0')} is "
+            f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
+            f"logits. There a whole GRPO step of TRL {newest['version'].removesuffix('.0')} is "
             f"{figure(patched / unpatched, 2)} times as fast with our patch,\n  and our own "
             f"trainer's is {figure(grpo_gain, 2)} times as fast as TRL's.",
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "

@@ -234,7 +234,9 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
     if not _data.is_table(path := Path(source.prompts)):
         return {}
     reader = _data.RowReader(source.prompt_column, source.verbatim)
-    pairs = _data.read_completions(path, reader, settings.completion_column, required=False)
+    pairs = _data.read_completions(
+        path, reader, settings.completion_column, required=False, learn_all=True
+    )
     if pairs:
         require("feedback", "rouge_score")
     return dict(pairs)

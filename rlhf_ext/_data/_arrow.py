@@ -25,7 +25,7 @@ def parquet_rows(path: Path, known: Sequence[str]) -> Iterator[Row]:
         check_size(path, size := size + _ROW_BYTES * facts.num_rows, packed)
         # A dictionary holds a text once, however many rows repeat it.
         coded = list({p.path_in_schema for p in parts if p.has_dictionary_page})
-        for batch in parquet.ParquetFile(path, read_dictionary=coded).iter_batches(64):
+        for batch in parquet.ParquetFile(path, read_dictionary=coded).iter_batches():
             check_size(path, size := size + sum(map(_repeated_bytes, batch.columns)), packed)
         table = parquet.read_table(path)
     except (ArrowException, OSError) as error:
@@ -71,13 +71,18 @@ def data_set_rows(name: str, split: str, known: Sequence[str]) -> Iterator[Row]:
 
 def _rows(name: str, table: Any, known: Sequence[str]) -> Iterator[Row]:
     columns = []
-    for column in table.columns:
+    for title, column in zip(table.column_names, table.columns, strict=True):
         # Python's times have no nanoseconds.
         cells = (
             column.cast("string") if getattr(column.type, "unit", "") == "ns" else column
         ).to_pylist()
         has_json = "arrow.json" in str(column.type)
-        columns.append([_decoded(cell, column.type) for cell in cells] if has_json else cells)
+        try:
+            columns.append([_decoded(cell, column.type) for cell in cells] if has_json else cells)
+        except ValueError as error:
+            raise UserValueError(
+                f"{name}: the column {title} is not valid JSON: {error}"
+            ) from error
     for number, cells in enumerate(zip(*columns, strict=True), 1):
         yield named_row(
             f"{name}, row {number}", zip(table.column_names, cells, strict=True), known, "arrow"
@@ -91,4 +96,4 @@ def _decoded(value: Any, kind: Any) -> Any:
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_decoded(part, kind.value_type) for part in value]
     is_json = getattr(kind, "extension_name", "") == "arrow.json"
-    return json.loads(value) if is_json and value is not None else value
+    return json.loads(value) if is_json and value else value

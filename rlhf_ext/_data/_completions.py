@@ -2,14 +2,14 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 from rlhf_ext._data._conversations import Prompt, Turn, turn
 from rlhf_ext._data._prompts import filled_rows
 from rlhf_ext._data._reader import CONVERSATIONS, RowReader
-from rlhf_ext._data._rows import Row, column_name
+from rlhf_ext._data._rows import Row, column_name, is_blank
 
 COMPLETIONS = ("completion", "response", "summary", "highlights", "reference", "output", "answer")
-_WANTED = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0", "0.0"), False)
 
 
 def read_completions(
@@ -39,16 +39,12 @@ def read_completions(
             f"expected a column {column or COMPLETIONS[0]}, got {', '.join(first.cells)}: "
             "name it with --completion-column"
         )
-    # As in KTO's sets. A column of any other values is a class, or the like.
-    labels = [_WANTED.get(str(row.cells.get("label")).strip().casefold()) for row, _ in rows]
-    marked = not learn_all and (
-        None not in labels or any(r.cells.get("label") is False for r, _ in rows)
-    )
+    labels = [None] * len(rows) if learn_all else _labels([row for row, _ in rows])
     pairs, unwanted = [], 0
     for (row, _), label in zip(rows, labels, strict=True):
-        used = [*present[:1], *["label"] * marked]
+        used = [*present[:1], *["label"] * (label is not None)]
         prompt = reader.prompt(row, name, reader.cell(row, name), used, whole=not present)
-        turns = [*prompt.turns, *(_completion(reader, row, present[0]) if present else ())]
+        turns = [*prompt.turns, *(_completion(reader, row, present[0], prompt) if present else ())]
         start = len(prompt.turns) if present else 1
         replies = [at for at, one in enumerate(turns) if at >= start and _is_reply(one)]
         if not replies:
@@ -58,7 +54,7 @@ def read_completions(
             turns[at] = (
                 one | {"weight": int(at in learned and not per_reply)} if _is_reply(one) else one
             )
-        if not learned or (marked and label is False):
+        if not learned or label is False:
             unwanted += 1
             continue
         for at in learned if per_reply else learned[-1:]:
@@ -68,6 +64,20 @@ def read_completions(
             raise first.error("every reply in the file is marked as not to be learned")
         warnings.warn(f"Rows marked as not to be learned are left out: {unwanted}.", stacklevel=1)
     return pairs
+
+
+def _labels(rows: list[Row]) -> list[Any]:
+    """Whether each row is to be learned, as in KTO's sets. None for all if no `label` says so."""
+    cells = (row.cells.get("label") for row in rows)
+    texts = [
+        "" if is_blank(cell) else str(cell).strip().casefold().removesuffix(".0") for cell in cells
+    ]
+    if "false" not in texts and not ("0" in texts and {*texts} <= {"0", "1", ""}):
+        return [text == "true" or None for text in texts]
+    for row, text in zip(rows, texts, strict=True):
+        if text not in ("true", "false"):  # 0 and 1 may as well be classes.
+            raise row.error(f"label must be true or false, got {text!r}. --learn-all ignores it")
+    return [text == "true" for text in texts]
 
 
 def _is_reply(one: Turn) -> bool:
@@ -82,7 +92,10 @@ def _weight(row: Row, one: Turn) -> bool:
     return bool(weight)
 
 
-def _completion(reader: RowReader, row: Row, name: str) -> list[Turn]:
+def _completion(reader: RowReader, row: Row, name: str, prompt: Prompt) -> list[Turn]:
     cell = str(row.cells[name]) if type(row.cells.get(name)) is int else reader.cell(row, name)
     turns = [turn("assistant", cell)] if isinstance(cell, str) else cell
+    turns = (
+        turns[len(prompt.turns) :] or turns if turns[: len(prompt.turns)] == prompt.turns else turns
+    )
     return turns if turns[1:] else [turns[0] | {"role": "assistant"}]

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf_ext._data._rows import Row, column_name, named_row
 from rlhf_ext._errors import UserValueError
@@ -45,35 +45,48 @@ def csv_rows(path: Path, text: str, known: Sequence[str], is_tsv: bool) -> Itera
             yield named_row(place, pairs, (), "text")
 
 
+class _Line(NamedTuple):
+    at: int
+    delimiter: str
+    cells: list[str]
+    names: set[str]  # The cells that are not blank.
+    are_names: bool  # Whether it has several, and all could be names of columns.
+
+
+def _line(at: int, text: str, known: Sequence[str]) -> _Line:
+    readers = {d: csv.reader([text], delimiter=d, skipinitialspace=True) for d in _DELIMITERS}
+    splits = {d: list(map(column_name, next(reader))) for d, reader in readers.items()}
+    best = max(splits, key=lambda d: (bool({*splits[d]} & {*known}), len(splits[d])))
+    names = {*splits[best]} - {""}
+    plain = len(names) > 1 and all(re.fullmatch(r"[^\W\d][\w -]{0,30}", name) for name in names)
+    return _Line(at, best if splits[best][1:] else _NO_DELIMITER, splits[best], names, plain)
+
+
 def _header(path: Path, lines: list[str], known: Sequence[str]) -> tuple[int, str]:
     """The first line with a known column that is under nothing but titles, and its delimiter."""
     filled = (at for at, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
-    found, refused = None, 0
-    for at in itertools.islice(filled, _HEADER_WITHIN):
-        readers = {
-            d: csv.reader([lines[at]], delimiter=d, skipinitialspace=True) for d in _DELIMITERS
-        }
-        splits = {d: list(map(column_name, next(reader))) for d, reader in readers.items()}
-        delimiter = max(splits, key=lambda d: (bool({*splits[d]} & {*known}), len(splits[d])))
-        names = list(filter(None, cells := splits[delimiter]))
-        are_names = all(re.fullmatch(r"[^\W\d][\w -]{0,30}", name) for name in names)
-        # A title may say "Prompts" too, so a surer header below it wins.
-        sure = are_names and (known[0] in names or (found and names[1:] and at == found[0] + 1))
-        if {*names} & {*known} and (sure or not (found or refused)):
-            found = at, delimiter if cells[1:] else _NO_DELIMITER
-            if (known[0] in names and (names[1:] or not cells[1:])) or (are_names and names[1:]):
-                break
-        elif names[1:] and "".join(lines[at + 1 : at + 2]).strip(_DELIMITERS + ' "\n'):
-            refused = refused or at + 1  # No title has several cells and a row right under it.
-            if are_names:
-                break
-    if not found:
-        at = refused - 1 if refused else next(i for i, line in enumerate(lines) if line.strip())
+    first = [_line(at, lines[at], known) for at in itertools.islice(filled, _HEADER_WITHIN)]
+    wrong = [line.at for line in first] or [0]
+    if found := [n for n, line in enumerate(first) if line.names & {*known}]:
+        sure = [n for n in found if first[n].are_names and known[0] in first[n].names]
+        top = first[found[0]]
+        # A title may say "Prompts" too, with the header under it.
+        if not (top.are_names or (known[0] in top.names and len(top.names) > 1)):
+            found = [*sure, *(n for n in found if n == found[0] + 1), *found]
+        header = first[found[0]]
+        # A full row of its width, with a row right under it, is no title.
+        wrong = [
+            line.at
+            for line in first[: found[0]]
+            if len(line.cells) == len(header.cells) > 1 and all(line.cells[1:])
+            if lines[line.at + 1].strip() and (line.are_names or found[0] not in sure)
+        ]
+    if wrong:
         raise UserValueError(
-            f"{path}, line {at + 1}: expected a header with one of the columns {', '.join(known)}, "
-            f"got {lines[at].strip()!r:.80}. --prompt-column names any other"
+            f"{path}, line {wrong[0] + 1}: expected a header with one of the columns "
+            f"{', '.join(known)}, got {lines[wrong[0]].strip()!r:.80}. --prompt-column names others"
         )
-    return found
+    return header.at, header.delimiter
 
 
 def _records(

@@ -18,7 +18,8 @@ _GUTENBERG = re.compile(r"(?im)^\*{3} ?(START|END) OF TH(?:E|IS) PROJECT GUTENBE
 # The start of JSON; a header with a usual column among others; or any header over a row.
 _TABLE_START = re.compile(
     r'(?aim)\[?\s*\{\s*"|[\[{] *$|\["[^"\n]*",'
-    r'|(?=.*[,;\t] ?"?\w)("?\w*"?[,;\t] ?)*"?(prompt|problem|answer)"?([,;\t] ?"?\w*"?)* *$'
+    r'|(?=.*[,;\t].*\n.*[,;\t])([\w "-]{0,30}[,;\t] ?)*"?(prompt|problem|question|answer)"?'
+    r'([,;\t][\w "-]{0,30})*$'
     r'|"?\w*"?(?P<mark>[,;\t|])"?[a-z_]\w*( \w+)?"?((?P=mark)"?[\w ]*"?)* *\n.*(?P=mark)'
 )
 

@@ -1,5 +1,6 @@
 """Turns a row of a table into a conversation: for prompts, supervised examples and labels alike."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -22,7 +23,8 @@ _OF_THE_PROMPT: tuple[str, ...] = (
     "history",
     *CONVERSATIONS,
 )
-_OF_THE_PROMPT += ("functions", "image", "images", "video", "videos", "audio", "audios")
+_OF_THE_PROMPT += ("chat_template_kwargs", "tools", "functions")
+_OF_THE_PROMPT += ("image", "images", "video", "videos", "audio", "audios")
 
 
 class RowReader:
@@ -91,7 +93,7 @@ class RowReader:
         options: dict[str, Any] = {}
         if not self.verbatim:
             turns = _with_the_row(row, name, turns, isinstance(cell, str))
-            for key in (key for key in _OPTIONS if key in left and _is_option(key, others[key])):
+            for key in (key for key in _OPTIONS if key in left and _is_option(others[key])):
                 found = structured(row, key, others[key], _OPTIONS[key])
                 options |= found if isinstance(found, dict) else {key: found}
                 left.remove(key)
@@ -120,9 +122,9 @@ def warn_of_unused(prompts: Iterable[str], used: Collection[str] = ()) -> None:
         warnings.warn(f"These columns are not used: {', '.join(unused)}.", stacklevel=2)
 
 
-def _is_option(name: str, cell: Any) -> bool:
-    """Whether the cell is for the chat template. Documents that are plain texts are not."""
-    return name != "documents" or "{" in str(cell)[:3]
+def _is_option(cell: Any) -> bool:
+    """Whether the cell is for the chat template. A list of plain texts is not."""
+    return bool(re.match(r"""[\s\['"]*(\{|<function|<bound)""", str(cell)[:99]))
 
 
 def _with_the_row(row: Row, name: str, turns: list[Turn], is_text: bool) -> list[Turn]:

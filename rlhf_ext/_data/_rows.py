@@ -52,8 +52,12 @@ def named_row(
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or (
-        isinstance(cell, str | list | dict | float) and (cell in ("", "[]", [], {}) or cell != cell)
+    if isinstance(cell, str):
+        return cell.strip() in ("", "[]", "{}", "null")
+    return (
+        cell is None
+        or (isinstance(cell, list | dict) and not cell)
+        or (isinstance(cell, float) and cell != cell)
     )
 
 

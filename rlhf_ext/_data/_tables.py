@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from rlhf_ext._data._rows import Row, column_name, named_row
 from rlhf_ext._errors import UserValueError
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_SPLITS = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_SPLITS = re.compile(
+    r"(?i)(?<![a-z])((?:train|test)(?:ing)?|val(?:id\w*)?|dev|eval|holdout)(?![a-z])"
+)
+_NOT_DATA = re.compile(r"(^|/)(\.|dataset_infos?\.json)")
 _LISTS = {"tools", "turns"}  # In these, a list is one cell.
 _GAP = re.compile(r"[\s,\ufeff]*")
 
@@ -51,12 +55,15 @@ def _data_set_rows(path: Path, known: Sequence[str]) -> Iterable[Row]:
     if not (folder := Path(name)).is_dir() or _arrow.is_saved(folder):
         return _arrow.data_set_rows(name, split, known)
     files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*"))}
-    own = [n for n, f in files.items() if _suffix(f) in _SUFFIXES and not re.search(r"(^|/)\.", n)]
-    if not split and len(splits := {s for n in own for s in _SPLITS.findall(n)}) > 1:
+    own = [name for name, file in files.items() if _suffix(file) in _SUFFIXES]
+    word = re.compile(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])" if split else "")
+    own = [name for name in own if word.search(name) and not _NOT_DATA.search(name)]
+    if not split and len(splits := {s.lower() for n in own for s in _SPLITS.findall(n)}) > 1:
         raise UserValueError(f"{path} has several splits: name one, as in {path}:{min(splits)}")
-    own = [n for n in own if not split or re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", n)]
-    check_size(path, sum(files[n].stat().st_size for n in own))
-    return (row for n in own for row in _rows(files[n], known))
+    if len(kinds := {re.sub(r"\d[\da-f]*|\.\w+", "", name): name for name in own}) > 1:
+        warnings.warn(f"These are all read: {', '.join(kinds.values()):.400}.", stacklevel=1)
+    check_size(path, sum(files[name].stat().st_size for name in own))
+    return (row for name in own for row in _rows(files[name], known))
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -97,7 +104,8 @@ def _unwrapped(whole: dict[str, Any], known: Sequence[str], may_wrap: bool) -> t
     lists = [n for n, value in whole.items() if isinstance(value, list) and n not in _LISTS]
     named = [value for name, value in whole.items() if column_name(name) in {*known} - _LISTS]
     if may_wrap and len(lists) == 1 and (not named or are_rows(whole[lists[0]])):
-        return whole.pop(lists[0]), whole  # {"data": [row, row]}
+        rows, theirs = whole.pop(lists[0]), {*known} - {"instruction"}  # {"data": [row, row]}
+        return rows, {"the file's " * (column_name(n) in theirs) + n: x for n, x in whole.items()}
     if not (named and all(map(is_column, named))):
         return None, {}
     # {"prompt": [cell, cell]}, or as pandas writes it, {"prompt": {"0": cell, "1": cell}}

@@ -208,3 +208,21 @@ def test_replies_that_differ_only_in_their_reasoning_are_compared(saved):
     sides = {side: [FIRST[0], FIRST[1] | {"thinking": side}] for side in ("chosen", "rejected")}
     (comparison,), _ = comparisons_of(read_labels(saved(sides), str))
     assert [turns_of(text)[0]["thinking"] for text in comparison.responses] == list(sides)
+
+
+@pytest.mark.parametrize("labels", [(False, None), (0, 1)])
+def test_a_label_that_may_or_may_not_forbid_learning_is_refused(saved, labels):
+    path = saved(*({"prompt": "a", "completion": "b", "label": label} for label in labels))
+    with pytest.raises(ValueError, match="label must be true or false"):
+        read_completions(path, RowReader())
+
+
+def test_a_completion_that_repeats_its_prompt(saved):
+    ((prompt, reply),) = read_completions(saved({"prompt": "Hi", "completion": FIRST}), RowReader())
+    assert (whole_turns(prompt), reply) == (FIRST[:1], "Yes?")
+
+
+def test_replies_that_share_only_the_systems_turn_keep_their_question(saved):
+    sides = {side: [SYSTEM, turn("assistant", side)] for side in ("chosen", "rejected")}
+    (label,) = read_labels(saved({"question": ASKED["content"], **sides}), str)
+    assert (whole_turns(label.prompt), label.responses) == ([SYSTEM, ASKED], tuple(sides))

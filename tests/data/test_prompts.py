@@ -52,6 +52,11 @@ def read(tmp_path, name, content, **options):
         ("p.csv", f"Question;2024\nid;prompt\n1;{ONE}\n2;{QUOTED}"),
         ("p.csv", f"text,type\n{ONE},prompt\n{QUOTED},query"),
         ("p.csv", f"Question\n{ONE}\n{TWO}"),
+        ("p.csv", f"Details,,Values\nid,question,kind\n1,{ONE},a\n2,{QUOTED},b"),
+        ("p.csv", f"Exported by,Ann\nid,prompt,kind\n1,{ONE},a\n2,{QUOTED},b"),
+        ("p.csv", f"My data, version two\nprompt\n{ONE}\n{TWO}"),
+        ("p.json", json.dumps({"text": "About", "data": [{"question": p} for p in WANTED]})),
+        ("p.jsonl", "\n".join(json.dumps({"prompt": p, "tools": "null"}) for p in WANTED)),
         ("p.tsv", f"prompt\tid\n{ONE}\t1\n{TWO}\t2"),
         ("p.tsv", f"prompt\tid\n{ONE}\t1\n{QUOTED}\t2"),
         ("p.tsv", f'prompt\tnote\n{ONE}\t"So" it is\n{TWO}\t'),
@@ -70,6 +75,7 @@ def test_what_a_cell_may_hold(tmp_path):
     ]
     assert read(tmp_path, "p.csv", "prompt\n" + "a" * 200_000) == ["a" * 200_000]
     assert read(tmp_path, "p.jsonl", '{"prompt": "Q: a\\nA: "}') == ["Q: a\nA: "]
+    assert read(tmp_path, "p.csv", "text\nlate\nprompt\nslow") == ["late", "prompt", "slow"]
     assert read(tmp_path, "p.csv", "prompt,Post\na,b", column="post") == ["b"]
     with pytest.warns(UserWarning, match=r"left out: 1, the first at .*line 2"):
         assert read(tmp_path, "p.csv", "id,prompt\n1, \n2,a") == ["a"]
@@ -105,6 +111,8 @@ def test_what_a_cell_may_hold(tmp_path):
         ("p.csv", "Kind (new),body\nnote,a cat\ntext,a dog.", "line 1: expected a header"),
         ("p.txt", "problem,answer\n1 + 1,2", "line 1: this looks like a table"),
         ("p.txt", "sentence\tmood\nIt is, so\tgood", "line 1: this looks like a table"),
+        ("p.txt", "Problem Statement,Answer\n1 + 1,2", "line 1: this looks like a table"),
+        ("p.txt", "question, final-solution\n1 + 1, 2", "line 1: this looks like a table"),
         ("p.xlsx", b"PK\x03\x04\xff", "save it as CSV"),
         ("p.jsonl", '{"prompt": "\\ud83d"}', "line 1: prompt holds half of a Unicode character"),
     ],

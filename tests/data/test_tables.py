@@ -37,10 +37,18 @@ def test_a_folder_of_shards(tmp_path):
     write_rows(tmp_path / "data" / "train-00000.jsonl", ROWS[:1])
     pq.write_table(pa.Table.from_pylist(ROWS[1:]), tmp_path / "data" / "train-00001.parquet")
     assert contents(tmp_path) == ROWS
-    write_rows(tmp_path / "data" / "test-00000.jsonl", [{"prompt": "unseen"}])
+    (tmp_path / "dataset_infos.json").write_text("{}")
+    write_rows(tmp_path / "data" / "Testing.jsonl", [{"prompt": "unseen"}])
     with pytest.raises(ValueError, match="several splits: name one"):
         read_prompts(tmp_path)
     assert contents(tmp_path.with_name(tmp_path.name + ":train")) == ROWS
+
+
+def test_files_that_are_no_shards_of_one_set_are_named(tmp_path):
+    for name, row in zip(("main.jsonl", "socratic.jsonl"), ROWS, strict=True):
+        write_rows(tmp_path / name, [row])
+    with pytest.warns(UserWarning, match="all read: main.jsonl, socratic.jsonl"):
+        assert contents(tmp_path) == ROWS
 
 
 def test_a_saved_data_set_and_a_named_one(tmp_path, monkeypatch, train):

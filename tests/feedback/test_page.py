@@ -9,6 +9,7 @@ import pytest
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
+from rlhf_ext._data import as_prompts
 from rlhf_ext.feedback._labels import Counts, Query, Store, _database, _store, read_labels
 from rlhf_ext.feedback._page._server import create_app, name_of, stored_token
 from tests.feedback.helpers import store_of
@@ -133,7 +134,7 @@ def test_taking_back_adds_an_event_and_rewrites_none(tmp_path):
     client.act("label", query=0, choice=0, key="k")  # A late copy of the pick.
     assert store.answers() == []
     client.act("label", query=0, choice=1)
-    client.act("undo", query=0, event=first)  # And of the undo.
+    assert client.act("undo", query=0, event=first).status_code == 409  # And of the undo.
     assert [store.answers(event) == before for event in (1, 2, 3)] == [True, False, False]
     assert len(store.answers()) == 1
     for change in ("DELETE FROM events", "UPDATE events SET best = 0"):
@@ -222,6 +223,15 @@ def test_each_label_keeps_the_instructions_that_it_was_given_under(tmp_path):
     rows = json.loads((tmp_path / "l.json").read_text())
     assert [row.get("instructions") for row in rows] == [None, "Kind?", "Funny?"]
     assert read_labels(tmp_path / "l.json", None) == [a.label() for a in store.answers()]
+
+
+def test_an_export_holds_a_whole_conversation(tmp_path):
+    (prompt,) = as_prompts([{"system": "s", "prompt": "q", "tools": [{"name": "add"}]}])
+    (store := Store(tmp_path, create=True)).add([Query(0, prompt, ("a", "b"), ("policy",) * 2)])
+    store.answer(0, "person", "a", 0)
+    assert main(["label", str(tmp_path), f"--export={tmp_path}/l.jsonl"]) == 0
+    found = read_labels(tmp_path / "l.jsonl", None)[0].prompt
+    assert (found.turns, found.options, found.unread) == (prompt.turns, prompt.options, [])
 
 
 @pytest.mark.parametrize("name", ["l.csv", "l.TSV", "l.parquet", "l.jsonl.gz"])

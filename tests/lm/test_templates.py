@@ -81,6 +81,19 @@ def test_two_replies_in_a_row(tmp_path, model):
     assert learned(path, model, tokenizer_of(TEMPLATES["qwen3"]))[0][1] == ["a<|end|>", "c<|end|>"]
 
 
+def test_thought_that_the_template_cuts_from_a_replys_text(tmp_path, model):
+    cutting = TEMPLATES["r1"].replace("«{{ m.content }}", "«{{ m.content.split('</think>')[-1] }}")
+    turns = [turn("user", "a"), turn("assistant", "<think>b</think>c")]
+    write_rows(path := tmp_path / "d.jsonl", [{"messages": turns}])
+    with pytest.raises(ValueError, match=r"line 1: .* leaves out the <think> block in the assis"):
+        learned(path, model, tokenizer_of(cutting))
+    # This template's prompt opens the block.
+    assert learned(path, model, tokenizer_of(TEMPLATES["r1"]))[0][1] == ["b</think>c</s>"]
+    write_rows(path, [{"messages": [*turns, turn("user", "d"), turn("assistant", "e")]}])
+    with pytest.warns(UserWarning, match="1 replies lose their reasoning"):
+        assert learned(path, model, tokenizer_of(cutting))[0][1] == ["c</s>", "e</s>"]
+
+
 def test_keywords_from_the_settings_and_from_a_column(tmp_path, model):
     tokenizer, off = tokenizer_of(TEMPLATES["qwen3"]), {"enable_thinking": False}
 

@@ -57,8 +57,9 @@ class ChatTemplate:
             return self._applied(turns, options)
         except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(one["role"] for one in turns)
+            tools = " or the tools" if "tools" in options else ""
             raise UserValueError(
-                f"the chat template refuses the turns {roles:.200}: {error}"
+                f"the chat template refuses the turns {roles:.200}{tools}: {error}"
             ) from error
 
     def _applied(self, turns: Sequence[Turn], options: Options) -> str:

@@ -12,6 +12,7 @@ from rlhf_ext._lm.text._chat import MARK, Options
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # These pair a call with its result, or say what is learned. Many templates have no use for them.
 _BOOKKEEPING = ("role", "weight", "id", "tool_call_id", "type", "index")
+_THOUGHT_ENDS, _THOUGHT = "</think>", "the <think> block"
 _MARKS = re.compile(rf"{MARK}n(\d+)z")
 
 
@@ -23,6 +24,8 @@ def _shape(value: Any, key: str = "") -> Any:
         return [_shape(item) for item in value]
     if not isinstance(value, str) or not value.strip():
         return value
+    if key == "content" and _THOUGHT_ENDS in value:  # Templates look for it, and may cut there.
+        return f"<think>{MARK}{_THOUGHT_ENDS}{MARK}"
     return (
         f'{{"x": "{MARK}"}}' if key == "arguments" else "call00001" if key in _BOOKKEEPING else MARK
     )
@@ -47,9 +50,9 @@ class FieldCheck:
         return self._lost_of(json.dumps([_shape(turns), listed, others], default=str))
 
     def is_reasoning(self, key: str) -> bool:
-        """Whether `key` holds a reply's reasoning, which is written for the last reply."""
+        """Whether `key` holds reasoning: in the text, or in a field that the last reply keeps."""
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", key: "a"}]
-        return key in _REASONING and not self.left_out(turns, {})
+        return key == _THOUGHT or (key in _REASONING and not self.left_out(turns, {}))
 
     def _lost(self, shape: str) -> list[tuple[int, str]]:
         turns, listed, options = json.loads(shape)
@@ -67,7 +70,12 @@ class FieldCheck:
             for key in set(one) - {*_BOOKKEEPING, "name" * (one["role"] == "tool")}:
                 if MARK not in json.dumps(one[key]) and key != "content" and not self._names(key):
                     unknown.append((at, key))
-                one[key] = marked(one[key], at, key)
+                if key == "content" and _THOUGHT_ENDS in one[key]:
+                    one[key] = marked(f"<think>{MARK}{_THOUGHT_ENDS}", at, _THOUGHT) + marked(
+                        MARK, at, key
+                    )
+                else:
+                    one[key] = marked(one[key], at, key)
         parameters = {"type": "object", "properties": {}, "required": []}
         function = {"name": MARK, "description": "a", "parameters": parameters}
         samples = {"tools": {"type": "function", "function": function}}

@@ -133,6 +133,8 @@ _VERSIONS = (
         # Those that stand. The + keeps SQLite from an index in which nearly all would match.
         """CREATE VIEW answers AS SELECT * FROM events AS given WHERE +takes_back IS NULL
             AND NOT EXISTS (SELECT 1 FROM events WHERE takes_back = given.id)""",
+        # JSON: the `messages` and `chat_template_kwargs` of a prompt that is more than a text.
+        "CREATE TABLE conversations (query INTEGER PRIMARY KEY REFERENCES queries, fields TEXT)",
         "CREATE INDEX by_query ON events (query)",
         *(
             f"""CREATE TRIGGER no_{change}_in_{table} BEFORE {change} ON {table} BEGIN

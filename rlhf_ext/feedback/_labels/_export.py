@@ -17,11 +17,13 @@ def export(folder: Path, path: Path) -> int:
         raise UserValueError(f"--export writes .jsonl or .json, not {suffix}: got {path}")
     if path.exists():
         raise UserValueError(f"{path} exists: choose another name for --export")
+    conversations = (store := Store(folder, upgrade=False)).conversations()
     rows = [
         {
             "format": FORMAT_VERSION,
             "query_id": answer.query.id,
             "prompt": answer.query.prompt,
+            **conversations.get(answer.query.id, {}),
             "responses": answer.query.responses,
             "sources": answer.query.sources,
             "best": answer.best,
@@ -29,7 +31,7 @@ def export(folder: Path, path: Path) -> int:
             "labeler": answer.labeler,
             **({"instructions": answer.instructions} if answer.instructions else {}),
         }
-        for answer in Store(folder, upgrade=False).answers()
+        for answer in store.answers()
     ]
     values = [rows] if suffix == ".json" else rows
     write_text(path, "".join(json.dumps(value) + "\n" for value in values))

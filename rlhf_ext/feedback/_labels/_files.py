@@ -41,6 +41,7 @@ _FACTS: tuple[str, ...] = (
 )
 _FACTS += ("instructions",)
 _GPT2_TOKENS, _PADDING = 50257, 50259
+_NO_PROMPT = re.compile(r"(.*[_ ])?(u?u?id|source|model|split|category|subset|lang(uage)?)")
 _REPLY = "\n\nAssistant:"
 
 Decode = Callable[[list[int]], str]
@@ -131,10 +132,14 @@ def _pair(row: Row, reader: RowReader) -> Label:
     elif isinstance(chosen, list) and isinstance(rejected, list):
         shared = min(len(chosen), len(rejected)) - 1
         shared = next((i for i in range(shared) if chosen[i] != rejected[i]), shared)
-        if shared:
+        if any(one["role"] == "user" for one in chosen[:shared]):
             prompt = reader.prompt(row, "chosen", chosen[:shared], whole=True)
         else:
             prompt = _prompt(row, reader) or _guessed(row, reader, "")
+            if shared := int(shared > 0 and chosen[0]["role"] == "system"):
+                prompt = Prompt.of(
+                    [chosen[0], *(x for x in prompt.turns if x != chosen[0])], prompt
+                )
         responses = Prompt.of(chosen[shared:]), Prompt.of(rejected[shared:])
     else:
         raise row.error("chosen and rejected must both be text, or both be lists of messages")
@@ -154,6 +159,7 @@ def _guessed(row: Row, reader: RowReader, start: str) -> Prompt:
         for name in texts
         if row.names[name] in prompt.unused and name not in (*_KNOWN, *_FACTS)
     ]
+    others = [name for name in others if not _NO_PROMPT.fullmatch(name)]
     if not start.endswith(_REPLY):
         prompt.unread = [
             *prompt.unread,
@@ -214,7 +220,10 @@ def _best_of(row: Row, reader: RowReader, samples: int, decode: Decode) -> Label
         if not isinstance(listed, list):
             raise row.error(f"responses must be a list, got {listed!r:.60}")
         responses = [row.checked_text("each response", response) for response in listed]
-        prompt = _prompt(row, reader) or _cell(row, "prompt")
+        if is_blank(row.cells.get("messages")) or reader.verbatim or "query_id" not in row.cells:
+            prompt = _prompt(row, reader) or _cell(row, "prompt")
+        else:  # In our export, `prompt` is then only the text that people read.
+            prompt = reader.prompt(row, "messages", _turns(row, "messages"), ["prompt"])
     elif samples:
         responses = [text(f"sample{number}") for number in range(samples)]
         name = "query" if "query" in row.cells else "prompt"

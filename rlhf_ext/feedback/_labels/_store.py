@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlhf_ext._data import fields_of, options_of, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels import _database
 from rlhf_ext.feedback._labels._comparisons import Label
@@ -99,7 +100,7 @@ class Store:
     def __init__(self, folder: Path, create: bool = False, upgrade: bool = True) -> None:
         """Opens the store in `folder`.
 
-        Without `upgrade` an older file stays as it is, and only `answers` and `facts` work.
+        Without `upgrade` an older file stays as it is, and only what an export reads works.
         """
         self.path = folder / STORE_FILE
         self._open = functools.partial(_database.transaction, self.path)
@@ -168,6 +169,18 @@ class Store:
         ]
         with self._open(write=True) as db:
             db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?, 0, 0)", rows)
+            for query in queries:
+                turns, options = turns_of(query.prompt), dict(options_of(query.prompt))
+                if turns[1:] or fields_of(query.prompt):
+                    fields = {"messages": turns, "chat_template_kwargs": options}
+                    row = query.id, json.dumps(fields, default=str)
+                    db.execute("INSERT INTO conversations VALUES (?, ?)", row)
+
+    def conversations(self) -> dict[int, dict[str, Any]]:
+        """The columns that give each query's whole prompt, where that is more than a text."""
+        with self._open() as db:
+            rows = db.execute("SELECT * FROM conversations") if self._version > 2 else ()
+            return {query: json.loads(fields) for query, fields in rows}
 
     def want(self, answers: int) -> None:
         """Sets the number of answers that every query needs."""
@@ -239,6 +252,10 @@ class Store:
                 raise UserValueError("The run is done, so a label can no longer be taken back.")
             if db.execute(take_back, values).rowcount:
                 db.execute("REPLACE INTO leases VALUES (:who, :query, :until)", values)
+            elif db.execute(
+                "SELECT 1 FROM answers WHERE (query, person) = (:query, :who)", values
+            ).fetchone():
+                raise UserValueError("You have answered that one again since, and that stands.")
 
     def next_for(self, who: str) -> Query | None:
         """Returns the next query for the person `who`, or None if there is none.

@@ -128,7 +128,8 @@ async function commit(unsent) {
   const { action, details } = unsent;
   localStorage.setItem(UNSENT + details.key, JSON.stringify(unsent));
   const reply = await deliver(action, details);
-  if (reply.status === 200 && unsent.tab === tab) {
+  // An undo that is refused would be refused again, and must not stand in the way of earlier ones.
+  if (unsent.tab === tab && (reply.status === 200 || action === "undo")) {
     const event = details.event ?? JSON.parse(reply.text).event;
     if (picks.at(-1)?.event === event) picks.pop();
     if (action !== "undo") picks.push({ event, query: details.query, text: unsent.text });
