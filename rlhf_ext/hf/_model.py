@@ -66,16 +66,23 @@ class Model:
         return Model(self._replicated[-1].module) if self._replicated else self
 
     def signature(self) -> tuple[Any, ...]:
-        """All that a probe depends on and that programs change: adapters, modes and the config."""
-        head = self.core.get_output_embeddings()
-        hooks = [h for h in hooks_of(head) if not isinstance(h, _ThreadsHook)] if head else []
+        """What a probe depends on and programs change: adapters, hooks, modes and the config."""
+        # The wrappers come before the core. Each of them, and the head, may change the logits.
+        outer = [*self.parts[: self.parts.index(self.core) + 1], self.core.get_output_embeddings()]
+        added = [
+            getattr(function, "__code__", type(function))
+            for module in outer
+            if module is not None
+            for function in (vars(module).get("forward"), *hooks_of(module))
+            if not isinstance(function, _ThreadsHook)
+        ]
         settings = [
             value
             for name, value in vars(self.config).items()
             if isinstance(value, int | float | str | None) and not name.endswith(("_id", "_cache"))
         ]
         parts = [(type(m), m.training, isinstance(m, nn.Dropout) and m.p) for m in self.parts]
-        return *parts, *settings, len(hooks), head and "forward" in vars(head)
+        return *parts, *settings, *added
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:

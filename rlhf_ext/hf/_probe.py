@@ -134,9 +134,9 @@ class _Trial:
         if isinstance(output, Tensor) and output.is_floating_point():
             self._dtypes.add(output.dtype)
 
-    def alone(self, row: int) -> Tensor:
-        """The model's outputs for one row, with its own masks."""
-        layout = Layout.padded(self._model, self._ids[row, None, : self._lengths[row]])
+    def alone(self, row: int, length: int | None = None) -> Tensor:
+        """The model's outputs for one row or its start, with its own masks."""
+        layout = Layout.padded(self._model, self._ids[row, None, : length or self._lengths[row]])
         return self._outputs(dataclasses.replace(layout, maker=None))
 
     def _outputs(self, layout: Layout) -> Tensor:
@@ -148,6 +148,9 @@ class _Trial:
 
     def is_causal(self) -> bool:
         first, _, last = (outputs[:_SHARED] for outputs in self._expected)
+        if {getattr(m, "is_causal", None) for m in self._model.parts} == {None, False}:
+            # It says it is not, which 16 bits' rounding could hide. Equal shapes round alike.
+            return torch.equal(self.alone(0, len(_ROWS[2]))[:_SHARED], last)
         return agree(first, last, self._dtype)
 
     def fastest_rows(self) -> tuple[Rows, str]:

@@ -18,7 +18,7 @@ from rlhf_ext.train._evaluation import evaluation, sampler_at
 from rlhf_ext.train._loss import BatchLoss
 from rlhf_ext.train._metrics import describe
 from rlhf_ext.train._models import Models
-from rlhf_ext.train._rollout import Rollout, edits_of, sealed, unestimated
+from rlhf_ext.train._rollout import Rollout, check_none_undone, edits_of, sealed, unestimated
 
 # A run stops after this many responses in a row that are paid no score: from its start, and later.
 _UNPAID_AT_FIRST, _UNPAID_LATER = 32, 512
@@ -156,12 +156,18 @@ class PPOTrainer:
         with self._ranks.together():
             edits = edits_of(rollout)
         changed, mask = set(self._ranks.joined(edits)), edits.pop("mask", None)
-        rollout = replace(rollout._as_made, **edits)
-        if "scores" in changed:
-            rollout = replace(self._rewarded(rollout), **edits)
-        if changed & {"scores", "rewards", "values", "final_values"}:
-            rollout = replace(self._estimated(rollout), **edits)
-        return rollout if mask is None else replace(rollout, mask=rollout.mask & mask)
+        rollout = replace(made := rollout._as_made, **edits)
+        computed = self._rewarded(rollout) if "scores" in changed else rollout
+        rewards, rollout = computed.rewards, replace(computed, **edits)
+        if changed & {"scores", "rewards"}:
+            computed = self._estimated(rollout)
+        if values := changed & {"values", "final_values"}:
+            rollout = replace(computed, **{name: vars(rollout)[name] for name in values})
+            computed = self._models.estimator.from_values(rollout, self._unpaid(rollout))
+        with self._ranks.together():
+            check_none_undone(edits, made, replace(computed, rewards=rewards))
+        taken_out = torch.zeros_like(made.mask) if mask is None else made.mask & ~mask
+        return replace(computed, **edits, mask=computed.mask & ~taken_out)
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Takes one PPO step on the rollouts of all processes, and returns its metrics."""

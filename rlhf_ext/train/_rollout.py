@@ -81,10 +81,16 @@ class Rollout:
 
 def _mapped(rollouts: Sequence[Rollout], combine: Callable[[list[Any]], Any]) -> Rollout:
     """Combines the rollouts field by field, and their copies likewise."""
-    fields = {name: [vars(one)[name] for one in rollouts] for name in vars(rollouts[0])}
+    fields = {name: [_field(one, name) for one in rollouts] for name in vars(rollouts[0])}
     copies = fields.pop("_as_made")
     combined = {name: combine(values) for name, values in fields.items()}
     return Rollout(**combined, _as_made=copies[0] and _mapped(copies, combine))
+
+
+def _field(rollout: Rollout, name: str) -> Any:
+    """A field as the type that it was made with, though it may have been replaced by a list."""
+    now, made = vars(rollout)[name], vars(rollout._as_made or rollout)[name]
+    return torch.as_tensor(now).detach().to(made) if isinstance(made, Tensor) else now
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -143,8 +149,8 @@ def edits_of(rollout: Rollout) -> dict[str, Any]:
     for name, made in vars(rollout._as_made).items():
         if name.startswith("_"):
             continue
+        now = _field(rollout, name)
         if isinstance(made, Tensor):
-            now = torch.as_tensor(vars(rollout)[name], device=made.device).detach().to(made.dtype)
             if now.shape != made.shape:
                 raise UserValueError(
                     f"a rollout's {name} must keep the shape {list(made.shape)}, got "
@@ -152,7 +158,7 @@ def edits_of(rollout: Rollout) -> dict[str, Any]:
                 )
             is_same = bool(((now == made) | (now.isnan() & made.isnan())).all())
         else:
-            is_same = list(vars(rollout)[name]) == made
+            is_same = list(now) == made
         if not is_same and name in _FIXED:
             raise UserValueError(
                 f"a rollout's {name} cannot be changed: `generate=` supplies responses"
@@ -163,3 +169,14 @@ def edits_of(rollout: Rollout) -> dict[str, Any]:
     if "mask" in edits and (edits["mask"] & ~rollout._written).any():
         raise UserValueError("a rollout's mask may leave tokens out, but not add any")
     return edits
+
+
+def check_none_undone(edits: dict[str, Any], made: Rollout, computed: Rollout) -> None:
+    """Refuses an edit to some rows of a field, if it would undo another edit in the other rows."""
+    for name in sorted(edits.keys() & {"rewards", "advantages", "returns"}):
+        stale = (edits[name] == vars(made)[name]).all(-1)
+        if not torch.allclose(vars(computed)[name][stale], edits[name][stale], atol=1e-5):
+            raise UserValueError(
+                f"a rollout's {name} were changed in some rows only, and so was what they are "
+                "computed from: change just one of the two"
+            )

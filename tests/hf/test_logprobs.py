@@ -122,7 +122,21 @@ def test_lora(options, fused):
 @pytest.mark.filterwarnings("ignore:Position ids")
 def test_soft_prompts(method):
     model = peft.get_peft_model(tiny("llama"), method(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    assert_as_alone(model.eval())
+    with model.eval().disable_adapter():  # A reference's pass may well come first.
+        assert_as_alone(model.requires_grad_())
+    assert_as_alone(model)
+
+
+def test_logits_that_are_changed_outside_the_model_after_the_first_call():
+    def doubled(output):
+        output.logits = 2 * output.logits
+        return output
+
+    assert_as_alone(model := tiny("llama"))
+    with model.register_forward_hook(lambda _, __, output: doubled(output)):
+        assert_as_alone(model)
+    forward, model.forward = model.forward, lambda *a, **k: doubled(doubled(forward(*a, **k)))
+    assert_as_alone(model)
 
 
 def test_a_head_that_changes_after_the_first_call():
@@ -372,3 +386,9 @@ def test_one_wait_for_the_device(kind, shares):
     with counting_waits() as count:
         hf.logprobs(model, *given).sum().backward()
         assert count() == 1
+
+
+def test_an_encoder_is_refused_in_bfloat16_too():
+    model = tiny("bert", is_decoder=False, initializer_range=0.02).bfloat16()
+    with pytest.raises(ValueError, match="must be causal"):
+        hf.explain(model)

@@ -1,5 +1,7 @@
 """Rewards by name, several of them, None, and evaluation while training."""
 
+import asyncio
+import functools
 import json
 import math
 from pathlib import Path
@@ -56,11 +58,44 @@ def test_for_a_conversation_completions_are_messages(monkeypatch):
     assert seen == [{"prompts": [write], "completions": [[turn("assistant", " good")]]}]
 
 
-def test_a_coroutine():
-    async def slow(completions):
-        return [3.0] * len(completions)
+def test_a_column_is_not_taken_for_a_part_of_the_batch(monkeypatch):
+    toys.script_samples(monkeypatch, [[GOOD, EOS]])
+    row = ROW | {"responses": "a", "completions": "b"}
+    trainer_of(reward=echoing("prompts, responses, **kw", seen := [])).rollout([row])
+    assert (seen[0]["responses"], seen[0]["kw"]["completions"]) == ([" good"], ["b"])
+    for parameters, words in [
+        ("prompts, responses, completions", "both a column and the batch's own"),
+        ("solution, completions, **kw", "takes solution, but the prompts have no such column"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            trainer_of(reward=echoing(parameters, seen)).rollout([row])
 
-    assert trainer_of(reward=slow).rollout(["cat"]).scores.tolist() == [3]
+
+def test_decorators():
+    wrapper = functools.wraps(toys.goodness)(lambda *args: [2.0 for _ in args[1]])
+    assert trainer_of(reward=wrapper).rollout(["cat"]).scores.tolist() == [2]
+
+    def of_trl(completions, answer=None, **_):
+        return [0] * len(completions)
+
+    with pytest.raises(TypeError, match=r"put functools\.wraps on the wrapper"):
+        trainer_of(reward=lambda *args, **kwargs: of_trl(*args, **kwargs))
+
+
+def test_a_coroutine_keeps_its_loop_even_inside_another():
+    limit = asyncio.Semaphore(1)
+
+    async def one():
+        async with limit:
+            return await asyncio.sleep(0, 3.0)
+
+    async def slow(completions):
+        return await asyncio.gather(*(one() for _ in completions))
+
+    async def as_in_a_notebook():
+        return trainer_of(reward=slow).rollout(["cat"] * 2).scores.tolist()
+
+    assert [asyncio.run(as_in_a_notebook()) for _ in range(2)] == [[3, 3]] * 2
 
 
 def test_several_with_weights_and_none(monkeypatch):

@@ -174,6 +174,31 @@ def test_new_advantages_are_used():
     torch.testing.assert_close(found, {name: -2 * x for name, x in plain.items()})
 
 
+def test_an_edit_to_some_rows_does_not_undo_another():
+    trainer = fresh(**GRPO)
+    first, second = trainer.rollout(PROMPTS), trainer.rollout(PROMPTS)
+    edited = [
+        replace(first, scores=(-first.scores).tolist()),
+        replace(second, advantages=2 * second.advantages),
+    ]
+    with pytest.raises(ValueError, match="advantages were changed in some rows only"):
+        trainer.update(Rollout.cat(edited))
+    with pytest.raises(ValueError, match="this run has no critic"):
+        trainer.update(replace(first, values=first.values + 1))
+    unjudged = (trainer := fresh(lambda responses: [None] * 2 + [1] * 2)).rollout(["cat"] * 4)
+    unjudged.scores.nan_to_num_()
+    unjudged.mask[3] = False
+    assert trainer._with_edits(unjudged).mask.any(-1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("critic", ["ridge", "paper"])
+def test_new_values_are_used_as_they_are(critic):
+    rollout = (trainer := fresh(critic=critic, lam=1.0)).rollout(PROMPTS)
+    change = torch.randn_like(rollout.values) * rollout.mask
+    edited = trainer._with_edits(replace(rollout, values=rollout.values + change))
+    torch.testing.assert_close(edited.advantages, rollout.advantages - change)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [

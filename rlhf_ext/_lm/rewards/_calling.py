@@ -2,9 +2,13 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
+import os
+import threading
 from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -33,45 +37,58 @@ class Call:
             )
         except ValueError:  # Some built-in functions have none.
             signature = inspect.signature(lambda *_: None)
-        self._parameters = signature.parameters
-        self._as_trl = bool({*_OF_TRL} & {*self._parameters})
-        self._by_name = self._as_trl or "responses" in self._parameters
+        self._parameters = named = signature.parameters
+        self._as_trl = bool({*_OF_TRL} & {*named})
+        self._by_name = self._as_trl or "responses" in named
         try:
             # With no name for the responses, the first two are the prompts and the responses.
             self._leading = () if self._by_name else signature.bind_partial([], []).arguments
         except TypeError as error:
             raise UserTypeError(f"{name} must take prompts and responses: {error}") from error
+        if any(named[x].kind is Parameter.VAR_POSITIONAL for x in [*named][:1]) and _hides(reward):
+            raise UserTypeError(
+                f"{name} hides the signature of a function that takes completions: "
+                "put functools.wraps on the wrapper"
+            )
 
-    def _sources(self, columns: Sequence[str]) -> dict[str, str]:
-        """For each keyword of the call, the column or the part of the batch that it gets."""
-        sources: dict[str, str] = {}
-        for at, (name, parameter) in enumerate(self._parameters.items()):
+    def _sources(self, columns: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+        """The parts of the batch and the columns that it gets, each by its keyword."""
+        named, parts, cells = self._parameters, dict[str, str](), dict[str, str]()
+        takes_all = any(x.kind is Parameter.VAR_KEYWORD for x in named.values())
+        for at, (name, parameter) in enumerate(named.items()):
             alike = [column for column in columns if column.strip().casefold() == name.casefold()]
-            if parameter.kind is parameter.VAR_KEYWORD:
-                rest = [*columns, *["prompts", *_OF_TRL] * self._as_trl]
-                sources |= {x: x for x in rest if x not in self._parameters}
-            elif name in self._leading or parameter.kind is parameter.VAR_POSITIONAL:
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                parts |= {x: x for x in ("prompts", *_OF_TRL) if self._as_trl and x not in named}
+                cells |= {x: x for x in columns if x not in named and x not in parts}
+            elif name in self._leading or parameter.kind is Parameter.VAR_POSITIONAL:
                 continue
-            elif name in _BATCH or alike:
-                sources[name] = name if name in _BATCH else alike[0]
-            elif at == 0 and "prompts" not in self._parameters:
-                sources[name] = "prompts"
-            elif parameter.default is parameter.empty:
+            elif name in _BATCH and alike and at > 1:
+                raise UserValueError(
+                    f"{self._name} takes {name}, which is both a column and the batch's own: "
+                    "rename the column"
+                )
+            elif name in _BATCH:
+                parts[name] = name
+            elif alike:
+                cells[name] = alike[0]
+            elif at == 0 and "prompts" not in named and not (self._as_trl and takes_all):
+                parts[name] = "prompts"
+            elif parameter.default is Parameter.empty:
                 raise UserValueError(
                     f"{self._name} takes {name}, but the prompts have no such column. Their other "
                     f"columns are: {', '.join(columns) or 'none'}"
                 )
-        return sources
+        return parts, cells
 
     def columns(self, prompts: Sequence[str]) -> dict[str, list[Any]]:
         """The columns that it takes, by its names for them. A row that lacks one has None."""
         rows = _rows(prompts)
-        sources = self._sources(_names(rows)).items()
-        return {name: [row.get(x) for row in rows] for name, x in sources if x not in _BATCH}
+        _, cells = self._sources(_names(rows))
+        return {name: [row.get(column) for row in rows] for name, column in cells.items()}
 
     def __call__(self, prompts: list[str], responses: list[str], ids: Callable[[], Any]) -> Tensor:
         """Returns a score for each response, and NaN for None. `ids` gives their token ids."""
-        rows, shown = _rows(prompts), [self._shown(prompt) for prompt in prompts]
+        shown = [self._shown(prompt) for prompt in prompts]
         replies = zip(shown, responses, strict=True)
         batch: dict[str, Callable[[], Any]] = {
             "prompts": lambda: shown,
@@ -81,18 +98,21 @@ class Call:
             ],
             "completion_ids": lambda: copy.deepcopy(ids()),
         }
-        keywords = {
-            name: batch[source]() if source in batch else [row.get(source) for row in rows]
-            for name, source in self._sources(_names(rows)).items()
-        }
-        only = [
-            n for n, p in self._parameters.items() if p.kind is p.POSITIONAL_ONLY and n in keywords
-        ]
+        parts, _ = self._sources(_names(_rows(prompts)))
+        keywords = self.columns(prompts) | {name: batch[part]() for name, part in parts.items()}
         leading = [] if self._by_name else [shown, list(responses)]
+        leading += [keywords.pop(name) for name in self._positional() if name in keywords]
         with users_code(self._name):
-            given: Any = self.reward(*leading, *[keywords.pop(name) for name in only], **keywords)
-            given = asyncio.run(given) if inspect.iscoroutine(given) else given
+            given: Any = self.reward(*leading, **keywords)
+            if inspect.iscoroutine(given):
+                given = asyncio.run_coroutine_threadsafe(given, _event_loop(os.getpid())).result()
         return self._checked(given, prompts, responses)
+
+    def _positional(self) -> list[str]:
+        """The named parameters that go by position: a decorator may take the usual two only so."""
+        names = [n for n, x in self._parameters.items() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        only = [n for n in names if self._parameters[n].kind is Parameter.POSITIONAL_ONLY]
+        return max(only, names[:2] if names[:2] == ["prompts", "responses"] else [], key=len)
 
     def _shown(self, prompt: str) -> Any:
         """The prompt as the function gets it: a copy, as it may change what it gets."""
@@ -120,6 +140,23 @@ class Call:
                     f"{responses[row]!r:.200} to {place_of(prompts[row])}"
                 )
         return scores
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """A process's one loop: a reward's locks and clients are bound to the first that they meet."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _hides(wrapper: Reward) -> bool:
+    """Whether it refers to a function whose first parameter is `completions`."""
+    if not inspect.isfunction(wrapper):
+        return False
+    seen = inspect.getclosurevars(wrapper)
+    inner = filter(inspect.isfunction, [*seen.nonlocals.values(), *seen.globals.values()])
+    return any([*inspect.signature(one).parameters][:1] == ["completions"] for one in inner)
 
 
 def _rows(prompts: Sequence[str]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import Ranks
 from rlhf_ext.train._rollout import Rollout
 
@@ -33,6 +34,10 @@ class Estimator(abc.ABC):
     @abc.abstractmethod
     def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
         """Fills in the advantages and returns. `unpaid` marks the rows to bootstrap."""
+
+    def from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        """The same, from the rollout's rewards and values exactly as they are."""
+        raise UserValueError("a rollout's values cannot be changed, as this run has no critic")
 
     def metrics(self, rollout: Rollout) -> dict[str, float]:
         """What to log about the estimate, over all ranks."""

@@ -35,9 +35,13 @@ class GAE(Estimator):
         if self.config.whiten_rewards:
             rewards = self._whitened(rollout.rewards, rollout.mask, keep_mean=True)
             rollout = replace(rollout, rewards=rewards)
-        return self._from_values(rollout, unpaid)
+        return self._from_critic(rollout, unpaid)
 
-    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+    def _from_critic(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        """`from_values`, with the care that this critic's values need."""
+        return self.from_values(rollout, unpaid)
+
+    def from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
         options = {"gamma": self.config.gamma, "lam": self.config.lam}
         options |= {"truncated": unpaid, "bootstrap_values": rollout.final_values}
         advantages, returns = gae(rollout.rewards, rollout.values, rollout.mask, **options)
@@ -69,8 +73,8 @@ class GAE(Estimator):
 class PaperGAE(GAE):
     """The critic takes gradient steps with the policy, as in Ziegler et al. 2019."""
 
-    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
-        if self._misleads(estimate := super()._from_values(rollout, unpaid), unpaid):
+    def _from_critic(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        if self._misleads(estimate := self.from_values(rollout, unpaid), unpaid):
             warnings.warn(  # With no figures in it, Python shows it only once.
                 "The critic is far off: compare the metrics mean_value and mean_return. Cut-off "
                 "responses are paid its value, so the policy will learn to change their length. "
@@ -98,8 +102,8 @@ class RidgeGAE(GAE):
     def state(self) -> Mapping[str, Tensor]:
         return self.ridge.state
 
-    def _from_values(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
-        mask, estimate = rollout.mask, super()._from_values
+    def _from_critic(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        mask, estimate = rollout.mask, self.from_values
 
         def shifted(kept: float, level: float) -> Rollout:
             values, final = (kept * x + level for x in (rollout.values, rollout.final_values))
