@@ -50,7 +50,8 @@ class Outputs:
     ) -> None:
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
-        self._source = f"{len(held_out)} prompts held out" if held_out else "the training prompts"
+        count = min(len(held_out), episodes)
+        self._source = f"{count} prompts held out" if held_out else "the training prompts"
         self._saved_step, self._learned = trainer.step, learned
         self._unseen, self._evaluations = unseen, dict[int, dict[str, float]]()
 

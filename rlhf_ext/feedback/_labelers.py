@@ -215,7 +215,7 @@ class Labeler:
         if missing(counts := self.counts()) <= 0:
             return
         self._ranks.say(
-            f"\nWaiting for labels on {missing(counts)} queries: rlhf-ext label {self._folder}"
+            f"\nWaiting for labels ({missing(counts)} to go): rlhf-ext label {self._folder}"
         )
         self.announce("waiting")
         while missing(counts) > 0 and counts.skipped <= first.skipped and not stop():

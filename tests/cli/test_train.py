@@ -119,7 +119,7 @@ def test_model_text_cannot_upset_the_terminal(monkeypatch, encoding, shown):
 @pytest.mark.download
 def test_the_default_run_on_the_real_models(tmp_path, capsys):
     assert main(["train", f"--out={tmp_path}", "--steps=2", "--eval-episodes=8"]) == 0
-    assert "responses to 60 prompts held out" in capsys.readouterr().out
+    assert "8 responses to 8 prompts held out" in capsys.readouterr().out
     metrics = metrics_of(tmp_path)
     # It is estimated from samples, and after one step may have either sign.
     assert abs(metrics[0]["kl"]) < 1e-3 < abs(metrics[-1]["kl"])

@@ -25,6 +25,7 @@ def test_the_page_in_a_browser(train, tmp_path):
         "bootstrap_value": 2.0,
         "cut_off": True,
     }
+    samples["responses"][1]["prompt"] = "an example\n" * 50 + "the question"
     Path("run/samples-after.json").write_text(json.dumps(samples))
     assert main(["report", "run", "<b>$other$", "--out=page.html"]) == 0
 
@@ -39,6 +40,12 @@ def test_the_page_in_a_browser(train, tmp_path):
             == [True] * 8
         )
         assert page.locator("h3").all_inner_texts() == ["run", "<b>$other$"] * 2
+        below = """box => {
+            const text = new Range();
+            text.selectNodeContents(box);
+            return text.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
+        }"""
+        assert page.locator(".pair > .prompt", has_text="the question").evaluate(below) <= 1
         cell = page.locator("[data-advantages]").first
         assert cell.inner_text() == f"{MARKUP}{MARKUP} bcut off: the critic expects +2.00"
         token, colours = cell.locator(".token").first, []
