@@ -25,7 +25,8 @@ def with_calculator(model: Any, tokenizer: Any, limit: int) -> Callable[..., Any
         tokens, mask, unread, cache = list[int](), list[int](), prompt, dict[str, Any]()
         for _ in range(limit):
             output = model(torch.tensor([unread], device=model.device), use_cache=True, **cache)
-            cache = {key: output[key] for key in ("cache", "past_key_values") if key in output}
+            name = "cache" if "cache" in output else "past_key_values"  # As older releases call it.
+            cache = {name: output[name]}
             unread = [int(torch.multinomial(output.logits[0, -1].softmax(-1), 1))]
             if call := CALL.search(text := tokenizer.decode(tokens + unread)):
                 result = OPERATORS[call[2]](int(call[1]), int(call[3]))
@@ -43,14 +44,14 @@ def correct(responses: list[str], answer: list[int]) -> list[bool]:
 
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     shown = "".join(
-        f"{a} times {b} is [{a} * {b} = {a * b}] {a * b}.\n" for a, b in [(12, 7), (31, 5), (8, 44)]
+        f"{a} times {b} is [{a} * {b} = {a * b}] {a * b}.\n" for a, b in [(12, 7), (31, 5)]
     )
     pairs = ((random.randrange(99), random.randrange(99)) for _ in range(200))
     rows = [{"prompt": f"{shown}{a} times {b} is", "answer": a * b} for a, b in pairs]
-    config = PPOConfig.preset("reasoning", steps=8, batch_size=32, learning_rate=3e-5)
+    config = PPOConfig.preset("reasoning", steps=8, batch_size=32, learning_rate=1e-5)
     trainer = PPOTrainer(
         model, tokenizer, correct, config, generate=with_calculator(model, tokenizer, 10)
     )
