@@ -64,8 +64,8 @@ def test_our_own_responses_through_generate_give_the_same_update(device, setting
     again, cut_off = other.rollout(PROMPTS * 3), own._truncated
     assert 0 < cut_off.sum() < len(cut_off)
     assert (again.responses, again.stops) == (own.responses, own.stops)
-    assert_within(again.final_values[cut_off], own.final_values[cut_off], 1e-5)
-    assert_within(again.returns, own.returns, 1e-5)
+    assert_within(again.final_values[cut_off].cpu(), own.final_values[cut_off].cpu(), 1e-5)
+    assert_within(again.returns.cpu(), own.returns.cpu(), 1e-5)
     assert_same(gradient(other, again), gradient(trainer, own))
 
 
