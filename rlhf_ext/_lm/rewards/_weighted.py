@@ -86,4 +86,4 @@ class Rewards:
 
 def _name_of(reward: object) -> str:
     name = getattr(reward, "__name__", "")
-    return name if name.isidentifier() else ""
+    return name if name.isidentifier() and name != "reward" else ""
