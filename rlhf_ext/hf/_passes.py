@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_ext._errors import UserValueError
 from rlhf_ext.hf._attention import take
 from rlhf_ext.hf._batch import Batch, upload
 from rlhf_ext.hf._head import Head
@@ -112,6 +113,11 @@ def _one_pass(
         hooked(layer.register_forward_hook, after, prepend=True, always_call=True),
     ):
         logits = layout.run(model)
+    if not found:
+        raise UserValueError(
+            f"{type(model.core).__name__} did not call its own output layer. If its forward was "
+            "replaced, as by another trainer, a copy of it runs the original: pass the plain model"
+        )
     if fused:
         nothing = logits.sum()
         return [result + nothing.to(result) for result in found]

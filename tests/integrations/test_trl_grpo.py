@@ -1,5 +1,7 @@
 """The newest TRL's trainers, with the patch and without."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -107,7 +109,7 @@ def test_trls_own_rewards_give_their_scores_in_our_trainer(tmp_path):
 
     config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none")
     theirs = trl.GRPOTrainer(
-        model,
+        copy.deepcopy(model),  # TRL replaces its forward.
         [*functions.values()],
         config,
         train_dataset=Dataset.from_list(rows),

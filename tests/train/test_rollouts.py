@@ -1,6 +1,7 @@
 """Responses from elsewhere, rollouts as data, and the examples that use them."""
 
 import math
+import types
 from dataclasses import replace
 
 import pytest
@@ -249,3 +250,10 @@ def test_the_calculators_output_is_masked(monkeypatch):
     assert (rollout.responses, rollout.scores.tolist()) == (["[6*7= 42] 42."], [1])
     assert tokenizer.decode(rollout.tokens[~rollout.mask]) == " 42]"
     assert trainer.update(rollout)["gradient_norm"] > 0
+
+
+def test_a_reference_that_would_run_the_policy_is_refused():
+    forward = (model := toys.model()).forward
+    model.forward = types.MethodType(lambda _, *args, **kwargs: forward(*args, **kwargs), model)
+    with pytest.raises(ValueError, match="a copy of it runs the original"):
+        PPOTrainer(model, toys.tokenizer(), toys.goodness).rollout(PROMPTS)
