@@ -106,7 +106,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
     names = str(settings.run.model), settings.against or _lm.default_model()
     reward_name = " + ".join(settings.reward.reward) or _lm.SENTIMENT
     with ranks.together():
-        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
+        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset, sampling.text_only)
         true_summaries = _true_summaries(settings)
 
     with _runs.claimed(settings, ranks, [_labels.STORE_FILE, _SAMPLES]) as run:
@@ -233,7 +233,7 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
         raise UserValueError("summaries need --prompts: the texts to summarise")
     if not _data.is_table(path := Path(source.prompts)):
         return {}
-    reader = _data.RowReader(source.prompt_column, source.verbatim)
+    reader = _data.RowReader(source.prompt_column, source.verbatim, settings.sampling.text_only)
     pairs = _data.read_completions(
         path, reader, settings.completion_column, required=False, learn_all=True
     )

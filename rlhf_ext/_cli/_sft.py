@@ -91,7 +91,9 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
     if not settings.data:
         raise UserValueError("--data is required: prompts with completions, or a book")
     with ranks.together():
-        reader = _data.RowReader(settings.prompt_column, settings.verbatim)
+        reader = _data.RowReader(
+            settings.prompt_column, settings.verbatim, settings.format.text_only
+        )
         options = settings.completion_column, True, settings.example_per_reply, settings.learn_all
         pairs = _data.read_completions(path, reader, *options) if _data.is_table(path) else []
         _data.warn_of_unused(prompt for prompt, _ in pairs)

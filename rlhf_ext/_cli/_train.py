@@ -83,7 +83,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
     with ranks.together():
         _check_no_forgotten_labeler(settings)
         _runs.check_trackers_installed(settings.log_with)
-        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
+        read_prompts = _lm.prompt_reader(
+            settings.source, settings.run.preset, settings.ppo.text_only
+        )
         for function in filter(_runs.names_function, settings.reward.reward):
             _runs.import_function(function)
         unseen = _eval_prompts(settings)
@@ -158,7 +160,9 @@ def _eval_prompts(settings: TrainSettings) -> list[str]:
     if not (path := settings.ppo.eval_prompts):
         return []
     column = settings.source.prompt_column if _data.is_table(Path(path)) else None
-    return _data.read_prompts(Path(path), column, verbatim=settings.source.verbatim)
+    return _data.read_prompts(
+        Path(path), column, False, settings.source.verbatim, settings.ppo.text_only
+    )
 
 
 def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:

@@ -56,7 +56,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
     if not settings.labels:
         raise UserValueError("--labels is required: the file of preferences")
     with ranks.together():
-        reader = _data.RowReader(settings.prompt_column, settings.verbatim)
+        reader = _data.RowReader(settings.prompt_column, settings.verbatim, sampling.text_only)
         options = _gpt2_decoder(name), reader, settings.cut_repeated_prompts
         labels = _labels.read_labels(Path(settings.labels), *options)
         data = _reward.SplitLabels.of(labels, training.held_out, sampling.seed)

@@ -9,8 +9,8 @@ from rlhf_ext._data._rows import Row, is_blank, parsed
 
 Turn = dict[str, Any]  # A "role", a "content" and whatever else the message held.
 
-_ROLES = dict.fromkeys(("gpt", "bot", "model", "ai", "chatgpt"), "assistant")  # ShareGPT's.
-_ROLES |= {"human": "user", "observation": "tool"}
+_ROLES = dict.fromkeys(("gpt", "bot", "model"), "assistant") | {"human": "user"}  # ShareGPT's.
+_ALL_ROLES = _ROLES | {"ai": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _MESSAGES = re.compile(r"""\[?\s*\{\s*['"](role|content|from|value)['"]\s*:.*[\]}]""", re.DOTALL)
 
 
@@ -114,7 +114,7 @@ def _turn_of(row: Row, name: str, message: Mapping[str, Any], alone: bool) -> Tu
     rest = {key: x for key, x in message.items() if not is_blank(x) or key in ("content", "value")}
     role = rest.pop("role" if "role" in rest else "from", "user" * alone)
     content = rest.pop("content" if "content" in rest else "value", None)
-    if role == "function_call":  # ShareGPT's.
+    if role == "function_call" and not row.text_only:  # ShareGPT's.
         calls = [{"type": "function", "function": call} for call in structured(row, name, content)]
         role, content, rest["tool_calls"] = "assistant", "", calls
     elif "tool_calls" in rest:
@@ -124,7 +124,8 @@ def _turn_of(row: Row, name: str, message: Mapping[str, Any], alone: bool) -> Tu
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         content = "".join(_text_of(row, name, part) for part in content)
     role = role.strip().casefold()
-    return turn(_ROLES.get(role, role), row.checked_text(name, content)) | rest
+    role = (_ROLES if row.text_only else _ALL_ROLES).get(role, role)
+    return turn(role, row.checked_text(name, content)) | rest
 
 
 def _text_of(row: Row, name: str, part: Mapping[str, Any]) -> str:

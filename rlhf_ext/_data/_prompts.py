@@ -25,14 +25,18 @@ _TABLE_START = re.compile(
 
 
 def read_prompts(
-    path: Path, column: str | None = None, may_be_wrapped: bool = False, verbatim: bool = False
+    path: Path,
+    column: str | None = None,
+    may_be_wrapped: bool = False,
+    verbatim: bool = False,
+    text_only: bool = False,
 ) -> list[str]:
     """Reads prompts from a text file, one to a line, or from a table.
 
     A table has them in `column`, or in a column with one of the usual names.
     """
     if _tables.is_table(path):
-        prompts = _from_table(path, RowReader(column, verbatim))
+        prompts = _from_table(path, RowReader(column, verbatim, text_only))
     elif column is not None:
         raise UserValueError(f"prompt_column needs a table, such as a CSV file, got {path}")
     else:
@@ -83,7 +87,7 @@ def filled_rows(path: Path, reader: RowReader) -> tuple[str, list[tuple[Row, str
 
     Rows with a blank prompt are left out, with a warning.
     """
-    rows = _tables.read_rows(path, reader.known)
+    rows = _tables.read_rows(path, reader.known, reader.text_only)
     name = reader.column(rows[0]) if rows else ""
     filled, blank = [], []
     for row in rows:

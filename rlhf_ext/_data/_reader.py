@@ -33,10 +33,13 @@ class RowReader:
     Args:
         column: the column that holds the prompts, if the user named one.
         verbatim: read that column alone, and a spreadsheet's cell as the text that it is.
+        text_only: the setting of that name.
     """
 
-    def __init__(self, column: str | None = None, verbatim: bool = False) -> None:
-        self.verbatim = verbatim
+    def __init__(
+        self, column: str | None = None, verbatim: bool = False, text_only: bool = False
+    ) -> None:
+        self.verbatim, self.text_only = verbatim, text_only
         usual = (*USUAL, *_TEXTS) if verbatim else PROMPT_COLUMNS
         self.known = usual if column is None else (column_name(column),)
 

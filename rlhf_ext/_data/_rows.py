@@ -22,6 +22,7 @@ class Row(NamedTuple):
     cells: dict[str, Any]
     names: dict[str, str]  # Each column's name as it was written.
     source: str  # "text" if all cells are, as in CSV; "arrow" if objects are padded with nulls.
+    text_only: bool = False  # Whether its messages are read under the setting of that name.
 
     def checked_text(self, name: str, cell: Any) -> str:
         """Checks that `cell` is a string of valid Unicode, and returns it."""

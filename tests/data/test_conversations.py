@@ -226,3 +226,12 @@ def test_replies_that_share_only_the_systems_turn_keep_their_question(saved):
     sides = {side: [SYSTEM, turn("assistant", side)] for side in ("chosen", "rejected")}
     (label,) = read_labels(saved({"question": ASKED["content"], **sides}), str)
     assert (whole_turns(label.prompt), label.responses) == ([SYSTEM, ASKED], tuple(sides))
+
+
+def test_a_run_of_an_earlier_release_gets_the_prompts_that_it_began_with(tmp_path):
+    roles = ["human", "ai", "chatgpt", "function_call", "observation", "user"]
+    rows = [{"messages": [turn(role, "{}") for role in roles]}]
+    (path := tmp_path / "d.json").write_text(json.dumps({"system": "Be brief.", "data": rows}))
+    then, now = (turns_of(read_prompts(path, text_only=x)[0]) for x in (True, False))
+    assert then == [turn(role, "{}") for role in ["user", *roles[1:]]]
+    assert [one["role"] for one in now] == ["system", "user", *["assistant"] * 3, "tool", "user"]

@@ -15,7 +15,9 @@ from rlhf_ext._runs import import_function, names_function
 from rlhf_ext._settings import BOOK_PRESETS, ComputeSettings, PromptSource, RewardSource
 
 
-def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any], list[str]]:
+def prompt_reader(
+    settings: PromptSource, preset: str | None, text_only: bool = False
+) -> Callable[[Any], list[str]]:
     """Returns a function that takes the tokenizer, needed to cut a book, and gives the prompts.
 
     The file is read at once, so that a bad one is refused before a model is loaded.
@@ -26,7 +28,8 @@ def prompt_reader(settings: PromptSource, preset: str | None) -> Callable[[Any],
     if book is None and preset in BOOK_PRESETS and not _data.is_table(path):
         book = bool(_data.wrapped_at(_data.read_text(path)))
     if not book:
-        prompts = _data.read_prompts(path, settings.prompt_column, book is False, settings.verbatim)
+        options = settings.prompt_column, book is False, settings.verbatim, text_only
+        prompts = _data.read_prompts(path, *options)
         return lambda _: prompts
     text, lengths = (
         _data.read_prose(path, settings.verbatim),

@@ -55,7 +55,7 @@ def read_labels(
     With `cut_repeated`, or by default if all do, two replies that start with their prompt lose it.
     """
     reader = reader or RowReader()
-    if not (rows := read_rows(path, (*_KNOWN, *reader.known[:1]))):
+    if not (rows := read_rows(path, (*_KNOWN, *reader.known[:1]), reader.text_only)):
         raise UserValueError(f"{path} holds no labels")
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
