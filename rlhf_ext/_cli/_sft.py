@@ -20,6 +20,7 @@ from rlhf_ext._settings import (
     SamplingSettings,
     add_flags,
     group,
+    prompt_column_setting,
     setting,
     settings_in,
     verbatim_setting,
@@ -42,9 +43,7 @@ class SftSettings(CommandSettings):
         may_change=True,
         metavar="FILE",
     )
-    prompt_column: str | None = setting(
-        None, "the column that holds the prompts, if it has an unusual name"
-    )
+    prompt_column: str | None = prompt_column_setting()
     completion_column: str | None = setting(
         None, "the column that holds the completions, if it has an unusual name"
     )

@@ -103,7 +103,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
             rewards = _lm.Rewards(reward, config.reward_weights)
-            columns, _ = rewards.prepare(all_prompts), unseen and rewards.prepare(unseen)
+            columns = rewards.prepare(all_prompts)
+            if unseen:
+                rewards.prepare(unseen)
             check_readable(online.judge.scorer if online else rewards, all_prompts + unseen, config)
             run.check_same_weights(model=model, **models_in(rewards))
         if columns and not settings.source.verbatim:

@@ -15,6 +15,7 @@ from rlhf_ext._settings import (
     SamplingSettings,
     add_flags,
     group,
+    prompt_column_setting,
     setting,
     task_of,
     verbatim_setting,
@@ -34,9 +35,7 @@ class TrainRewardSettings(CommandSettings):
         may_change=True,
         metavar="FILE",
     )
-    prompt_column: str | None = setting(
-        None, "the column that holds the prompts, if it has an unusual name"
-    )
+    prompt_column: str | None = prompt_column_setting()
     cut_repeated_prompts: bool | None = setting(
         None, "cut the prompt from two replies that start with it (default: if all in the file do)"
     )

@@ -21,6 +21,7 @@ from rlhf_ext._settings._groups import (
     RewardSource,
     SamplingSettings,
     lora_rank_setting,
+    prompt_column_setting,
     reward_weights_setting,
     verbatim_setting,
 )

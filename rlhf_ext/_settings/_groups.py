@@ -23,6 +23,10 @@ def lora_rank_setting() -> int | None:
     )
 
 
+def prompt_column_setting() -> str | None:
+    return setting(None, "the column that holds the prompts, if it has an unusual name")
+
+
 def reward_weights_setting() -> tuple[float, ...]:
     return setting(
         (), "the rewards' weights, in their order (default: all 1)", ge=-MOST_WEIGHT, le=MOST_WEIGHT
@@ -186,9 +190,7 @@ class PromptSource(Settings):
         may_change=True,
         metavar="FILE",
     )
-    prompt_column: str | None = setting(
-        None, "the column that holds the prompts, if it has an unusual name"
-    )
+    prompt_column: str | None = prompt_column_setting()
     verbatim: bool = verbatim_setting()
     book: bool | None = setting(None, "take the text file for a book, and cut it into prompts")
     book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", ge=1)

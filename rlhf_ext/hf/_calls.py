@@ -1,4 +1,4 @@
-"""The public calls."""
+"""The public functions: log-probs, entropy and divergence of a model on a batch of ids."""
 
 from typing import Any
 

@@ -37,7 +37,7 @@ def is_sharded(weight: torch.Tensor) -> bool:
 
 
 class Model:
-    """`module` is what to call, and `core` the model of transformers in it."""
+    """A model as the user passed it: `module`, with any wrappers, and the plain `core` in it."""
 
     def __init__(self, module: Any, name: str = "model") -> None:
         from transformers import PreTrainedModel

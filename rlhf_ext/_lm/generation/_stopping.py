@@ -11,7 +11,10 @@ from rlhf_ext._settings import SamplingSettings
 
 
 class StopRule:
-    """A table on the device finds what one token holds, and the host what spans several."""
+    """The rule for where a response ends: at EOS, or at a stop string.
+
+    A table on the device finds a string inside one token, and the host one that spans several.
+    """
 
     def __init__(self, text: TextCodec, config: SamplingSettings) -> None:
         self.eos = sorted(text.eos) if config.stop_at_eos else []

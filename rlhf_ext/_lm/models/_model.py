@@ -14,7 +14,7 @@ from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.models import _probing
 from rlhf_ext._lm.models._cache import Cache, cache_of
 from rlhf_ext._lm.models._episodes import Episodes
-from rlhf_ext._lm.models._running import layers_of, running, without_cudnn_attention
+from rlhf_ext._lm.models._running import layers_of, running
 from rlhf_ext._settings import SamplingSettings
 
 
@@ -46,7 +46,7 @@ class LanguageModel:
         # While it is set, this makes the logits in place of the model's output layer.
         self._logits_of: Callable[[Tensor], Tensor] | None = None
         self._caches_past_window: bool | None = None
-        with without_cudnn_attention():
+        with hf.without_cudnn_attention():
             self.path, self.width = hf.path_of_lm(model), width_of(model)
             _probing.check_positions(model, self.run)
             shortcuts = _probing.shortcuts_of(self.run, model.device)

@@ -25,7 +25,7 @@ _BATCH = ("prompts", "responses", *_OF_TRL)
 
 
 class Call:
-    """How the function `reward` is called. Messages call it `name`."""
+    """A reward function, called with the arguments that it names. Errors call it `name`."""
 
     def __init__(self, reward: Reward, name: str) -> None:
         if not callable(reward):
@@ -51,8 +51,10 @@ class Call:
                 "put functools.wraps on the wrapper"
             )
 
-    def _sources(self, columns: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
-        """The parts of the batch and the columns that it gets, each by its keyword."""
+    def _sources(self, prompts: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Any]]]:
+        """By its keywords: the names of the batch's parts that it gets, and its columns' cells."""
+        rows = [getattr(prompt, "columns", {}) for prompt in prompts]
+        columns = list(dict.fromkeys(name for row in rows for name in row if isinstance(name, str)))
         named, parts, cells = self._parameters, dict[str, str](), dict[str, str]()
         takes_all = any(x.kind is Parameter.VAR_KEYWORD for x in named.values())
         for at, (name, parameter) in enumerate(named.items()):
@@ -78,13 +80,11 @@ class Call:
                     f"{self._name} takes {name}, but the prompts have no such column. Their other "
                     f"columns are: {', '.join(columns) or 'none'}"
                 )
-        return parts, cells
+        return parts, {name: [row.get(x) for row in rows] for name, x in cells.items()}
 
     def columns(self, prompts: Sequence[str]) -> dict[str, list[Any]]:
         """The columns that it takes, by its names for them. A row that lacks one has None."""
-        rows = _rows(prompts)
-        _, cells = self._sources(_names(rows))
-        return {name: [row.get(column) for row in rows] for name, column in cells.items()}
+        return self._sources(prompts)[1]
 
     def __call__(self, prompts: list[str], responses: list[str], ids: Callable[[], Any]) -> Tensor:
         """Returns a score for each response, and NaN for None. `ids` gives their token ids."""
@@ -98,8 +98,8 @@ class Call:
             ],
             "completion_ids": lambda: copy.deepcopy(ids()),
         }
-        parts, _ = self._sources(_names(_rows(prompts)))
-        keywords = self.columns(prompts) | {name: batch[part]() for name, part in parts.items()}
+        parts, columns = self._sources(prompts)
+        keywords = columns | {name: batch[part]() for name, part in parts.items()}
         leading = [] if self._by_name else [shown, list(responses)]
         leading += [keywords.pop(name) for name in self._positional() if name in keywords]
         with users_code(self._name):
@@ -157,11 +157,3 @@ def _hides(wrapper: Reward) -> bool:
     seen = inspect.getclosurevars(wrapper)
     inner = filter(inspect.isfunction, [*seen.nonlocals.values(), *seen.globals.values()])
     return any([*inspect.signature(one).parameters][:1] == ["completions"] for one in inner)
-
-
-def _rows(prompts: Sequence[str]) -> list[Any]:
-    return [getattr(prompt, "columns", {}) for prompt in prompts]
-
-
-def _names(rows: list[Any]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if isinstance(name, str)))
