@@ -35,7 +35,8 @@ class SftSettings(CommandSettings):
     """The data."""
 
     command = "sft"
-    ignored = tuple(settings_in(SamplingSettings))
+    # Stored runs hold `example_per_reply`, which is no longer a setting.
+    ignored = (*settings_in(SamplingSettings), "example_per_reply")
 
     data: str = setting(
         "",
@@ -48,11 +49,6 @@ class SftSettings(CommandSettings):
         None, "the column that holds the completions, if it has an unusual name"
     )
     verbatim: bool = verbatim_setting()
-    example_per_reply: bool = setting(
-        False,
-        "make an example of each reply in a conversation. That is slower, but learns the "
-        "reasoning that a template drops from earlier turns",
-    )
     learn_all: bool = setting(
         False, "also learn replies with a weight of 0, and rows whose label is false"
     )
@@ -93,7 +89,7 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         reader = _data.RowReader(
             settings.prompt_column, settings.verbatim, settings.format.text_only
         )
-        options = settings.completion_column, True, settings.example_per_reply, settings.learn_all
+        options = settings.completion_column, True, settings.learn_all
         pairs = _data.read_completions(path, reader, *options) if _data.is_table(path) else []
         _data.warn_of_unused(prompt for prompt, _ in pairs)
         book = (
@@ -110,6 +106,8 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
             run.check_same_weights(model=model)
             if pairs:
+                text = settings.format.codec(model, tokenizer)
+                pairs = [part for pair in pairs for part in text.split_conversation(*pair)]
                 examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
                 prompts = (_opening(prompt) for prompt, _ in pairs)
                 held = _data.held_out_rows(prompts, settings.held_out, settings.compute.seed)

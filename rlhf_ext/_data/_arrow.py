@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_ext._data._reading import check_size
-from rlhf_ext._data._rows import Row, named_row
+from rlhf_ext._data._rows import Row, field_types, is_json, named_row
+from rlhf_ext._data._splits import row_range, split_parts
 from rlhf_ext._errors import UserValueError, require
 
 _ROW_BYTES, _VALUE_BYTES = 256, 8  # The least that each takes once it is read.
@@ -50,27 +51,56 @@ def is_saved(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
+def type_of(data: Any) -> Any:
+    """The Arrow type of an item of a `Dataset`, or of one of its columns. None for other data."""
+    if not type(data).__module__.startswith("datasets.") or getattr(data, "features", None) is None:
+        return None
+    from datasets.features.features import get_nested_type
+
+    return get_nested_type(data.features)
+
+
 def data_set_rows(name: str, split: str, known: Sequence[str]) -> Iterator[Row]:
-    """Reads a saved data set, or the one that is called `name` or `name:subset`."""
+    """Reads a split of a saved data set, or of the one that is called `name` or `name:subset`."""
     require("train", "datasets")
     import datasets
 
+    is_folder = Path(name).is_dir()
     try:
-        if Path(name).is_dir():
+        if is_folder:
             found = datasets.load_from_disk(name)
         else:
             found = datasets.load_dataset(*name.split(":", 1), split=split)
     except (OSError, ValueError, RuntimeError) as error:
         raise UserValueError(f"could not load the data set {name}: {str(error)[:400]}") from error
-    if isinstance(found, dict) and (split := split or ", ".join(found)) not in found:
-        raise UserValueError(f"{name} has the splits {', '.join(found)}: name one, as {name}:SPLIT")
-    table = (found[split] if isinstance(found, dict) else found).with_format("arrow")[:]
-    check_size(name, table.nbytes)
-    return _rows(f"{name}:{split}".rstrip(":"), table, known)
+    size = 0
+    # `load_dataset` has taken the slices itself.
+    for part, within in split_parts(split) if is_folder else [(split, "")]:
+        data = _saved_split(name, found, part) if is_folder else found
+        rows = row_range(within, len(data))
+        table = data.with_format("arrow")[rows]
+        check_size(name, size := size + table.nbytes)
+        yield from _rows(f"{name}:{part}".rstrip(":"), table, known, rows.start)
 
 
-def _rows(name: str, table: Any, known: Sequence[str]) -> Iterator[Row]:
-    columns = []
+def _saved_split(folder: str, saved: Any, split: str) -> Any:
+    """The `Dataset` that `split` names in what was saved. A blank name means the only one."""
+    if not isinstance(saved, dict):
+        if split not in ("", str(saved.split or "")):
+            raise UserValueError(
+                f"{folder} holds one data set, and no split {split}: to read all its rows, give "
+                "the folder alone"
+            )
+        return saved
+    names = ", ".join(saved)
+    if (split or names) not in saved:
+        raise UserValueError(f"{folder} has the splits {names}: name one, as {folder}:SPLIT")
+    return saved[split or names]
+
+
+def _rows(name: str, table: Any, known: Sequence[str], start: int = 0) -> Iterator[Row]:
+    """The table's rows. `start` is the number of rows before it in its data set."""
+    columns, types = [], field_types(table.schema)
     for title, column in zip(table.column_names, table.columns, strict=True):
         # Python's times have no nanoseconds.
         cells = (
@@ -83,10 +113,9 @@ def _rows(name: str, table: Any, known: Sequence[str]) -> Iterator[Row]:
             raise UserValueError(
                 f"{name}: the column {title} is not valid JSON: {error}"
             ) from error
-    for number, cells in enumerate(zip(*columns, strict=True), 1):
-        yield named_row(
-            f"{name}, row {number}", zip(table.column_names, cells, strict=True), known, "arrow"
-        )
+    for number, cells in enumerate(zip(*columns, strict=True), start + 1):
+        named = zip(table.column_names, cells, strict=True)
+        yield named_row(f"{name}, row {number}", named, known, "arrow")._replace(types=types)
 
 
 def _decoded(value: Any, kind: Any) -> Any:
@@ -95,5 +124,4 @@ def _decoded(value: Any, kind: Any) -> Any:
         return {name: _decoded(part, kind[name].type) for name, part in value.items()}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_decoded(part, kind.value_type) for part in value]
-    is_json = getattr(kind, "extension_name", "") == "arrow.json"
-    return json.loads(value) if is_json and value else value
+    return json.loads(value) if is_json(kind) and value else value

@@ -11,6 +11,7 @@ Turn = dict[str, Any]  # A "role", a "content" and whatever else the message hel
 
 _ROLES = dict.fromkeys(("gpt", "bot", "model"), "assistant") | {"human": "user"}  # ShareGPT's.
 _ALL_ROLES = _ROLES | {"ai": "assistant", "chatgpt": "assistant", "observation": "tool"}
+_ALL_ROLES |= {"function": "tool"}  # OpenAI's former name.
 _MESSAGES = re.compile(r"""\[?\s*\{\s*['"](role|content|from|value)['"]\s*:.*[\]}]""", re.DOTALL)
 
 
@@ -75,7 +76,7 @@ def text_or_turns(row: Row, name: str, parse: bool = True) -> str | list[Turn]:
     """Reads a cell as text, or as messages. With `parse`, a spreadsheet's cell may spell them."""
     if name not in row.cells:
         raise row.error(f"there is no {name or 'bare string, as in the first row'}")
-    cell, name = row.cells[name], name or "a prompt"
+    cell, name = row.unpadded(name), name or "a prompt"
     if parse and row.source == "text" and _MESSAGES.fullmatch(cell.strip()):
         is_list = cell.strip().startswith("[")
         if (found := parsed(cell)) is None and is_list:
@@ -90,24 +91,25 @@ def text_or_turns(row: Row, name: str, parse: bool = True) -> str | list[Turn]:
 
 def structured(row: Row, name: str, value: Any, kind: type = list) -> Any:
     """Reads a list of objects, or one object, of which any level may be JSON text."""
-
-    def unpadded(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {key: unpadded(x) for key, x in part.items() if x is not None}
-        return list(map(unpadded, part)) if isinstance(part, list) else part
-
     found: Any = parsed(value) if isinstance(value, str) else value
     found = [found] if kind is list and isinstance(found, dict) else found
     if not isinstance(found, kind) and not (kind is dict and callable(found)):
         raise row.error(f"{name} must hold JSON objects, got {value!r:.60}")
     if isinstance(found, list):
         return [structured(row, name, item, dict) for item in found]
-    return unpadded(found) if row.source == "arrow" and not isinstance(value, str) else found
+    return found
+
+
+def as_tool(function: Any) -> Any:
+    """A function, or a call of one, in the wrapping that `tools` and `tool_calls` give it."""
+    is_bare = isinstance(function, dict) and "function" not in function
+    return {"type": "function", "function": function} if is_bare else function
 
 
 def _is_message(value: Any) -> bool:
     keys = set(value) if isinstance(value, Mapping) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+    says = keys & {"content", "tool_calls", "function_call"}
+    return ("role" in keys and bool(says)) or keys >= {"from", "value"}
 
 
 def _turn_of(row: Row, name: str, message: Mapping[str, Any], alone: bool) -> Turn:
@@ -115,10 +117,14 @@ def _turn_of(row: Row, name: str, message: Mapping[str, Any], alone: bool) -> Tu
     role = rest.pop("role" if "role" in rest else "from", "user" * alone)
     content = rest.pop("content" if "content" in rest else "value", None)
     if role == "function_call" and not row.text_only:  # ShareGPT's.
-        calls = [{"type": "function", "function": call} for call in structured(row, name, content)]
-        role, content, rest["tool_calls"] = "assistant", "", calls
-    elif "tool_calls" in rest:
+        role, content, rest["function_call"] = "assistant", "", content or ""
+    if "tool_calls" in rest:
         content, rest["tool_calls"] = content or "", structured(row, name, rest["tool_calls"])
+    if "function_call" in rest:  # OpenAI's former field. Some logs repeat it in `tool_calls`.
+        calls = list(map(as_tool, structured(row, name, rest.pop("function_call"))))
+        known = [call.get("function") for call in rest.setdefault("tool_calls", [])]
+        rest["tool_calls"] += [call for call in calls if call["function"] not in known]
+        content = content or ""
     if not role or not isinstance(role, str) or content is None:
         raise row.error(f"each message in {name} needs a role and a content, got {message!r:.60}")
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import _prose, _reading, _tables
+from rlhf_ext._data import _arrow, _prose, _reading, _tables
 from rlhf_ext._data._conversations import Prompt, Turn, transcript, turn
 from rlhf_ext._data._reader import USUAL, RowReader
-from rlhf_ext._data._rows import Row, named_row
+from rlhf_ext._data._rows import Row, field_types, named_row
 from rlhf_ext._errors import UserTypeError, UserValueError
 
 OPENINGS = Path(__file__).with_name("openings.txt")
@@ -131,6 +131,8 @@ def as_prompts(prompts: Sequence[Any]) -> list[str]:
             f"{type(prompts).__name__}"
         )
     reader, listed, source = RowReader(), [], "arrow" * hasattr(prompts, "features")
+    kind = _arrow.type_of(prompts)
+    types = field_types(kind) or {"prompt": kind}
     for index, prompt in enumerate(prompts):
         if not isinstance(prompt, str | Mapping | list | tuple):
             raise UserTypeError(
@@ -139,7 +141,7 @@ def as_prompts(prompts: Sequence[Any]) -> list[str]:
             )
         if not isinstance(prompt, str):
             cells = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-            row = named_row(f"prompt {index}", cells.items(), (), source)
+            row = named_row(f"prompt {index}", cells.items(), (), source)._replace(types=types)
             name = reader.column(row)
             prompt = reader.prompt(row, name, reader.cell(row, name))
         listed.append(prompt)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from rlhf_ext._data._conversations import Prompt, Turn, structured, text_or_turns, turn
+from rlhf_ext._data._conversations import Prompt, Turn, as_tool, structured, text_or_turns, turn
 from rlhf_ext._data._rows import Row, column_name, is_blank, parsed
 
 USUAL = ("prompt", "prompts")
@@ -14,7 +14,7 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = (*USUAL, *_TEXTS, *CONVERSATIONS)
 _SYSTEM = ("system", "system_prompt")
 _AFTER_INSTRUCTION = ("input", "context")  # Alpaca's and Dolly's.
-_OPTIONS = {"chat_template_kwargs": dict, "tools": list, "documents": list}
+_OPTIONS = {"chat_template_kwargs": dict, "tools": list, "functions": list, "documents": list}
 _OF_THE_PROMPT: tuple[str, ...] = (
     *USUAL,
     *_SYSTEM,
@@ -97,7 +97,10 @@ class RowReader:
         if not self.verbatim:
             turns = _with_the_row(row, name, turns, isinstance(cell, str))
             for key in (key for key in _OPTIONS if key in left and _is_option(others[key])):
-                found = structured(row, key, others[key], _OPTIONS[key])
+                found = structured(row, key, row.unpadded(key), _OPTIONS[key])
+                if key == "functions":  # OpenAI's former name, for tools with no wrapping.
+                    tools = options.get("tools", [])
+                    found = {"tools": tools + [x for x in map(as_tool, found) if x not in tools]}
                 options |= found if isinstance(found, dict) else {key: found}
                 left.remove(key)
         parts = [] if self.verbatim else [key for key in left if key in _OF_THE_PROMPT]

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext._errors import UserValueError
@@ -23,6 +23,13 @@ class Row(NamedTuple):
     names: dict[str, str]  # Each column's name as it was written.
     source: str  # "text" if all cells are, as in CSV; "arrow" if objects are padded with nulls.
     text_only: bool = False  # Whether its messages are read under the setting of that name.
+    types: Mapping[str, Any] = {}  # Each column's type in Arrow, by its name as written, if known.
+
+    def unpadded(self, name: str) -> Any:
+        """A cell without the nulls by which Arrow gives a column's objects the same keys."""
+        if self.source != "arrow":
+            return self.cells[name]
+        return _unpadded(self.cells[name], self.types.get(self.names[name]))
 
     def checked_text(self, name: str, cell: Any) -> str:
         """Checks that `cell` is a string of valid Unicode, and returns it."""
@@ -34,6 +41,28 @@ class Row(NamedTuple):
 
     def error(self, problem: str) -> UserValueError:
         return UserValueError(f"{self.place}: {problem}")
+
+
+def is_json(kind: Any) -> bool:
+    """Whether `kind` is Arrow's type for JSON."""
+    return getattr(kind, "extension_name", "") == "arrow.json"
+
+
+def field_types(kind: Any) -> dict[str, Any]:
+    """The types of the fields of an Arrow schema or struct, by name. Empty for any other type."""
+    fields = kind if isinstance(kind, Iterable) else ()
+    return {field.name.strip(): field.type for field in fields}
+
+
+def _unpadded(value: Any, kind: Any) -> Any:
+    if is_json(kind):  # Nothing pads JSON, so a null in it was written on purpose.
+        return value
+    if isinstance(value, dict):
+        types = field_types(kind)
+        return {key: _unpadded(x, types.get(key)) for key, x in value.items() if x is not None}
+    if isinstance(value, list):
+        return [_unpadded(item, getattr(kind, "value_type", None)) for item in value]
+    return value
 
 
 def column_name(name: str) -> str:

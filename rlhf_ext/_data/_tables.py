@@ -7,18 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import _arrow
+from rlhf_ext._data import _arrow, _splits
 from rlhf_ext._data._csv import csv_rows
 from rlhf_ext._data._reading import check_size, read_text
 from rlhf_ext._data._rows import Row, column_name, named_row
 from rlhf_ext._errors import UserValueError
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_SPLITS = re.compile(
-    r"(?i)(?<![a-z])((?:train|test)(?:ing)?|val(?:id\w*)?|dev|eval|holdout)(?![a-z])"
-)
 _NOT_DATA = re.compile(r"(^|/)(\.|dataset_infos?\.json)")
-_LISTS = {"tools", "turns"}  # In these, a list is one cell.
+_LISTS = {"tools", "functions", "turns"}  # In these, a list is one cell.
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
@@ -50,20 +47,25 @@ def _rows(path: Path, known: Sequence[str], text_only: bool = False) -> Iterable
     return _json_rows(path, read_text(path), known, text_only)
 
 
-def _data_set_rows(path: Path, known: Sequence[str]) -> Iterable[Row]:
-    name, _, split = (str(path), "", "") if path.exists() else str(path).rpartition(":")
+def _data_set_rows(path: Path, known: Sequence[str]) -> Iterator[Row]:
+    name, split = (str(path), "") if path.exists() else _splits.name_and_split(str(path))
     if not (folder := Path(name)).is_dir() or _arrow.is_saved(folder):
-        return _arrow.data_set_rows(name, split, known)
-    files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*"))}
-    own = [name for name, file in files.items() if _suffix(file) in _SUFFIXES]
-    word = re.compile(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])" if split else "")
-    own = [name for name in own if word.search(name) and not _NOT_DATA.search(name)]
-    if not split and len(splits := {s.lower() for n in own for s in _SPLITS.findall(n)}) > 1:
-        raise UserValueError(f"{path} has several splits: name one, as in {path}:{min(splits)}")
-    if len(kinds := {re.sub(r"\d[\da-f]*|\.\w+", "", name): name for name in own}) > 1:
+        yield from _arrow.data_set_rows(name, split, known)
+        return
+    for part, within in _splits.split_parts(split):
+        rows = [row for file in _files_of(folder, part) for row in _rows(file, known)]
+        yield from rows[_splits.row_range(within, len(rows))]
+
+
+def _files_of(folder: Path, split: str) -> list[Path]:
+    """The tables in a folder, in order: all of them, or those with `split` in their names."""
+    tables = (file for file in sorted(folder.rglob("*")) if _suffix(file) in _SUFFIXES)
+    names = [str(file.relative_to(folder)) for file in tables]
+    names = _splits.files_of_split(folder, [n for n in names if not _NOT_DATA.search(n)], split)
+    if len(kinds := {re.sub(r"\d[\da-f]*|\.\w+", "", name): name for name in names}) > 1:
         warnings.warn(f"These are all read: {', '.join(kinds.values()):.400}.", stacklevel=1)
-    check_size(path, sum(files[name].stat().st_size for name in own))
-    return (row for name in own for row in _rows(files[name], known))
+    check_size(folder, sum((folder / name).stat().st_size for name in names))
+    return [folder / name for name in names]
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:

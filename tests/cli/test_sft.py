@@ -12,6 +12,7 @@ from rlhf_ext._cli import main
 from rlhf_ext._lm.supervised import _examples, _trainer
 from tests.feedback.helpers import summary_of, write_rows
 from tests.launching import run_command
+from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
 from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, STOP, THE
 
@@ -60,6 +61,27 @@ def test_on_a_book(sft):
     summary = summary_of("tuned")
     assert (summary["examples"], summary["held_out"]) == (25, 3)
     assert summary["validation_loss"] < math.log(8) / 4
+
+
+def test_earlier_replies_are_learned_with_their_reasoning(sft, monkeypatch):
+    tokenizer, batches = tokenizer_of(TEMPLATES["qwen3"]), []
+    tokenizer.save_pretrained("chat")
+    toys.of_family("llama", vocab_size=300, max_position_embeddings=256).save_pretrained("chat")
+    replies = [{"role": "assistant", "content": x, "reasoning_content": f"so {x}"} for x in "ab"]
+    turns = [one for reply in replies for one in ({"role": "user", "content": "?"}, reply)]
+    write_rows("d.jsonl", [{"messages": turns}])
+    collate = _trainer._collate
+    monkeypatch.setattr(_trainer, "_collate", lambda x: batches.append(collate(x)) or batches[-1])
+    assert sft("--model=chat", "--held-out=0") == 0
+    learned = [tokenizer.decode(row[row >= 0]) for batch in batches for row in batch["labels"]]
+    assert sorted(learned) == [f"<think>so {x}</think>{x}<|end|>" for x in "ab"]
+
+
+@pytest.mark.parametrize("value", ["true", "false"])
+def test_stored_settings_that_hold_example_per_reply_open(sft, value):
+    Path("stored.toml").write_text(f"format = 4\nexample_per_reply = {value}")
+    assert sft("--config=stored.toml") == 0
+    assert "example_per_reply" not in Path("tuned/config.toml").read_text()
 
 
 def test_stopped_and_resumed(sft, monkeypatch):

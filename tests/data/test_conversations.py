@@ -88,9 +88,6 @@ def test_a_whole_conversation_holds_its_replies(saved, name, form):
         [*FIRST, ASKED],
         REPLY,
     )
-    pairs = read_completions(path, RowReader(), per_reply=True)
-    pairs = [(whole_turns(prompt), reply) for prompt, reply in pairs]
-    assert pairs == [(FIRST[:1], "Yes?"), ([*FIRST, ASKED], REPLY)]
 
 
 def test_verls_rows_keep_their_answers(saved):
@@ -165,6 +162,71 @@ def test_sharegpts_function_calls(saved):
     said = [("human", "Hi"), ("function_call", json.dumps(FUNCTION)), ("observation", "7")]
     (prompt,) = read_prompts(saved({"conversations": [{"from": r, "value": v} for r, v in said]}))
     assert turns_of(prompt) == [FIRST[0], CALL, turn("tool", "7")]
+
+
+def test_openais_former_functions(saved):
+    call = {"role": "assistant", "content": None, "function_call": FUNCTION}
+    row = {"messages": [ASKED, call, RESULT | {"role": "function"}], "functions": TOOLS[:1]}
+    found = [*read_prompts(saved(row)), *as_prompts([row])]
+    found += [read_completions(saved(row | {"output": REPLY}), RowReader())[0][0]]
+    found += [read_labels(saved(row | {"chosen": "a", "rejected": "b"}), str)[0].prompt]
+    for prompt in found:
+        assert whole_turns(prompt) == [ASKED, CALL, RESULT]
+        assert prompt.options == {"tools": [{"type": "function", "function": TOOLS[0]}]}
+
+
+def test_a_call_or_a_tool_in_both_of_openais_forms_counts_once():
+    tools = [{"type": "function", "function": tool} for tool in TOOLS]
+    turns = [ASKED, CALL | {"function_call": FUNCTION}, RESULT]
+    (prompt,) = as_prompts([{"prompt": turns, "tools": tools[:1], "functions": TOOLS}])
+    assert (turns_of(prompt), prompt.options) == ([ASKED, CALL, RESULT], {"tools": tools})
+
+
+@pytest.mark.parametrize("level", ["arguments", "message", "cell"])
+def test_a_null_in_json_is_kept_and_arrows_padding_is_not(tmp_path, level):
+    function = {"name": "add", "arguments": {"a": None, "b": [{"c": None}]}}
+    turns = [ASKED, turn("assistant", "") | {"tool_calls": [{"function": function}]}, RESULT]
+    tools, text = [{"name": "add", "default": None}], datasets.Value("string")
+    call = {"id": text, "function": {"name": text, "arguments": datasets.Json()}}
+    message = {"role": text, "content": text, "name": text, "tool_calls": datasets.List(call)}
+    kind = {
+        "arguments": datasets.List(message),
+        "message": datasets.List(datasets.Json()),
+        "cell": datasets.Json(),
+    }[level]
+    features = datasets.Features({"prompt": kind, "tools": datasets.List(datasets.Json())})
+    table = datasets.Dataset.from_list([{"prompt": turns, "tools": tools}], features)
+    table.to_parquet(tmp_path / "p.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    found = [read_prompts(tmp_path / name) for name in ("p.parquet", "saved")]
+    for (prompt,) in (*found, as_prompts(table)):
+        assert (turns_of(prompt), prompt.options) == (turns, {"tools": tools})
+    assert turns_of(as_prompts(table["prompt"])[0]) == turns
+
+
+@pytest.mark.parametrize("name", ["weight", "loss_weight", "sample_weight"])
+def test_a_row_with_a_weight_of_0_is_not_learned(saved, name):
+    path = saved(*({"prompt": "a", "completion": str(x), name: x} for x in (0.0, 1.0)))
+    with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
+        ((prompt, reply),) = read_completions(path, RowReader())
+    assert (reply, prompt.unused) == ("1.0", [])
+    assert len(read_completions(path, RowReader(), learn_all=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "words"),
+    [
+        ({"mask": True}, "mask does not say clearly"),
+        ({"mask": 0}, "mask does not say clearly"),
+        ({"train_detail": [{"begin_offset": 1}]}, "train_detail does not say clearly"),
+        ({"loss_weight": 0.5}, "loss_weight must be 0 or 1, got 0.5"),
+    ],
+)
+def test_a_weight_that_is_not_clearly_0_or_1_is_refused(saved, field, words):
+    path = saved({"messages": [ASKED, FIRST[1] | field]})
+    with pytest.raises(ValueError, match=words):
+        read_completions(path, RowReader())
+    assert len(read_completions(path, RowReader(), learn_all=True)) == 1
 
 
 def test_replies_that_are_not_to_be_learned(saved):

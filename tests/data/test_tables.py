@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -68,6 +69,92 @@ def test_a_saved_data_set_and_a_named_one(tmp_path, monkeypatch, train):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert contents(type(tmp_path)("someone/sums:main:train")) == ROWS
+
+
+NUMBERS = [{"prompt": str(number)} for number in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("split", "numbers"),
+    [
+        ("train[:3]", [0, 1, 2]),
+        ("train[10%:20%]", [2, 3]),
+        ("train[-2:]", [18, 19]),
+        ("train[:1]+train[18:100]", [0, 18, 19]),
+    ],
+)
+def test_a_slice_of_a_split(tmp_path, monkeypatch, split, numbers):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (folder := tmp_path / "files").mkdir()
+    write_rows(folder / "train-0.jsonl", NUMBERS[:2])
+    write_rows(folder / "train-1.jsonl", NUMBERS[2:])
+    write_rows(folder / "test.jsonl", [{"prompt": "unseen"}])
+    table = datasets.Dataset.from_list(NUMBERS)
+    datasets.DatasetDict(train=table, test=table.select([5])).save_to_disk(tmp_path / "splits")
+    table.save_to_disk(tmp_path / "one")
+    # With a subset, a folder is read by `load_dataset`, as a name is.
+    sources = [f"{name}:{split}" for name in ("files", "splits", "files:default")]
+    for source in (*sources, f"one:{split.replace('train', '')}"):
+        assert read_prompts(tmp_path / source) == list(map(str, numbers)), source
+    assert read_prompts(tmp_path / sources[1])[-1].place.endswith(f"row {numbers[-1] + 1}")
+
+    def load_dataset(*names, split):
+        asked.append((*names, split))
+        return table
+
+    asked = []
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    read_prompts(Path(f"someone/sums:{split}"))
+    assert asked == [("someone/sums", split)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("one:test", "holds one data set, and no split test"),
+        ("one:test[:2]", "holds one data set, and no split test"),
+        ("one[:2]", "Write a slice after the split"),
+        ("files:test", "has no split test"),
+        ("files:train[2]", "is not a slice"),
+        ("files:train[::2]", "is not a slice"),
+    ],
+)
+def test_a_split_that_is_not_there_is_refused(tmp_path, source, message):
+    datasets.Dataset.from_list(NUMBERS, split="train").save_to_disk(tmp_path / "one")
+    assert len(read_prompts(tmp_path / "one:train")) == len(NUMBERS)
+    (tmp_path / "files").mkdir()
+    write_rows(tmp_path / "files" / "train.jsonl", NUMBERS)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(tmp_path / source)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("heldout", "held_out", "hold-out", "HeldOut", "holdouts", "unseen", "evals", "tests"),
+        *("test", "testset", "valid_2", "evaluation", "sumsDev", "eval/0", "problems_heldout"),
+    ],
+)
+def test_a_file_that_is_set_aside_is_not_read_with_the_others(tmp_path, name):
+    (aside := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+    write_rows(aside, ROWS[1:])
+    assert contents(tmp_path) == ROWS[1:]
+    write_rows(tmp_path / "problems.jsonl", ROWS[:1])
+    with pytest.raises(ValueError, match=f"{name}.jsonl is not read together with problems.jsonl"):
+        read_prompts(tmp_path)
+    if "problems" in name:
+        with pytest.raises(ValueError, match="several splits"):
+            read_prompts(Path(f"{tmp_path}:problems"))
+    else:
+        assert contents(Path(f"{tmp_path}:problems")) == ROWS[:1]
+
+
+@pytest.mark.filterwarnings("ignore:These are all read")
+def test_a_word_that_only_holds_a_splits_name_sets_nothing_aside(tmp_path):
+    for name in ("contest", "values", "devices", "food", "train", "latest"):
+        write_rows(tmp_path / f"{name}.jsonl", ROWS[:1])
+    assert len(read_prompts(tmp_path)) == 6
 
 
 def test_columns_that_nothing_uses_are_named_once(train, capsys):

@@ -108,6 +108,20 @@ def test_a_bad_row_is_reported_with_its_line(tmp_path, row, message):
         read(tmp_path, "l.jsonl", f"{json.dumps(GOOD)}\n\n{json.dumps(row)}\n")
 
 
+@pytest.mark.parametrize("column", ["prompt", "question"])
+def test_a_label_with_no_prompt_among_labels_that_have_one(tmp_path, column):
+    def after(row):
+        rows = row, {column: "p", "chosen": "a", "rejected": "b"}
+        return read(tmp_path, "l.jsonl", "\n".join(map(json.dumps, rows)))[0]
+
+    for sides in [("Yes", "No"), ("It is good", "It is grim"), (turns("", "a")[1:],) * 2]:
+        with pytest.raises(ValueError, match="line 1: prompt is missing"):
+            after(dict(zip(("chosen", "rejected"), sides, strict=True)))
+    # These hold their prompts, beyond doubt.
+    assert after({"chosen": HH + " a", "rejected": HH + " b"}).prompt == HH
+    assert after({"chosen": turns("Well?", "Yes"), "rejected": turns("Well?", "No")}) == ANSWERS
+
+
 def test_lines_are_counted_through_cells_and_arrays(tmp_path):
     with pytest.raises(ValueError, match="line 4: rejected is missing"):
         read(tmp_path, "l.csv", 'prompt,chosen,rejected\n"a\nb",c,d\ne,f\n')

@@ -19,7 +19,7 @@ WITH_TOOLS = ("qwen3", "llama3", "mistral", "gpt_oss")
 THOUGHT = {"qwen3": "reasoning_content", "gpt_oss": "thinking"}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": "2"}}}
-pytestmark = pytest.mark.filterwarnings("ignore:.*(lose their reasoning|not to be learned)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*not to be learned")
 
 
 @pytest.fixture
@@ -39,11 +39,12 @@ def row_for(family):
     return {"messages": turns} | ({"tools": TOOLS} if family in WITH_TOOLS else {})
 
 
-def learned(path, model, tokenizer):
+def learned(path, model, tokenizer, **settings):
     """Each example's ids, and the texts of its learned spans."""
-    examples = completion_examples(
-        read_completions(path, RowReader()), model, tokenizer, ExampleFormat()
-    )
+    text = (format := ExampleFormat(**settings)).codec(model, tokenizer)
+    pairs = read_completions(path, RowReader())
+    parts = [part for pair in pairs for part in text.split_conversation(*pair)]
+    examples = completion_examples(parts, model, tokenizer, format)
     return [
         (list(ids), [tokenizer.decode(list(ids[a:b])) for a, b in spans]) for ids, spans in examples
     ]
@@ -90,8 +91,126 @@ def test_thought_that_the_template_cuts_from_a_replys_text(tmp_path, model):
     # This template's prompt opens the block.
     assert learned(path, model, tokenizer_of(TEMPLATES["r1"]))[0][1] == ["b</think>c</s>"]
     write_rows(path, [{"messages": [*turns, turn("user", "d"), turn("assistant", "e")]}])
-    with pytest.warns(UserWarning, match="1 replies lose their reasoning"):
-        assert learned(path, model, tokenizer_of(cutting))[0][1] == ["c</s>", "e</s>"]
+    with pytest.raises(ValueError, match="leaves out the <think> block"):
+        learned(path, model, tokenizer_of(cutting))
+
+
+def thinking(text, key="reasoning_content"):
+    return turn("assistant", text) | {key: f"so {text}"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"system_prompt": "Be brief.", "strict": False}])
+def test_each_reply_is_learned_once_with_its_reasoning(tmp_path, model, settings):
+    asked, result = turn("user", "?"), turn("tool", "4")
+    turns = [asked, turn("assistant", "a"), asked, thinking("b") | {"tool_calls": [CALL]}, result]
+    turns += [turn("assistant", "c"), asked, thinking("d") | {"weight": 0}, asked, thinking("e")]
+    turns += [asked, thinking("f")]
+    write_rows(path := tmp_path / "d.jsonl", [{"messages": turns}])
+    tokenizer = tokenizer_of(TEMPLATES["qwen3"])
+    found = learned(path, model, tokenizer, **settings)
+    call = f"<call>{json.dumps(CALL['function'])}</call>"
+    assert [spans for _, spans in found] == [
+        [f"<think>so b</think>b{call}<|end|>", "c<|end|>"],  # c is written with b's in view.
+        ["<think>so e</think>e<|end|>"],
+        ["a<|end|>", "<think>so f</think>f<|end|>"],
+    ]
+    system = [turn("system", "Be brief.")] if settings else []
+    for (ids, _), end in zip(found, (6, 10, 12), strict=True):
+        assert ids == tokenizer.apply_chat_template(system + turns[:end])["input_ids"][:-1]
+
+    keeping = tokenizer_of(TEMPLATES["qwen3"].replace("loop.index0 > ns.last and ", ""))
+    ((_, spans),) = learned(path, model, keeping, **settings)
+    assert len(spans) == 5
+
+
+@pytest.mark.parametrize("tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_reasoning_in_the_text_of_earlier_replies(tmp_path, model, tags):
+    cut = f"«{{{{ m.content if loop.last else m.content.split('{tags[1]}')[-1] }}}}"
+    tokenizer = tokenizer_of(TEMPLATES["gemma"].replace("«{{ m.content | trim }}", cut))
+    replies = ["so".join(tags) + text for text in "ab"]
+    turns = [one for text in replies for one in (turn("user", "?"), turn("assistant", text))]
+    write_rows(path := tmp_path / "d.jsonl", [{"messages": turns}])
+    found = [spans for _, spans in learned(path, model, tokenizer)]
+    assert found == [[f"{text}<|over|>"] for text in replies]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *({key: 0.0} for key in ("loss_weight", "loss_scale", "loss_mask")),
+        *({key: False} for key in ("train", "training", "loss")),
+        {"masked": True},
+        {"loss": "False", "weight": 1},
+    ],
+)
+def test_a_reply_that_another_tool_marks_is_not_learned(tmp_path, model, field):
+    wanted = {key: key != "masked" for key in field}
+    turns = [turn("user", "?"), turn("assistant", "a") | field]
+    turns += [turn("user", "?"), turn("assistant", "b") | wanted]
+    write_rows(path := tmp_path / "d.jsonl", [{"messages": turns}])
+    tokenizer = tokenizer_of(TEMPLATES["qwen3"])
+    for strict in (True, False):
+        assert [x for _, x in learned(path, model, tokenizer, strict=strict)] == [["b<|end|>"]]
+    assert "assistant\na<|end|>" in tokenizer.decode(prompt_ids(path, model, tokenizer))
+
+
+def calling(arguments):
+    function = {"name": "add", "arguments": arguments}
+    turns = [
+        turn("user", "?"),
+        turn("assistant", "") | {"tool_calls": [CALL | {"function": function}]},
+    ]
+    return {"messages": [*turns, turn("tool", "4"), turn("assistant", "Four.")]}
+
+
+def writing_arguments(how):
+    """A tokenizer whose template writes `a`, a call's arguments, in that way."""
+    code = "{{ c.function.name }} {% set a = c.function.arguments %}" + how
+    return tokenizer_of(TEMPLATES["llama3"].replace("{{ c.function | tojson }}", code))
+
+
+@pytest.mark.parametrize(
+    ("how", "written"),
+    [
+        ("{{ a | tojson }}", '{"a": "é", "b": null}'),
+        ("{{ a if a is string else a | tojson }}", '{"a": "é", "b": null}'),
+        ("{% for k, x in a.items() %}{{ k }}={{ x }};{% endfor %}", "a=é;b=None;"),
+        # These need text.
+        ("{{ '' + a }}", '{"a": "é", "b": null}'),
+        ("{{ a }}", '{"a": "é", "b": null}'),
+        ("{{ a if a is string }}", '{"a": "é", "b": null}'),
+    ],
+)
+def test_arguments_as_text_give_what_an_object_gives(tmp_path, model, how, written):
+    tokenizer, arguments = writing_arguments(how), {"a": "é", "b": None}
+    text = json.dumps(arguments, separators=(",", ":"))
+    for form in (arguments, text, json.dumps(text)):
+        write_rows(path := tmp_path / "d.jsonl", [calling(form)])
+        assert learned(path, model, tokenizer)[0][1][0] == f"<call>add {written}</call><|eom|>"
+        assert f"<call>add {written}</call>" in tokenizer.decode(prompt_ids(path, model, tokenizer))
+    assert (
+        tokenizer.convert_tokens_to_ids("<|eom|>") in TextCodec(model, tokenizer, PPOConfig()).eos
+    )
+
+
+@pytest.mark.parametrize("template", [TEMPLATES["qwen3"], ""], ids=["template", "none"])
+@pytest.mark.parametrize(("text", "arguments"), [('{"a":1}', {"a": 1}), ("", {})])
+def test_arguments_as_text_in_a_whole_call(tmp_path, model, template, text, arguments):
+    def read(form):
+        write_rows(path := tmp_path / "d.jsonl", [calling(form)])
+        return learned(path, model, tokenizer), prompt_ids(path, model, tokenizer)
+
+    tokenizer = tokenizer_of(template)
+    assert read(text) == read(arguments)
+
+
+def test_arguments_that_are_no_object_are_written_as_they_are_or_refused(tmp_path, model):
+    write_rows(path := tmp_path / "d.jsonl", [calling("print(4)")])
+    either = writing_arguments("{{ a if a is string else a | tojson }}")
+    assert learned(path, model, either)[0][1][0] == "<call>add print(4)</call><|eom|>"
+    for read in (learned, prompt_ids):
+        with pytest.raises(ValueError, match=r"line 1: .* a JSON object, got 'print\(4\)'"):
+            read(path, model, writing_arguments("{{ a | tojson }}"))
 
 
 def test_keywords_from_the_settings_and_from_a_column(tmp_path, model):
@@ -167,17 +286,14 @@ def test_a_marker_in_any_field_reaches_the_model_or_is_refused(tmp_path, model, 
         row, is_reply, is_last, is_thought = with_a_marker(chance)
         write_rows(path := tmp_path / "d.jsonl", [row])
         try:
-            ((ids, spans),) = learned(path, model, tokenizer)
+            examples = learned(path, model, tokenizer)
             asked = tokenizer.decode(prompt_ids(path, model, tokenizer))
         except ValueError as error:
             outcomes.add("refused" if "line 1" in str(error) else str(error))
             continue
-        if is_thought and is_reply and not is_last and "MARKER" not in tokenizer.decode(ids):
-            assert family in THOUGHT, row  # These drop earlier reasoning on purpose.
-            continue
         outcomes.add("reached")
-        assert "MARKER" in tokenizer.decode(ids), row
-        assert ("MARKER" in "".join(spans)) == is_reply, row
+        assert any("MARKER" in tokenizer.decode(ids) for ids, _ in examples), row
+        assert sum("MARKER" in span for _, spans in examples for span in spans) == is_reply, row
         assert ("MARKER" in asked) != is_last or is_thought, row
     assert outcomes == {"reached", "refused"}
 

@@ -49,13 +49,18 @@ class StopRule:
         """
         for at in range(max(start, 0), len(ids)):
             if ids[at] in self._closing:
-                recent = ids[max(at + 1 - self.reach, 0) : at + 1]
-                before, after = self._text.within_text(recent[:-1]), self._text.within_text(recent)
+                before, after = self._texts(ids[max(at + 1 - self.reach, 0) : at + 1])
                 known = len(os.path.commonprefix([before, after]))  # noqa: RUF071
                 for string, first in self._strings.items():
                     if offset + at >= first and string in after[max(known + 1 - len(string), 0) :]:
                         return at + 1
         return None
+
+    def _texts(self, ids: Sequence[int]) -> tuple[str, str]:
+        """The text of `ids` without and with their last token, in whole characters."""
+        ids = self._text.from_a_character(ids)
+        starts = (at for at, token in enumerate(ids) if token not in self._text.continuation_bytes)
+        return self._text.within_text(ids[: max(starts, default=0)]), self._text.within_text(ids)
 
     def reason(self, response: list[int], truncated: bool) -> str:
         """Why a response stopped: "eos", "stop_token" or "length"."""

@@ -15,6 +15,8 @@ from rlhf_ext._lm.text._codec import TextCodec, context_of
 from rlhf_ext._lm.text._replies import Span
 from rlhf_ext._settings import PromptFormat, setting
 
+_NO_LIMIT = 2**31
+
 
 class Example(NamedTuple):
     """A text's tokens, and the spans of those that are learned."""
@@ -34,6 +36,19 @@ class ExampleFormat(PromptFormat):
         ge=1,
     )
 
+    def longest_completion(self, model: Any) -> int:
+        """The most tokens that a completion keeps."""
+        if not self.max_response_tokens:
+            return _NO_LIMIT
+        return min(self.max_response_tokens, (context_of(model) or _NO_LIMIT) // 2)
+
+    def codec(self, model: Any, tokenizer: Any) -> TextCodec:
+        """The codec for examples in this format. A prompt that it cuts leaves a completion room."""
+        both_are_cut = self.max_response_tokens and self.max_prompt_tokens
+        room = self.longest_completion(model) if both_are_cut else 1
+        format = dataclasses.replace(self, max_response_tokens=room)
+        return TextCodec(model, tokenizer, format, sampled=False)
+
 
 def completion_examples(
     pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: ExampleFormat
@@ -41,15 +56,13 @@ def completion_examples(
     """Tokenises each prompt and its completion, with any earlier replies to learn, as one example.
 
     The prompt is cut and framed as it will be for the policy. A whole completion ends as the chat
-    template ends a reply, or in EOS.
+    template ends a reply, or in EOS. Give conversations as `TextCodec.split_conversation` leaves
+    them: one in which a reply to learn would lose its reasoning is refused.
     """
-    context, limit = context_of(model) or 2**31, settings.max_response_tokens
-    longest = min(limit, context // 2) if limit else 2**31
-    room = longest if limit and settings.max_prompt_tokens else 1
-    text = TextCodec(
-        model, tokenizer, dataclasses.replace(settings, max_response_tokens=room), False
-    )
-    unlearned = text.check_seen_whole(*zip(*pairs, strict=True))
+    context, longest = context_of(model) or _NO_LIMIT, settings.longest_completion(model)
+    text = settings.codec(model, tokenizer)
+    prompts, replies = zip(*pairs, strict=True)
+    text.check_seen_whole(prompts, replies, learning=True)
     examples, long_prompts, long = [], 0, 0
     for index, pair in enumerate(pairs):
         whole, spans, was_cut = text.with_replies(*pair)
@@ -70,7 +83,6 @@ def completion_examples(
     for count, what in [
         (long_prompts, f"of {len(pairs)} prompts are too long, and are cut"),
         (long, f"of {len(pairs)} completions are cut to {longest} tokens"),
-        (unlearned, "replies lose their reasoning in the template: --example-per-reply learns it"),
     ]:
         if count:
             warnings.warn(f"{count} {what}.", stacklevel=1)
@@ -100,7 +112,7 @@ def _tokenized(text: TextCodec, whole: str, spans: list[Span]) -> tuple[list[int
 
 def book_examples(book: str, model: Any, tokenizer: Any, block_tokens: int) -> list[Example]:
     """Cuts a book into examples of consecutive tokens. Gives none if it has under two tokens."""
-    size = min(block_tokens, context_of(model) or 2**31)
+    size = min(block_tokens, context_of(model) or _NO_LIMIT)
     ids = tokenizer(book, add_special_tokens=False, verbose=False)["input_ids"]
     # A block starts with BOS if a prompt does.
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]

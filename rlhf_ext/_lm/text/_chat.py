@@ -9,12 +9,20 @@ from typing import Any, NamedTuple
 
 from rlhf_ext._data import Turn, turn
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.text._calls import as_object, as_text, with_arguments
 from rlhf_ext._settings import PromptFormat
 
 MARK = "Xq7"  # Stands for a turn's content, to find what the template writes around it.
 Options = Mapping[str, Any]
 _ASKED, _REPLY = turn("user", "a"), turn("assistant", MARK)
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": MARK}}}
+_ARGUMENTS = {"x": MARK}
+
+
+def _calling(arguments: Any) -> Turn:
+    """A turn in which the assistant calls a tool."""
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": "call00001", "type": "function", "function": function}
+    return turn("assistant", "") | {"tool_calls": [call]}
 
 
 def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
@@ -53,6 +61,7 @@ class ChatTemplate:
             raise UserValueError(f"chat_template_kwargs must not set {min(reserved)}")
         if len(turns) <= 2 and (own := self.as_given(turns[0]["content"])):
             return own + "".join(one["content"] + self.after_reply for one in turns[1:])
+        turns = with_arguments(turns, self._arguments)
         try:
             return self._applied(turns, options)
         except (TemplateError, TypeError, ValueError) as error:
@@ -77,6 +86,31 @@ class ChatTemplate:
         except (TemplateError, TypeError, ValueError):
             parts = []
         return parts if parts[1:] else ["", ""]
+
+    def _arguments(self, given: Any) -> Any:
+        """A call's arguments in the form that the template takes."""
+        if self._needs_text:
+            return as_text(given)
+        if isinstance(found := as_object(given), str) and not self._takes_text:
+            raise UserValueError(
+                f"the chat template needs a call's arguments to be a JSON object, got {given!r:.60}"
+            )
+        return found
+
+    def _written_call(self, arguments: Any) -> str:
+        """The text of a conversation with such a call. Blank if the template refuses it."""
+        return MARK.join(self._around(_ASKED, _calling(arguments))).removeprefix(MARK)
+
+    @functools.cached_property
+    def _takes_text(self) -> bool:
+        """Whether arguments that are text are written as they are, and not quoted."""
+        return as_text(_ARGUMENTS) in self._written_call(as_text(_ARGUMENTS))
+
+    @functools.cached_property
+    def _needs_text(self) -> bool:
+        """Whether only text will do: an object is refused, left out, or printed as Python does."""
+        written = self._written_call(_ARGUMENTS)
+        return self._takes_text and (MARK not in written or repr(_ARGUMENTS) in written)
 
     @functools.cached_property
     def _frame(self) -> list[str]:
@@ -143,7 +177,7 @@ class ChatTemplate:
     @functools.cached_property
     def endings(self) -> dict[int, str]:
         """The tokens that end a turn of the assistant's: a reply, or a call of a tool."""
-        call = _ASKED, turn("assistant", "") | {"tool_calls": [_CALL]}
+        call = _ASKED, _calling(self._arguments(_ARGUMENTS))
         after_call = self._around(*call)[-1]
         if not self.ending:  # The next turn's first token does it.
             before_result = self._around(*call, turn("tool", MARK))[1].removeprefix(after_call)

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlhf_ext import hf
-from rlhf_ext._data import Turn, fields_of, options_of, place_of, transcript, turn, turns_of
+from rlhf_ext._data import Prompt, Turn, fields_of, options_of, place_of, transcript, turn, turns_of
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.text._calls import as_object, with_arguments
 from rlhf_ext._lm.text._chat import ChatTemplate, Options, uses_chat
-from rlhf_ext._lm.text._marks import FieldCheck
-from rlhf_ext._lm.text._replies import Span, plain_replies, templated_replies
+from rlhf_ext._lm.text._marks import FieldCheck, has_reasoning
+from rlhf_ext._lm.text._reasoning import learning_only, reply_groups
+from rlhf_ext._lm.text._replies import Span, is_learned, plain_replies, templated_replies
 from rlhf_ext._settings import PromptFormat
 
 _CHECKED_AT_ONCE = 1024
@@ -114,7 +117,7 @@ class TextCodec:
     def _text(self, turns: Sequence[Turn], options: Options) -> str:
         if self.template:
             return self.template.render(turns, options)
-        return transcript(turns) + "\n\nassistant:" * (len(turns) > 1)
+        return transcript(with_arguments(turns, as_object)) + "\n\nassistant:" * (len(turns) > 1)
 
     def _blank(self) -> list[int]:
         """The tokens that an empty prompt would have."""
@@ -175,9 +178,32 @@ class TextCodec:
         )
         turns = [*turns, *self._handed([turns_of(reply, "assistant")[0] | {"weight": 1}])]
         if not self.template:
-            return *plain_replies(turns), was_cut
+            return *plain_replies(with_arguments(turns, as_object)), was_cut
         with _at(prompt):
             return *templated_replies(self.template, turns, self._options(prompt)), was_cut
+
+    def split_conversation(self, prompt: str, reply: str) -> list[tuple[str, str]]:
+        """Splits a conversation so that each reply to learn keeps its reasoning in the template.
+
+        Returns prompts with their replies, among which each reply has a weight once. Most
+        conversations need no split, and come back as they are.
+        """
+        turns = [*turns_of(prompt), *turns_of(reply, "assistant")]
+        earlier = [at for at, one in enumerate(turns[:-1]) if is_learned(one)]
+        if not earlier or not any(map(has_reasoning, turns[:-1])):
+            return [(prompt, reply)]
+        handed = [*self._uncut(prompt), *self._handed(turns[-1:])]
+        added = len(handed) - len(turns)  # The system's turn, if it comes from the settings.
+
+        @functools.cache
+        def dropped(last: int) -> set[tuple[int, str]]:
+            lost = self._fields.left_out(handed[: added + last + 1], self._options(prompt))
+            return {(at - added, key) for at, key in lost if self._fields.is_reasoning(key)}
+
+        with _at(prompt):
+            groups = reply_groups([*earlier, len(turns) - 1], dropped)
+        parts = (learning_only(turns, group) for group in groups)
+        return [(Prompt.of(part[:-1], prompt), Prompt.of(part[-1:])) for part in parts]
 
     def check(self, prompts: Sequence[str]) -> None:
         """Checks all prompts up front, so that none fails only when its batch comes up.
@@ -215,28 +241,27 @@ class TextCodec:
                 stacklevel=3,
             )
 
-    def check_seen_whole(self, prompts: Sequence[str], replies: Sequence[str] = ()) -> int:
+    def check_seen_whole(
+        self, prompts: Sequence[str], replies: Sequence[str] = (), learning: bool = False
+    ) -> None:
         """If `strict`, refuses a prompt, or with it its reply, that the model would not see whole.
 
-        Returns the number of replies with a weight whose reasoning is left out. Templates do that
-        on purpose, for turns before the user's last.
+        A template may leave out the reasoning of earlier replies. If `learning`, it may do so only
+        for those that have no weight.
         """
-        unlearned = 0
         for index, prompt in enumerate(prompts if self._config.strict else ()):
             turns = self._uncut(prompt)
             turns += self._handed(turns_of(replies[index], "assistant")) if replies else []
+            earlier = {at for at, one in enumerate(turns[:-1]) if one["role"] == "assistant"}
+            context = {at for at in earlier if not (learning and is_learned(turns[at]))}
             with _at(prompt, index):
-                lost = self._fields.left_out(turns, self._options(prompt))
-                earlier = {at for at, one in enumerate(turns[:-1]) if one["role"] == "assistant"}
-                by_design = [
+                lost = [
                     (at, key)
-                    for at, key in lost
-                    if at in earlier and self._fields.is_reasoning(key)
+                    for at, key in self._fields.left_out(turns, self._options(prompt))
+                    if not (at in context and self._fields.is_reasoning(key))
                 ]
-                unlearned += sum(bool(turns[at].get("weight")) for at, _ in by_design)
-                if fault := self._fault(prompt, turns, [x for x in lost if x not in by_design]):
+                if fault := self._fault(prompt, turns, lost):
                     raise UserValueError(f"{fault}, or turn strict off")
-        return unlearned
 
     def _fault(self, prompt: str, turns: list[Turn], lost: list[tuple[int, str]]) -> str | None:
         if unread := getattr(prompt, "unread", ()):
@@ -258,11 +283,10 @@ class TextCodec:
         return None
 
     def decode(self, rows: list[list[int]]) -> list[str]:
-        """Decodes rows. Of the special tokens, only those that end a response are left out."""
+        """Decodes responses. A special token that ends one is left out, and no other token is."""
         added = self.tokenizer.added_tokens_decoder
         hidden = {token for token in self.eos if token in added and added[token].special}
-        rows = [[token for token in row if token not in hidden] for row in rows]
-        return [self.shown(row) for row in rows]
+        return [self.shown(row[:-1] if row and row[-1] in hidden else row) for row in rows]
 
     def shown(self, ids: list[int]) -> str:
         """Decodes every token."""
@@ -276,15 +300,30 @@ class TextCodec:
         alone = self.decode(rows)
         if self.template:  # Its ending is no part of a response, also where that is plain text.
             return [text.removesuffix(self.template.stop_string or "") for text in alone]
-        ends = [prompt[-_CONTEXT_TOKENS:] for prompt in prompts]
+        ends = [self.from_a_character(prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
         joined = self.decode([end + row for end, row in zip(ends, rows, strict=True)])
-        parts = zip(self.decode(ends), joined, alone, strict=True)
+        parts = zip(map(self.shown, ends), joined, alone, strict=True)
         return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
 
     def within_text(self, ids: Sequence[int]) -> str:
         """Decodes tokens as they read after others. At a text's start, one may lose its space."""
         first, text = self._letter
         return self.shown([*first, *ids])[len(text) :]
+
+    def from_a_character(self, ids: Sequence[int]) -> list[int]:
+        """The tokens, less any at their start that hold the rest of an earlier character.
+
+        A byte-fallback tokenizer decodes a run of bytes as a whole. One stray byte turns the whole
+        run into U+FFFD, with any newline in it.
+        """
+        return list(itertools.dropwhile(self.continuation_bytes.__contains__, ids))
+
+    @functools.cached_property
+    def continuation_bytes(self) -> set[int]:
+        """A byte-fallback tokenizer's tokens for the bytes that follow a character's first."""
+        vocabulary = self.tokenizer.get_vocab()
+        names = (f"<0x{byte:02X}>" for byte in range(0x80, 0xC0))
+        return {vocabulary[name] for name in names if name in vocabulary}
 
     def pieces(self) -> list[str]:
         """Each token's text, as `within_text` gives it."""

@@ -7,13 +7,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlhf_ext._data import Turn
+from rlhf_ext._data._weights import LOSS_FIELDS
 from rlhf_ext._lm.text._chat import MARK, Options
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # These pair a call with its result, or say what is learned. Many templates have no use for them.
-_BOOKKEEPING = ("role", "weight", "id", "tool_call_id", "type", "index")
-_THOUGHT_ENDS, _THOUGHT = "</think>", "the <think> block"
+_BOOKKEEPING = ("role", "id", "tool_call_id", "type", "index", *LOSS_FIELDS)
+# The tags around reasoning in a turn's text. Templates look for the second, and may cut there.
+_THOUGHT_TAGS = (
+    ("<think>", "</think>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>", "<channel|>"),
+)
+_THOUGHTS = {start: f"the {start} block" for start, _ in _THOUGHT_TAGS}
 _MARKS = re.compile(rf"{MARK}n(\d+)z")
+
+
+def _thought_tags(text: str) -> tuple[str, str] | None:
+    return next((tags for tags in _THOUGHT_TAGS if tags[1] in text), None)
+
+
+def has_reasoning(one: Turn) -> bool:
+    """Whether a turn holds reasoning, in a field or in its text."""
+    return any(key in one for key in _REASONING) or bool(_thought_tags(one["content"]))
 
 
 def _shape(value: Any, key: str = "") -> Any:
@@ -24,8 +41,8 @@ def _shape(value: Any, key: str = "") -> Any:
         return [_shape(item) for item in value]
     if not isinstance(value, str) or not value.strip():
         return value
-    if key == "content" and _THOUGHT_ENDS in value:  # Templates look for it, and may cut there.
-        return f"<think>{MARK}{_THOUGHT_ENDS}{MARK}"
+    if key == "content" and (tags := _thought_tags(value)):
+        return MARK.join(tags) + MARK
     return (
         f'{{"x": "{MARK}"}}' if key == "arguments" else "call00001" if key in _BOOKKEEPING else MARK
     )
@@ -52,7 +69,7 @@ class FieldCheck:
     def is_reasoning(self, key: str) -> bool:
         """Whether `key` holds reasoning: in the text, or in a field that the last reply keeps."""
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", key: "a"}]
-        return key == _THOUGHT or (key in _REASONING and not self.left_out(turns, {}))
+        return key in _THOUGHTS.values() or (key in _REASONING and not self.left_out(turns, {}))
 
     def _lost(self, shape: str) -> list[tuple[int, str]]:
         turns, listed, options = json.loads(shape)
@@ -70,10 +87,9 @@ class FieldCheck:
             for key in set(one) - {*_BOOKKEEPING, "name" * (one["role"] == "tool")}:
                 if MARK not in json.dumps(one[key]) and key != "content" and not self._names(key):
                     unknown.append((at, key))
-                if key == "content" and _THOUGHT_ENDS in one[key]:
-                    one[key] = marked(f"<think>{MARK}{_THOUGHT_ENDS}", at, _THOUGHT) + marked(
-                        MARK, at, key
-                    )
+                if key == "content" and (tags := _thought_tags(one[key])):
+                    thought = marked(MARK.join(tags), at, _THOUGHTS[tags[0]])
+                    one[key] = thought + marked(MARK, at, key)
                 else:
                     one[key] = marked(one[key], at, key)
         parameters = {"type": "object", "properties": {}, "required": []}

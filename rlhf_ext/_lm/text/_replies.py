@@ -16,7 +16,7 @@ Span = tuple[int, int]
 _EDGE = re.compile(rf"{MARK}(s|e\d+)z")
 
 
-def _is_learned(one: Turn) -> bool:
+def is_learned(one: Turn) -> bool:
     return one["role"] == "assistant" and bool(one.get("weight"))
 
 
@@ -29,7 +29,7 @@ def plain_replies(turns: Sequence[Turn]) -> tuple[str, list[Span]]:
         is_last = at == len(turns) - 1
         spaced = text[-1:].strip() and content[:1].strip() if is_last else len(turns) > 2
         text += " " * bool(spaced) + content
-        spans += [(start, len(text))] * _is_learned(one)
+        spans += [(start, len(text))] * is_learned(one)
     return text, spans
 
 
@@ -52,7 +52,7 @@ def templated_replies(
         range(len(turns)), lambda i: turns[i]["role"] == "assistant"
     ):
         run = list(group)
-        if not is_reply or not any(_is_learned(turns[at]) for at in run):
+        if not is_reply or not any(is_learned(turns[at]) for at in run):
             continue
         if (n := gaps.get(run[0] - 1)) is None:
             raise UserValueError("the chat template leaves out the turn before a reply")
@@ -60,10 +60,8 @@ def templated_replies(
         start = _start(template, gap, turns, run[0], options)
         pieces = _pieces(template, gap, start, _end(template, gap, start, is_last), len(run))
         if len(pieces) == len(run):
-            pieces = [
-                piece for piece, at in zip(pieces, run, strict=True) if _is_learned(turns[at])
-            ]
-        elif not all(_is_learned(turns[at]) for at in run):
+            pieces = [piece for piece, at in zip(pieces, run, strict=True) if is_learned(turns[at])]
+        elif not all(is_learned(turns[at]) for at in run):
             raise UserValueError("the chat template joins replies of which only some are learned")
         spans += [(starts[n] + a, starts[n] + b) for a, b in pieces]
     return text[: spans[-1][1]], spans

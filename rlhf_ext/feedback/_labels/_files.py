@@ -61,10 +61,14 @@ def read_labels(
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
     samples = max((int(name.removeprefix("sample")) + 1 for name in names), default=0)
     labels, pairs = list[Label](), list[int]()
+    has_prompts = any(map(reader.candidates, rows))
     for row in rows:
         is_pair = bool({*_sides(row)} & {*row.cells})
         pairs += [len(labels)] * (is_pair and bool(reader.candidates(row)))
-        labels.append(_pair(row, reader) if is_pair else _best_of(row, reader, samples, decode))
+        if is_pair:
+            labels.append(_pair(row, reader, has_prompts))
+        else:
+            labels.append(_best_of(row, reader, samples, decode))
     shortened = {at: _without_prompt(labels[at]) for at in pairs}
     if cut_repeated or (cut_repeated is None and all(shortened.values())):
         labels = [shortened.get(at) or label for at, label in enumerate(labels)]
@@ -119,14 +123,15 @@ def _prompt(row: Row, reader: RowReader) -> Prompt | None:
     return Prompt.of([turn("user", prompt)], prompt) if reader.verbatim else prompt
 
 
-def _pair(row: Row, reader: RowReader) -> Label:
+def _pair(row: Row, reader: RowReader, has_prompts: bool) -> Label:
+    """Reads `chosen` and `rejected`. `has_prompts` says that the file has a column of prompts."""
     chosen, rejected = (_turns(row, side) for side in _sides(row))
     if isinstance(chosen, str) and isinstance(rejected, str):
         prompt, responses = _prompt(row, reader), (chosen, rejected)
         if prompt is None:
             start = _shared_start(chosen, rejected)
             prompt, responses = (
-                _guessed(row, reader, start),
+                _guessed(row, reader, start, has_prompts),
                 (chosen[len(start) :], rejected[len(start) :]),
             )
     elif isinstance(chosen, list) and isinstance(rejected, list):
@@ -135,7 +140,7 @@ def _pair(row: Row, reader: RowReader) -> Label:
         if any(one["role"] == "user" for one in chosen[:shared]):
             prompt = reader.prompt(row, "chosen", chosen[:shared], whole=True)
         else:
-            prompt = _prompt(row, reader) or _guessed(row, reader, "")
+            prompt = _prompt(row, reader) or _guessed(row, reader, "", has_prompts)
             if shared := int(shared > 0 and chosen[0]["role"] == "system"):
                 prompt = Prompt.of(
                     [chosen[0], *(x for x in prompt.turns if x != chosen[0])], prompt
@@ -150,8 +155,10 @@ def _pair(row: Row, reader: RowReader) -> Label:
     return Label(prompt, responses, None if tie or unscored else 0, _kind(row), unscored)
 
 
-def _guessed(row: Row, reader: RowReader, start: str) -> Prompt:
+def _guessed(row: Row, reader: RowReader, start: str, has_prompts: bool) -> Prompt:
     """The prompt of a row that has no column for one. Any other text there may really be it."""
+    if has_prompts and not start.endswith(_REPLY):
+        raise row.error("prompt is missing")
     prompt = reader.prompt(row, "chosen", start)
     texts = [name for name, cell in row.cells.items() if isinstance(cell, str | list) and name]
     others = [
