@@ -1,5 +1,6 @@
 """Reads the fields by which data says that a reply, or a row, is not to be learned."""
 
+import re
 from typing import Any
 
 from rlhf_ext._data._rows import Row, is_blank
@@ -18,14 +19,14 @@ _MASKED = "masked"  # The opposite of a weight.
 # Tools disagree on which value of `mask` hides a turn. The others pick parts of a turn.
 _UNCLEAR = ("mask", "train_detail", "training_detail")
 LOSS_FIELDS = (*_WEIGHTS, _MASKED, *_UNCLEAR)
-_ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight")
+_ROW_WEIGHT = re.compile(r"((loss|sample)[-_ ]?)?weight")
 
 
 def _flag(value: Any) -> bool | None:
-    """Reads 0, 1, true or false, also as text. None for anything else."""
+    """Reads 0, 1, true or false, also as a spreadsheet writes them. None for anything else."""
     text = str(value).strip().casefold()
     try:
-        return {0.0: False, 1.0: True}.get(float(text))
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
     except ValueError:
         return {"false": False, "true": True}.get(text)
 
@@ -48,7 +49,7 @@ def is_learned(row: Row, reply: dict[str, Any]) -> bool:
 
 def row_weights(row: Row) -> dict[str, bool]:
     """The columns that give the whole row a weight of 0 or 1, and whether each gives it 1."""
-    flags = {name: _flag(row.cells.get(name)) for name in _ROW_WEIGHTS}
+    flags = {name: _flag(cell) for name, cell in row.cells.items() if _ROW_WEIGHT.fullmatch(name)}
     return {name: flag for name, flag in flags.items() if flag is not None}
 
 

@@ -213,6 +213,12 @@ def test_a_row_with_a_weight_of_0_is_not_learned(saved, name):
     assert len(read_completions(path, RowReader(), learn_all=True)) == 2
 
 
+def test_a_rows_weight_as_a_spreadsheet_writes_it(tmp_path):
+    (path := tmp_path / "d.csv").write_text("Prompt;Completion;Loss Weight\na;b;0,0\na;c;1,0")
+    with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
+        assert read_completions(path, RowReader()) == [("a", "c")]
+
+
 @pytest.mark.parametrize(
     ("field", "words"),
     [
