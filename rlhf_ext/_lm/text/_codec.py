@@ -182,13 +182,13 @@ class TextCodec:
         with _at(prompt):
             return *templated_replies(self.template, turns, self._options(prompt)), was_cut
 
-    def split_conversation(self, prompt: str, reply: str) -> list[tuple[str, str]]:
+    def split_conversation(self, prompt: Prompt, reply: Prompt) -> list[tuple[Prompt, Prompt]]:
         """Splits a conversation so that each reply to learn keeps its reasoning in the template.
 
         Returns prompts with their replies, among which each reply has a weight once. Most
         conversations need no split, and come back as they are.
         """
-        turns = [*turns_of(prompt), *turns_of(reply, "assistant")]
+        turns = [*prompt.turns, *reply.turns]
         earlier = [at for at, one in enumerate(turns[:-1]) if is_learned(one)]
         if not earlier or not any(map(has_reasoning, turns[:-1])):
             return [(prompt, reply)]
@@ -242,7 +242,7 @@ class TextCodec:
             )
 
     def check_seen_whole(
-        self, prompts: Sequence[str], replies: Sequence[str] = (), learning: bool = False
+        self, prompts: Sequence[str], replies: Sequence[str] = (), *, learning: bool = False
     ) -> None:
         """If `strict`, refuses a prompt, or with it its reply, that the model would not see whole.
 
