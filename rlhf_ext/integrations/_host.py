@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rlhf_ext.integrations._counts import say
+from rlhf_ext.integrations._counts import note_left, say
 from rlhf_ext.integrations._probe import Case, Probe
 from rlhf_ext.integrations._serving import or_host
 
@@ -56,34 +56,52 @@ class Host:
             raise self.mismatch([name])
         return None
 
+    def name_of(self, target: str) -> str:
+        """What messages and counts call "module:name", such as "verl.kl_penalty"."""
+        return f"{self.package}.{target.partition(':')[2]}"
+
     def replaces(
         self, target: str, cases: Callable[[], Iterable[Case]], **probing: Any
     ) -> Callable[[_F], _F]:
         """Decorates our function to stand in for `target`, and to fall back to it.
 
-        `verify` will compare the two on `cases`. `probing` holds the other fields of a `Probe`.
+        `verify` will compare the two on `cases`. `probing` holds the other fields of a `Probe`. If
+        this release lacks an optional `target`, our function stays as it is.
         """
         theirs = self.find(target, probing.get("optional", False))
 
         def decorate(function: Any) -> Any:
-            ours = or_host(theirs)(function)
-            if theirs:
-                self.probes[target] = Probe(ours, theirs, cases, **probing)
+            if theirs is None:
+                self.lacks(target)
+                return function
+            ours = or_host(theirs, self.name_of(target))(function)
+            self.probes[target] = Probe(ours, theirs, cases, **probing)
             return ours
 
         return decorate
 
+    def lacks(self, target: str, name: str | None = None) -> None:
+        """Notes in `call_counts()`, under `name` or its own, that this release has no `target`."""
+        note_left(name or self.name_of(target), f"{self} has no {target.replace(':', '.')}")
+
     def verify(self, *targets: str) -> None:
         """Compares each of our functions with the trainer's, or only those for `targets`.
 
-        One that disagrees raises ImportError, or if it is optional is left to the trainer.
+        One that gives other results raises ImportError, or if it is optional is left to the
+        trainer. One whose arguments cannot be bound is always left to the trainer.
         """
         refused = []
         for target in targets or self.probes:
             probe, name = self.probes[target], target.partition(":")[2]
-            if (cause := probe.difference()) and probe.optional:
-                probe.ours.refusal = f"in {self} it is not as it was tested ({cause})"
-                say(f"{name} is left to the trainer: {probe.ours.refusal}")
+            ours = probe.ours
+            cause = ours.binding.obstacle or probe.difference()
+            if cause and not ours.binding.obstacle and (extra := probe.extra_results()):
+                ours.extra_results += extra
+                cause = probe.difference()
+            if cause and (probe.optional or ours.binding.obstacle):
+                ours.refusal = f"in {self} it is not as it was tested ({cause})"
+                say(f"{name} is left to the trainer: {ours.refusal}")
+                note_left(ours.counted_as, ours.refusal)
             elif cause:
                 refused.append(f"{name} ({cause})")
         if refused:

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,7 @@ class Probe:
     """A comparison of two functions: their results, gradients and changes to arguments.
 
     Attributes:
+        ours: a result of `or_host`.
         cases: gives calls that reach each option. A tensor that wants a gradient is given one.
         options: all that the trainer's function may read from its `self` or `config`.
         optional: a release in which it differs keeps its own, and is not refused.
@@ -40,19 +41,12 @@ class Probe:
 
     def difference(self, device: torch.device | str = "cpu") -> str | None:
         """Says how the two differ on `device`, or returns None if they agree."""
-        theirs, ours = (
-            [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
-            for f in (self.theirs, self.ours)
-        )
-        if theirs != ours[: len(theirs)]:  # An older release may lack the last few.
-            return "its signature differs"
         # A new option would be off in the cases, and then be ignored when it is on.
         if unknown := _options_read(self.theirs) - {*self.options}:
             return f"it reads {min(unknown)}"
         agreed, lacking = 0, []
         with _undisturbed(torch.device(device).type):
-            for case in (c for c in self.cases() if c.keys() <= dict(theirs).keys()):
-                case = {name: _moved(x, device) for name, x in case.items()}
+            for case in self._calls(device):
                 try:
                     expected = self._outcome(self.theirs, case)
                 except (ValueError, NotImplementedError) as error:  # It has no such option.
@@ -69,10 +63,27 @@ class Probe:
                 agreed += 1
         return None if agreed > len(lacking) else "it refuses most calls of a probe"
 
+    def extra_results(self) -> int:
+        """How many more results the trainer's function returns than ours, if both return tuples."""
+        with _undisturbed("cpu"), contextlib.closing(self._calls("cpu")) as calls:
+            for case in calls:
+                with contextlib.suppress(Exception):  # `difference` reports it.
+                    theirs, ours = (f(**_copied(case)) for f in (self.theirs, self.ours))
+                    return len(theirs) - len(ours) if type(theirs) is type(ours) is tuple else 0
+        return 0
+
+    def _calls(self, device: torch.device | str) -> Generator[Case, None, None]:
+        """The cases, with only the arguments that this release takes."""
+        binding = self.ours.binding
+        for case in self.cases():
+            case = {name: _moved(x, device) for name, x in case.items() if name in binding.names}
+            yield case
+            # A new default may be of a kind that no case has, such as None for a number.
+            for omitted in (name for name in binding.new_defaults if name in case):
+                yield {name: x for name, x in case.items() if name != omitted}
+
     def _outcome(self, function: Any, case: Case) -> list[Any]:
-        given = {
-            name: x.clone() if torch.is_tensor(x) else copy.deepcopy(x) for name, x in case.items()
-        }
+        given = _copied(case)
         results = list(_leaves(function(**given)))
         if self.masked_by:
             results = [x * case[self.masked_by] for x in results]
@@ -84,6 +95,10 @@ class Probe:
             factors = [torch.arange(x.numel()).cos().view_as(x).to(x) for x in outputs]
             results += torch.autograd.grad(outputs, trained, factors, allow_unused=True)
         return [*results, *_leaves(given)]
+
+
+def _copied(case: Case) -> Case:
+    return {name: x.clone() if torch.is_tensor(x) else copy.deepcopy(x) for name, x in case.items()}
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

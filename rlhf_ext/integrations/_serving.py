@@ -1,6 +1,7 @@
 """Decides which calls an adapter computes. The rest go to the trainer's own code."""
 
 import functools
+import inspect
 import math
 import numbers
 import re
@@ -12,55 +13,69 @@ from torch import Tensor
 
 from rlhf_ext import _backend
 from rlhf_ext._errors import ArgumentError
+from rlhf_ext.integrations._binding import Binding, NotServedError
 from rlhf_ext.integrations._counts import count
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class NotServedError(ValueError):
-    """The ops cannot give the trainer's own result for this call."""
+class HalfServedError(NotServedError):
+    """An op refused a call whose inputs had been changed in place. `finish` does the rest."""
 
-
-def name_of(function: Callable[..., Any]) -> str:
-    """What messages and counts call a trainer's function, such as "verl.kl_penalty"."""
-    return f"{function.__module__.partition('.')[0]}.{function.__qualname__}"
+    def __init__(self, reason: str, finish: Callable[[], Any]) -> None:
+        super().__init__(reason)
+        self.finish = finish
 
 
 def or_host(
-    original: Callable[..., Any] | None, name: str | None = None
+    original: Callable[..., Any], name: str
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Decorates an adapter's function to fall back to `original`, the trainer's own.
+    """Decorates an adapter's function to take the calls of `original`, the trainer's own.
 
-    It falls back if `require`, or an op's own checks, refuse the arguments, so the function must
-    change nothing before it has passed them all. `original` is None for a version of the trainer
-    that lacks the function. Setting the result's `refusal` to a reason leaves it every call.
+    A call goes to `original` if it sets an argument that the function lacks, or if `require` or an
+    op's own checks refuse it. So the function must change nothing before it has passed them all.
+    Calls are counted under `name`. The result has `original`'s signature, and these attributes:
+
+    - `binding`: the `Binding` of the two functions.
+    - `counted_as`: `name`.
+    - `refusal`: None, or the reason for which every call is left to the trainer.
+    - `extra_results`: how many more results `original` returns, all of them None. It is negative
+      for an older release, which lacks the last few.
     """
 
-    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
-        if original is None:
-            return function
-        counted = name or name_of(original)
+    def decorate(function: Any) -> Any:
+        binding = Binding(original, function)
 
-        @functools.wraps(function)
-        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if not (reason := call.refusal):  # type: ignore[attr-defined]
+        def call(*args: Any, **kwargs: Any) -> Any:
+            finish = None
+            if not (reason := adapted.refusal):
                 try:
-                    result = function(*args, **kwargs)
+                    result = function(**binding.arguments(args, kwargs))
                 except (NotServedError, ArgumentError) as error:
                     # Without its figures, or each shape would be a reason of its own.
                     reason = re.sub(r"\[[\d, ]*\]", "[...]", str(error).partition(", got")[0])
+                    finish = error.finish if isinstance(error, HalfServedError) else None
                 else:
-                    count(counted)
-                    return result
-            count(counted, reason)
+                    count(name)
+                    return _resized(result, adapted.extra_results)
+            count(name, reason)
             # Outside the handler, an error of the trainer's is shown alone.
-            return original(*args, **kwargs)
+            return finish() if finish else original(*args, **kwargs)
 
-        call.refusal = None  # type: ignore[attr-defined]
-        return call
+        adapted: Any = functools.wraps(function)(call)
+        adapted.__signature__ = inspect.signature(original)
+        adapted.binding, adapted.counted_as = binding, name
+        adapted.refusal, adapted.extra_results = binding.obstacle, 0
+        return adapted
 
     return decorate
+
+
+def _resized(results: Any, extra: int) -> Any:
+    if extra > 0:
+        return (*results, *[None] * extra)
+    return results[:extra] if extra else results
 
 
 def require(condition: object, otherwise: str) -> None:

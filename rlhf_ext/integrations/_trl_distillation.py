@@ -12,6 +12,7 @@ from rlhf_ext.integrations._serving import (
     require_plain,
     require_wide,
 )
+from rlhf_ext.integrations._trl_layer import unpadded
 from rlhf_ext.ops import divergence_and_entropy
 
 
@@ -39,19 +40,24 @@ def chunked_divergence_loss(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`DistillationTrainer`'s loss, the sum of the student's entropies, and the tokens' number."""
     weights = student_lm_head_weight, teacher_lm_head_weight
     require_ordinary(student_hidden_states, teacher_hidden_states, *weights)
     require_lasting(*weights)
+    weight, bias = unpadded(student_lm_head_weight, student_lm_head_bias, vocab_size)
+    teacher_weight, teacher_bias = unpadded(
+        teacher_lm_head_weight, teacher_lm_head_bias, vocab_size
+    )
     divergences, entropies = divergence_and_entropy(
         student_hidden_states,
-        student_lm_head_weight,
+        weight,
         teacher_hidden_states.detach(),
-        teacher_lm_head_weight,
+        teacher_weight,
         completion_mask,
-        bias=student_lm_head_bias,
-        teacher_bias=teacher_lm_head_bias,
+        bias=bias,
+        teacher_bias=teacher_bias,
         **_kind(beta),
         temperature=temperature,
         scale=student_logit_scale,

@@ -23,12 +23,14 @@ def output_layer(
     outputs: tuple[str, ...] = ("entropy", *NOT_OFFERED),
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Returns the log-probs, the entropy, a None for each of `NOT_OFFERED`, and the scores."""
     others = [name for name in outputs if name not in ("log_probs", "entropy")]
     require(not others, f"the trainer also asks for {', '.join(others)}")
     require_ordinary(hidden, weight, bias, targets, support_ids, score_ids)
     require_lasting(weight)
+    weight, bias = unpadded(weight, bias, vocab_size)
     options: dict[str, Any] = {"temperature": temperature, "scale": logit_scale, "bias": bias}
     options |= {"softcap": final_logit_softcapping, "allow_sync": True}
 
@@ -55,6 +57,16 @@ def output_layer(
         scores = scores.masked_fill(score_ids < 0, 0)
     results = (logprobs, entropy, *[None] * len(NOT_OFFERED), scores)
     return tuple(x if x is None else x.float().contiguous() for x in results)
+
+
+def unpadded(
+    weight: Tensor, bias: Tensor | None, vocab_size: int | None
+) -> tuple[Tensor, Tensor | None]:
+    """The first `vocab_size` rows of an output layer that is padded beyond its vocabulary."""
+    if vocab_size is None or vocab_size == len(weight):
+        return weight, bias
+    require(0 < vocab_size < len(weight), "vocab_size is outside the output layer")
+    return weight[:vocab_size], None if bias is None else bias[:vocab_size]
 
 
 def _after(first: Tensor, ids: Any) -> Tensor:

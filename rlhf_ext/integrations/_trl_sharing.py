@@ -14,7 +14,8 @@ METHODS = (
     "trl.trainer.dpo_trainer:DPOTrainer._compute_loss",
     "trl.trainer.dpo_trainer:DPOTrainer.compute_ref_log_probs",
 )
-_report = functools.partial(count, "trl.shared_prefixes")
+COUNTED_AS = "trl.shared_prefixes"
+_report = functools.partial(count, COUNTED_AS)
 
 
 def with_sharing(method: Callable[..., Any], devices: Collection[str]) -> Callable[..., Any]:

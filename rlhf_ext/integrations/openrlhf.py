@@ -6,6 +6,7 @@
 
 import functools
 import importlib
+import inspect
 import json
 import os
 import runpy
@@ -18,13 +19,14 @@ from torch import Tensor
 
 import rlhf_ext
 from _rlhf_ext_hooks import EARLIER_HOOK, OPENRLHF_EXPERIENCE, driver_variable, inherited
+from rlhf_ext._errors import ArgumentError
 from rlhf_ext.integrations import _openrlhf_losses, _ray
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch, Swaps
-from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._probes import openrlhf as _cases
 from rlhf_ext.integrations._responses import looped_gae
 from rlhf_ext.integrations._serving import (
+    HalfServedError,
     or_host,
     require,
     require_number,
@@ -48,23 +50,26 @@ _HOST = Host("openrlhf", "openrlhf", "0.11.2")
 _PATCH = Patch(_HOST)
 _LOSSES, _UTILS = "openrlhf.models.loss", "openrlhf.models.utils"
 _LOGPROBS = f"{_UTILS}:log_probs_from_logits"
+_MAKER = f"{OPENRLHF_EXPERIENCE}:RemoteExperienceMaker"
 _PolicyLoss, _ValueLoss = (_HOST.find(f"{_LOSSES}:{name}") for name in ("PolicyLoss", "ValueLoss"))
 _HOOK = "worker_process_setup_hook"
 # By name: vLLM starts Ray again with an actor's environment, which must hold no function.
 _OUR_HOOK = "_rlhf_ext_hooks.openrlhf_worker.set_up"
 
 
-def _or_method(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Like `or_host`, for a method of the experience maker that does not use its `self`."""
+def _or_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `or_host`, for the experience maker's method of the same name, without its `self`."""
+    target = f"{_MAKER}.{function.__name__}"
 
+    @functools.wraps(function)
     def theirs(*args: Any, **kwargs: Any) -> Any:
-        method = _experience_swaps()[f"{OPENRLHF_EXPERIENCE}:RemoteExperienceMaker.{name}"][0]
-        return method(None, *args, **kwargs)
+        by_name = inspect.signature(function).bind(*args, **kwargs).arguments
+        return _experience_swaps()[target][0](None, **by_name)
 
-    return or_host(theirs, f"openrlhf.RemoteExperienceMaker.{name}")
+    return or_host(theirs, _HOST.name_of(target))(function)
 
 
-@_or_method("get_advantages_and_returns")
+@_or_method
 @torch.no_grad()
 def get_advantages_and_returns(
     values: Tensor, rewards: Tensor, action_mask: Tensor | None, gamma: float, lambd: float
@@ -79,7 +84,7 @@ def get_advantages_and_returns(
     return looped_gae(rewards, values, None, gamma, lambd)
 
 
-@_or_method("get_cumulative_returns")
+@_or_method
 @torch.no_grad()
 def get_cumulative_returns(rewards: Tensor, action_mask: Tensor | None, gamma: float) -> Tensor:
     """Computes discounted returns, with masked tokens as in `get_advantages_and_returns`."""
@@ -116,9 +121,7 @@ def compute_approx_kl(
     return torch.addcmul(kl.detach(), weights, kl - kl.detach())
 
 
-@or_host(_HOST.find(_LOGPROBS))
 def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
-    require_tokens(logits, labels)
     # On a GPU, OpenRLHF gives logits of over 16 bits to FlashAttention's kernel, which returns
     # float32 and ignores a label of -100.
     if logits.is_cuda and logits.element_size() > 2:
@@ -126,12 +129,21 @@ def _unscaled_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return rlhf_ext.token_logprobs(logits, labels).to(softmax_dtype(logits))
 
 
+@_HOST.replaces(_LOGPROBS, _cases.logprobs)
 def log_probs_from_logits(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
     """Computes the log-probs of `labels`.
 
     Like OpenRLHF's, this divides the caller's logits by the temperature in place.
     """
-    return _unscaled_log_probs(logits if temperature == 1 else logits.div_(temperature), labels)
+    require_tokens(logits, labels)
+    if temperature != 1:
+        logits.div_(temperature)
+    try:
+        return _unscaled_log_probs(logits, labels)
+    except ArgumentError as error:
+        theirs = _HOST.probes[_LOGPROBS].theirs
+        finish = functools.partial(theirs, logits=logits, labels=labels, temperature=1.0)
+        raise HalfServedError(str(error), finish) from None
 
 
 _policy_forward = _HOST.replaces(
@@ -161,7 +173,6 @@ class ValueLoss(_ValueLoss):  # type: ignore[misc, valid-type]
     forward = _value_forward
 
 
-_HOST.probes[_LOGPROBS] = Probe(log_probs_from_logits, _HOST.find(_LOGPROBS), _cases.logprobs)
 _HOST.verify()
 _MODEL_SWAPS = {target: (probe.theirs, probe.ours) for target, probe in _HOST.probes.items()}
 
@@ -170,15 +181,13 @@ _MODEL_SWAPS = {target: (probe.theirs, probe.ours) for target, probe in _HOST.pr
 def _experience_swaps() -> Swaps:
     """Those of the experience maker. Its module imports vLLM, which most workers should not."""
     swaps = {}
-    for ours, cases in (
+    for exported, cases in (
         (get_advantages_and_returns, _cases.advantages),
         (get_cumulative_returns, _cases.returns),
     ):
-        theirs = _HOST.find(
-            target := f"{OPENRLHF_EXPERIENCE}:RemoteExperienceMaker.{ours.__name__}"
-        )
-        _HOST.probes[target] = Probe(ours, functools.partial(theirs, None), cases)
-        swaps[target] = theirs, lambda _, *args, ours=ours, **kwargs: ours(*args, **kwargs)
+        target = f"{_MAKER}.{exported.__name__}"
+        ours = _HOST.replaces(target, cases)(exported.__wrapped__)  # type: ignore[attr-defined]
+        swaps[target] = _HOST.probes[target].theirs, ours
     _HOST.verify(*swaps)
     return swaps
 

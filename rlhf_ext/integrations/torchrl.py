@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rlhf_ext.integrations._counts import say
+from rlhf_ext.integrations._counts import note_left, say
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._probes import rollouts as _cases
 from rlhf_ext.integrations._torchrl_estimates import gae, v_trace
@@ -25,6 +25,7 @@ _OURS = {
     )
 }
 _HOST.verify()
+_CHANGED = f"in {_HOST} it is not as it was tested"
 _modules: Any = importlib.import_module("torchrl.objectives.value")
 
 
@@ -52,9 +53,13 @@ def _calling_ours(function: Any) -> Any:
 def _unless_compiling(theirs: Any) -> Any:
     # torch.compile would look for the copy's names in the module that it came from.
     ours = torch.compiler.disable(_calling_ours(theirs))
+    name = f"torchrl.{theirs.__qualname__}"
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (theirs if torch.compiler.is_compiling() else ours)(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return ours(self, *args, **kwargs)
+        note_left(name, "it runs under torch.compile")
+        return theirs(self, *args, **kwargs)
 
     method.__doc__ = theirs.__doc__
     return method
@@ -77,4 +82,5 @@ class VTrace(_modules.VTrace):  # type: ignore[misc]
     try:
         forward = _unless_compiling(_modules.VTrace.forward)
     except ImportError:
-        say(f"VTrace is left to the trainer: in {_HOST} it is not as it was tested")
+        say(f"VTrace is left to the trainer: {_CHANGED}")
+        note_left("torchrl.VTrace.forward", _CHANGED)

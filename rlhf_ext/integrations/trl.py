@@ -14,13 +14,12 @@ from torch import Tensor
 import rlhf_ext
 from _rlhf_ext_hooks import after_import
 from rlhf_ext.integrations import _trl_distillation, _trl_layer, _trl_sharing
-from rlhf_ext.integrations._counts import count, say
+from rlhf_ext.integrations._counts import count, note_left, say
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch
 from rlhf_ext.integrations._probe import Probe
 from rlhf_ext.integrations._probes import trl as _cases
 from rlhf_ext.integrations._serving import (
-    name_of,
     or_host,
     require_plain,
     require_tokens,
@@ -35,9 +34,10 @@ __all__ = [
     "unpatch",
 ]
 
-_HOST = Host("trl", "trl", "1.12.0, 1.16.0 or 1.20.0")
+_HOST = Host("trl", "trl", "1.12.0, 1.16.0 or 1.21.0")
 _UTILS = "trl.trainer.utils"
 _LAYER, _USE_TRITON = f"{_UTILS}:_ChunkedLogProbFunction", f"{_UTILS}:_use_triton"
+_LAYER_NAME = "trl.ChunkedLogProbFunction"
 # These trainers are slow to import, and some warn, so each is patched only once it is imported.
 _DISTILLATION: dict[str, tuple[Any, Any]] = {
     "trl.trainer.distillation_trainer:_chunked_divergence_loss": (
@@ -107,28 +107,27 @@ def selective_log_softmax_and_entropy(
 
 
 def _layer_probe(layer: Any) -> Probe:
-    """Our output layer and TRL's, which takes fewer arguments in some releases and returns less."""
-    _, *parameters = inspect.signature(layer.forward).parameters.values()
+    """The probe of our output layer against `layer`, which is TRL's autograd function."""
+    _, *parameters = inspect.signature(layer.forward).parameters.values()  # Without `ctx`.
     signature = inspect.Signature(parameters)
-    size = None if "score_ids" in signature.parameters else -1
 
     def theirs(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return layer.apply(*args)
         bound = signature.bind(*args, **kwargs)  # `apply` takes no keywords.
         bound.apply_defaults()
         return layer.apply(*bound.args)
 
-    @or_host(theirs, "trl.ChunkedLogProbFunction")
-    @functools.wraps(_trl_layer.output_layer)
-    def ours(*args: Any, **kwargs: Any) -> Any:
-        return _trl_layer.output_layer(*args, **kwargs)[:size]
-
     theirs.__signature__ = signature  # type: ignore[attr-defined]
+    ours = or_host(theirs, _LAYER_NAME)(_trl_layer.output_layer)
     return Probe(ours, theirs, _cases.output_layers, optional=True)
 
 
 _their_layer, _use_triton = (_HOST.find(name, optional=True) for name in (_LAYER, _USE_TRITON))
 if getattr(_their_layer, "__module__", None) == "trl.kernels.chunked_logprob":
     _HOST.probes[_LAYER] = _layer_probe(_their_layer)
+else:
+    _HOST.lacks("trl.kernels.chunked_logprob:ChunkedLogProbFunction")
 _HOST.verify()
 
 
@@ -142,7 +141,7 @@ def _obstacle_on(probe: Probe, device: torch.device) -> str:
     return _obstacles[key]
 
 
-def _on_devices(probe: Probe, name: str) -> Callable[..., Any]:
+def _on_devices(probe: Probe) -> Callable[..., Any]:
     """Our function for tensors on the patch's devices, and TRL's for others."""
 
     @functools.wraps(probe.ours)
@@ -152,7 +151,7 @@ def _on_devices(probe: Probe, name: str) -> Callable[..., Any]:
             reason = f"{kind} is not among the devices of patch()"
         elif kind == "cpu" or not (reason := _obstacle_on(probe, first.device)):
             return probe.ours(*args, **kwargs)
-        count(name, reason)
+        count(probe.ours.counted_as, reason)
         return probe.theirs(*args, **kwargs)
 
     return choose
@@ -169,23 +168,25 @@ def _patch_distillation(target: str, announce: bool = False) -> None:
             return
         _HOST.verify(target)
     if not (probe := _HOST.probes[target]).ours.refusal:
-        _PATCH.apply({target: (probe.theirs, _on_devices(probe, name_of(probe.theirs)))})
+        _PATCH.apply({target: (probe.theirs, _on_devices(probe))})
         if announce:
             say(f"patched {target.partition(':')[2]} too")
 
 
-def _patch_sharing() -> None:
-    """Makes the trainers that TRL has imported share prefixes, if the patch is on."""
-    for target in _trl_sharing.METHODS if _devices else ():
-        wanted = target.partition(":")[0] in sys.modules and target not in _PATCH.applied
-        if wanted and (method := _HOST.find(target, optional=True)):
-            _PATCH.apply({target: (method, _trl_sharing.with_sharing(method, _devices))})
+def _patch_sharing(target: str) -> None:
+    """Makes one trainer's method share prefixes, if the patch is on and TRL has imported it."""
+    if not _devices or target.partition(":")[0] not in sys.modules or target in _PATCH.applied:
+        return
+    if method := _HOST.find(target, optional=True):
+        _PATCH.apply({target: (method, _trl_sharing.with_sharing(method, _devices))})
+    else:
+        _HOST.lacks(target, _trl_sharing.COUNTED_AS)
 
 
 for _target in _DISTILLATION:
     after_import(_target.partition(":")[0], functools.partial(_patch_distillation, _target, True))
 for _target in _trl_sharing.METHODS:
-    after_import(_target.partition(":")[0], _patch_sharing)
+    after_import(_target.partition(":")[0], functools.partial(_patch_sharing, _target))
 
 
 def patch(*, devices: Collection[str] = ("cpu", "cuda")) -> None:
@@ -206,20 +207,23 @@ def patch(*, devices: Collection[str] = ("cpu", "cuda")) -> None:
         if not probe.ours.refusal and name not in _DISTILLATION
     }
     layer = probes.pop(_LAYER, None)
-    swaps = {name: (p.theirs, _on_devices(p, name_of(p.theirs))) for name, p in probes.items()}
+    swaps = {name: (p.theirs, _on_devices(p)) for name, p in probes.items()}
     if layer:
-        ours = SimpleNamespace(apply=_on_devices(layer, "trl.ChunkedLogProbFunction"))
+        ours = SimpleNamespace(apply=_on_devices(layer))
         swaps[_LAYER] = _their_layer, ours  # type: ignore[assignment]
         # Without Triton, TRL also projects the prompts and the padding, and then drops them. Its
         # switch for that is set only if it has no other use in that module.
         source = inspect.getsource(sys.modules[_UTILS])
         if set(re.findall(r"(\S* \S* )_use_triton\(", source)) == {"compact = "}:
             swaps[_USE_TRITON] = _use_triton, lambda on: on.type in _devices or _use_triton(on)
+        else:
+            note_left(_HOST.name_of(_USE_TRITON), f"in {_HOST} it is not used as it was tested")
     _PATCH.apply(swaps)
     _devices.update(devices)
     for target in _DISTILLATION:
         _patch_distillation(target)
-    _patch_sharing()
+    for target in _trl_sharing.METHODS:
+        _patch_sharing(target)
     _PATCH.announce(f" on {' and '.join(sorted(_devices))}")
 
 

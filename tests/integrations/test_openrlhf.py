@@ -165,6 +165,17 @@ def test_log_probs_and_what_they_do_to_the_logits(dtype, temperature):
     assert_agrees(*functions, call, torch.randn(3, 5, 301).to(dtype))
 
 
+def test_logits_are_divided_once_when_the_op_refuses_the_labels():
+    labels = torch.randint(301, (3, 4))  # `gather` takes fewer labels than positions.
+
+    def call(function, leaf):
+        logits = leaf * 1
+        return function(logits, labels, 0.7), logits.detach()
+
+    functions = (ours.log_probs_from_logits, utils.log_probs_from_logits)
+    assert_agrees(*functions, call, torch.randn(3, 5, 301).bfloat16(), served=False)
+
+
 def test_several_labels_a_position_get_openrlhf_s_own_error():
     for function in (ours.log_probs_from_logits, utils.log_probs_from_logits):
         with pytest.raises(RuntimeError, match="same number of dimensions"):

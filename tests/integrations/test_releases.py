@@ -84,6 +84,29 @@ def test_a_planted_change_is_noticed(tmp_path, release, file, old, new, message)
     assert "it gives other results on a probe" in line
 
 
+LAYER = """
+import torch
+from trl.trainer import utils
+from rlhf_ext.integrations import call_counts, trl
+trl.patch()
+given = torch.randn(3, 8), torch.randn(37, 8), None, torch.arange(3), 1.0, 16, None, 1.0, ()
+for fancy in (False, False, True):
+    utils._ChunkedLogProbFunction.apply(*given, fancy)
+print(call_counts()["trl.ChunkedLogProbFunction"])
+"""
+
+
+def test_a_planted_argument_matters_only_in_a_call_that_sets_it(tmp_path):
+    folder = shutil.copytree(PEERS / "releases" / "trl==1.20.0", tmp_path / "changed")
+    file = folder / "trl/kernels/chunked_logprob.py"
+    source = file.read_text().replace("= OPTIONAL_OUTPUTS,", "= OPTIONAL_OUTPUTS, fancy=False,")
+    # Its backward needs one more gradient.
+    file.write_text(re.sub("if grad_bias is not None else None,", r"\g<0> None,", source))
+    left = {"it is given fancy, an argument that rlhf_ext does not know": 1}
+    printed = run_with("trl==1.20.0", "-c", LAYER, folder=folder).stdout
+    assert printed.strip() == str({"served": 2, "left": left})
+
+
 def test_the_rsl_rl_of_isaac_lab_learns():
     test = "tests/integrations/test_rsl_rl.py"
     assert " passed" in run_with("rsl-rl-lib==5.4.1", "-m", "pytest", "-q", test).stdout

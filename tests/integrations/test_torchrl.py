@@ -11,6 +11,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE as TheirGAE
 from torchrl.objectives.value import VTrace as TheirVTrace
 
+from rlhf_ext.integrations import call_counts
 from rlhf_ext.integrations.torchrl import _HOST, GAE, VTrace
 from tests.integrations.comparing import assert_agrees, assert_probes_hold, with_ops_seen
 
@@ -127,6 +128,7 @@ def test_it_compiles():
     data, module = rollout((2, 5)), GAE(gamma=0.99, lmbda=0.95, value_network=None)
     compiled = torch.compile(module, backend="eager")
     torch.testing.assert_close(compiled(data.clone())["advantage"], module(data)["advantage"])
+    assert call_counts()["torchrl.GAE.forward"]["left"] == {"it runs under torch.compile": 0}
 
 
 def test_ppo_learns_cartpole_with_it():

@@ -1,4 +1,4 @@
-"""Runs under TRL 1.12, 1.16 and 1.20, whose functions differ."""
+"""Runs under TRL 1.12, 1.16 and 1.21, whose functions differ."""
 
 import pytest
 import torch
@@ -56,6 +56,17 @@ def test_both(options, trains_entropy):
 
 def test_the_probes():
     assert_probes_hold(ours._HOST.probes)
+
+
+def test_what_this_release_lacks_is_listed_and_nothing_else():
+    present = {
+        BOTH: hasattr(theirs, BOTH),
+        "ChunkedLogProbFunction": hasattr(theirs, "_use_triton"),
+    }
+    for name, is_there in present.items():
+        reasons = call_counts().get(f"trl.{name}", {"left": {}})["left"]
+        assert any(" has no " in reason for reason in reasons) != is_there
+    assert not any(probe.ours.refusal for probe in ours._HOST.probes.values())
 
 
 def test_several_indices_a_position_are_left_to_trl():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from trl.experimental import gkd
+from trl.experimental import gkd, gold, iw_opd
 
 import rlhf_ext
 from build_tools.graph import ROOT
@@ -16,7 +16,18 @@ from rlhf_ext.integrations import trl as adapter
 from tests.integrations.comparing import assert_agrees, assert_probes_hold, exact_responses
 from tests.integrations.processes import run_python
 from tests.integrations.test_trl_objectives import GROUP, ROWS, SCORES, trainer
+from tests.lm.templates import tokenizer_of
 from tests.train import toys
+
+VOCABULARY, PADDED = 258, 288
+EXPERIMENTAL = {
+    "GKD": (gkd, {"max_new_tokens": 6}),
+    "GOLD": (gold, {"max_completion_length": 6}),
+    "IWOPD": (
+        iw_opd,
+        {"max_completion_length": 6, "distillation_objective": "jsd", "loss_top_k": 0},
+    ),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,12 +57,19 @@ def test_a_trainer_that_is_imported_after_the_patch_gets_it():
     assert "patched GKDTrainer.generalized_jsd_loss too" in done.stderr
 
 
-def trained(method, beta, out):
+def trained(method, beta, out, vocab_size):
     """The change in each weight, and the last metrics."""
     torch.manual_seed(0)
     options = {"final_logit_softcapping": 2.0, "head_dim": 8, "initializer_range": 0.3}
-    student, teacher = toys.of_family("llama"), toys.of_family("gemma2", **options)
-    tokenizer, rows = toys.tokenizer(), {"prompt": toys.PROMPTS}
+    # GOLD takes only byte-level tokenizers.
+    tokenizer = tokenizer_of("{% for m in messages %}{{ m.content }} {% endfor %}")
+    tokenizer.pad_token, rows = tokenizer.eos_token, {"prompt": toys.PROMPTS}
+    student = toys.of_family("llama", vocab_size=PADDED, unpadded_vocab_size=vocab_size)
+    teacher = toys.of_family("gemma2", vocab_size=PADDED, **options)
+    teacher.config.name_or_path = (
+        out / "teacher"
+    )  # IW-OPD loads the teacher's tokenizer from there.
+    tokenizer.save_pretrained(out / "teacher")
     common = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
     # Adam would blow the rounding of a gradient near 0 up to a whole step.
     common |= {"optim": "sgd", "learning_rate": 0.1, "max_steps": 3, "logging_steps": 1}
@@ -62,8 +80,9 @@ def trained(method, beta, out):
             trl.DistillationConfig(out, max_completion_length=6, **common),
         )
     else:
-        make, config = gkd.GKDTrainer, gkd.GKDConfig(out, max_new_tokens=6, **common)
-        tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+        module, settings = EXPERIMENTAL[method]
+        make = getattr(module, f"{method}Trainer")
+        config = getattr(module, f"{method}Config")(out, **settings, **common)
         turns = [[("user", prompt), ("assistant", "good cat")] for prompt in toys.PROMPTS]
         rows = {"messages": [[{"role": r, "content": c} for r, c in row] for row in turns]}
     made = make(
@@ -80,19 +99,23 @@ def trained(method, beta, out):
     return {name: x - before[name] for name, x in student.state_dict().items()}, metrics
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize(
-    ("method", "counted"),
+    ("method", "beta", "vocab_size"),
     [
-        ("Distillation", "trl._chunked_divergence_loss"),
-        ("GKD", "trl.GKDTrainer.generalized_jsd_loss"),
+        *[(method, beta, None) for method in ("Distillation", "GKD") for beta in (0.0, 0.5, 1.0)],
+        ("Distillation", 0.5, VOCABULARY),  # The other rows of the output layers are padding.
+        ("GOLD", 0.5, None),
+        ("IWOPD", 0.5, None),
     ],
 )
-def test_it_trains_the_same_when_patched(tmp_path, method, counted, beta):
-    changes, metrics = trained(method, beta, tmp_path)
+def test_it_trains_the_same_when_patched(tmp_path, method, beta, vocab_size):
+    counted = "trl._chunked_divergence_loss"
+    if method in EXPERIMENTAL:
+        counted = f"trl.{method}Trainer.generalized_jsd_loss"
+    changes, metrics = trained(method, beta, tmp_path, vocab_size)
     adapter.patch()
     before = call_counts().get(counted, {}).get("served", 0)
-    found = trained(method, beta, tmp_path)
+    found = trained(method, beta, tmp_path, vocab_size)
     assert call_counts()[counted]["served"] == before + 3
     assert max(x.abs().max() for x in changes.values()) > 1e-3
     torch.testing.assert_close(found[0], changes, rtol=1e-3, atol=1e-6)

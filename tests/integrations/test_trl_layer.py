@@ -1,4 +1,4 @@
-"""The fused output layer on a model, under TRL 1.16 and 1.20."""
+"""The fused output layer on a model, under TRL 1.16 and 1.21."""
 
 import inspect
 
@@ -13,6 +13,7 @@ from tests.train import toys
 
 HAS_IDS = "score_ids" in inspect.getsource(utils.add_fused_lm_head)
 IDS = [(), ("support_ids",), ("score_ids",), ("support_ids", "score_ids")][: 4 if HAS_IDS else 1]
+HAS_VOCAB_SIZE = "unpadded_vocab_size" in inspect.getsource(utils.add_fused_lm_head)
 FAMILIES = {
     "llama": {},
     "gemma2": {"final_logit_softcapping": 2.0, "head_dim": 8},
@@ -21,8 +22,10 @@ FAMILIES = {
 }
 
 
-def assert_patch_agrees(family, outputs, ids=()):
-    model = toys.of_family(family, vocab_size=301, **FAMILIES[family]).eval()
+def assert_patch_agrees(family, outputs, ids=(), padding=0):
+    model = toys.of_family(family, vocab_size=301 + padding, **FAMILIES[family]).eval()
+    if padding:
+        model.config.unpadded_vocab_size = 301
     utils.add_fused_lm_head(model, temperature=0.7, outputs=outputs)
     tokens = torch.randint(301, (3, 9))
     labels = tokens.masked_fill(torch.rand(3, 9) >= 0.6, -100)
@@ -51,6 +54,12 @@ def test_it_gives_trls_results(family, outputs, ids):
     assert_patch_agrees(family, outputs, ids)
 
 
+@pytest.mark.skipif(not HAS_VOCAB_SIZE, reason="TRL scores every row before 1.21")
+@pytest.mark.parametrize("ids", IDS)
+def test_the_rows_that_pad_an_output_layer_are_not_scored(ids):
+    assert_patch_agrees("phi", ("log_probs", "entropy"), ids, padding=19)
+
+
 def test_only_the_positions_with_a_label_are_projected(monkeypatch):
     rows, op = [], _trl_layer.linear_logprobs
 
@@ -61,6 +70,23 @@ def test_only_the_positions_with_a_label_are_projected(monkeypatch):
     monkeypatch.setattr(_trl_layer, "linear_logprobs", spy)
     labels = assert_patch_agrees("llama", ("log_probs",))
     assert rows == [(labels[:, 1:] != -100).sum()]
+
+
+def test_the_layer_compiles_without_a_break():
+    hidden, weight, targets = torch.randn(7, 8), torch.randn(37, 8), torch.randint(37, (7,))
+
+    def logprobs(hidden):
+        given = hidden, weight, None, targets, 0.7, 16, None, 1.0, ("log_probs",)
+        return utils._ChunkedLogProbFunction.apply(*given)[0]
+
+    expected, graphs = logprobs(hidden), []
+    compiled = torch.compile(logprobs, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    adapter.patch()
+    try:
+        torch.testing.assert_close(compiled(hidden), expected)
+    finally:
+        adapter.unpatch()
+    assert "torch.ops.rlhf_ext" in graphs[0].code
 
 
 def test_a_batch_with_no_label_has_a_gradient_of_0():

@@ -42,7 +42,8 @@ def _unpatched_afterwards():
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures(name):
     found, expected = (
-        [(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in pair(name)
+        [(p.name, p.default) for p in inspect.signature(inspect.unwrap(f)).parameters.values()]
+        for f in pair(name)
     )
     assert found == expected
 

@@ -71,6 +71,20 @@ def test_an_actors_step_with_each_loss(name):
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
+def test_a_new_entry_of_the_batchs_info_reaches_verl(monkeypatch):
+    def agg_loss(*args, factor, theirs=core_algos.agg_loss, **kwargs):
+        return factor * theirs(*args, **kwargs)
+
+    monkeypatch.setattr(core_algos, "agg_loss", agg_loss)
+    batch, config = responses(0), actor_config(global_batch_info={"factor": 3})
+    found, expected = (
+        f(batch.old, batch.new, batch.a, batch.mask, config=config)
+        for f in pair("compute_policy_loss_vanilla")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert "it is given factor" in str(call_counts()["verl.compute_policy_loss_vanilla"]["left"])
+
+
 def test_gspo_past_verls_limit_is_left_to_it():
     batch, config = responses(0), actor_config()
     found, expected = (

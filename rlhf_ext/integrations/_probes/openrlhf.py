@@ -68,7 +68,7 @@ def logprobs() -> Iterator[Case]:
 def returns() -> Iterator[Case]:
     batch = tokens()
     for gamma, mask in itertools.product((1.0, 0.9), (batch.mask, None)):
-        yield {"rewards": batch.a, "action_mask": mask, "gamma": gamma}
+        yield {"self": None, "rewards": batch.a, "action_mask": mask, "gamma": gamma}
 
 
 def advantages() -> Iterator[Case]:

@@ -32,6 +32,7 @@ def output_layers() -> Iterator[Case]:
         {"support_ids": support, "final_logit_softcapping": 3.0},
         {"score_ids": scored, "temperature": 0.7},
         {"support_ids": support, "score_ids": scored, "logit_scale": 0.6},
+        {"vocab_size": 30, "targets": targets % 30, "bias": torch.randn(37, requires_grad=True)},
     )
     for options, outputs in itertools.product(choices, (("log_probs",), ("log_probs", "entropy"))):
         hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (7, 37))
@@ -59,6 +60,7 @@ def chunked_divergences() -> Iterator[Case]:
         {"teacher_lm_head_bias": torch.randn(37), "student_logit_scale": 0.6, "temperature": 0.7},
         {"student_final_logit_softcapping": 3.0, "teacher_logit_scale": 1.5},
         {"teacher_final_logit_softcapping": 2.0, "student_logit_scale": 0.6},
+        {"vocab_size": 30, "teacher_lm_head_bias": torch.randn(37)},
     )
     for beta, options in itertools.product((0.0, 0.3, 1.0), choices):
         yield {

@@ -73,7 +73,6 @@ def compute_rloo_outcome_advantage(
     index: Any,
     epsilon: float = 1e-6,
     config: Any = None,
-    **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     options = {"baseline": "leave_one_out", "scale": "none"}
     return _by_group(token_level_rewards, response_mask, index, 1, **options)

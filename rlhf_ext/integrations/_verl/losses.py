@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import rlhf_ext
+from rlhf_ext.integrations._binding import Binding
 from rlhf_ext.integrations._probes import verl as cases
 from rlhf_ext.integrations._responses import row_sums, sequences, undivided
 from rlhf_ext.integrations._serving import (
@@ -49,6 +50,10 @@ def _divide(
     return total if dp_size == 1 else total * dp_size
 
 
+# verl gives the entries of `global_batch_info` to `agg_loss`, as keyword arguments.
+_BATCH_INFO = Binding(HOST.find(f"{ALGORITHMS}:agg_loss"), _divide)
+
+
 @dataclasses.dataclass
 class _Call:
     """The arguments of any of verl's policy losses."""
@@ -86,7 +91,7 @@ class _Call:
         """Returns the loss, reduced as verl does, and the op's statistics."""
         options |= {"weights": self.weights, **undivided(self.mode == _BY_ROWS)}
         total, stats = op(self.new, self.old, self.advantages, self.mask, **options)
-        counts = self.config.global_batch_info
+        counts = _BATCH_INFO.known(self.config.global_batch_info)
         return _divide(total, self.mask, stats["tokens"], self.mode, **counts), stats
 
 
