@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlhf_ext._errors import UserValueError, require
 
+PEFT_PREFIX = "base_model.model."  # Of each weight's name in an adapter's file.
 # With alpha fixed, the best learning rate hardly depends on the rank.
 _ALPHA = 32
 # peft refuses the `out_proj` of these types, whose kernels read its weight themselves.

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlhf_ext._data import read_json, replacing, staging
+from rlhf_ext._data import replacing, staging
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.models._loading import ADAPTER_CONFIG
+from rlhf_ext._lm.models._bases import ADAPTER_CONFIG, GENERATION_CONFIG, LINKED_BASE, REAL_BASE
 from rlhf_ext._lm.models._merging import BASE_FINGERPRINT
+from rlhf_ext._lm.models._multimodal import PROCESSOR_FILES
 
 # Each config file, with a key that every model's has.
 _CONFIGS = {"config.json": "model_type", ADAPTER_CONFIG: "peft_type"}
@@ -18,7 +19,9 @@ _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bi
 _OTHERS = (
     *_CONFIGS,
     BASE_FINGERPRINT,
-    "generation_config.json",
+    REAL_BASE,
+    GENERATION_CONFIG,
+    *PROCESSOR_FILES,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -27,7 +30,6 @@ _OTHERS = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
-    "chat_template.json",
 )
 
 
@@ -35,6 +37,8 @@ def check_replaceable(folder: Path, bases: Iterator[Path]) -> None:
     """Raises unless `folder` is new, empty or a saved model, and none of the adapter's `bases`."""
     if any(folder.exists() and folder.samefile(base) for base in bases):
         raise UserValueError(f"{folder} holds the adapter's base model: choose another folder")
+    if (linked := folder / LINKED_BASE).exists() and not (folder / REAL_BASE).exists():
+        raise UserValueError(f"{linked} is not a model's, and would be lost: choose another folder")
     configs = [folder / name for name in _CONFIGS if (folder / name).is_file()]
     for path in configs:
         with contextlib.suppress(ValueError, TypeError):
@@ -44,14 +48,6 @@ def check_replaceable(folder: Path, bases: Iterator[Path]) -> None:
     names = [path.name for path in folder.glob("[!.]*")]
     if folder.is_file() or (names and not configs and not any(map(_WEIGHTS.fullmatch, names))):
         raise UserValueError(f"{folder} must be new, empty or a saved model")
-
-
-def folders_under(name: str | None) -> Iterator[Path]:
-    """The folder of the model `name` if it has one, and those of its base, its base's base, ..."""
-    if name and (folder := Path(name)).is_dir():
-        yield folder
-        if (folder / ADAPTER_CONFIG).exists():
-            yield from folders_under(read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"])
 
 
 @contextlib.contextmanager

@@ -3,24 +3,28 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rlhf_ext._data import writing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models._adapters import has_adapter
-from rlhf_ext._lm.models._loading import ADAPTER_CONFIG, load_causal_lm, quietly
+from rlhf_ext._lm.models._bases import ADAPTER_CONFIG, lineage, local_folder, renew_linked_base
+from rlhf_ext._lm.models._loading import load_causal_lm, quietly
 from rlhf_ext._lm.models._merging import note_base
-from rlhf_ext._lm.models._model_folder import check_replaceable, folders_under, replacing_model
+from rlhf_ext._lm.models._model_folder import check_replaceable, replacing_model
+from rlhf_ext._lm.models._multimodal import TextPart, copy_processor
+from rlhf_ext._lm.models._stops import name_base_that_stops, write_generation_config
 from rlhf_ext._runs import Ranks, check_room, collected
 
 
 @contextlib.contextmanager
-def savable(model: Any) -> Iterator[Any]:
-    """Hides a generation config that transformers loads but will not save. Gives it, or None.
+def savable(model: Any) -> Iterator[None]:
+    """Hides a generation config that transformers loads but will not save.
 
     One with a temperature and no `do_sample` is such a config.
     """
@@ -32,40 +36,74 @@ def savable(model: Any) -> Iterator[Any]:
     except ValueError:
         hidden, model.generation_config = config, type(config)()
     try:
-        yield hidden
+        yield
     finally:
         if hidden:
             model.generation_config = hidden
 
 
-def write_model(model: Any, tokenizer: Any, folder: Path, **options: Any) -> None:
-    """Writes a model, or only its adapter if it has one, and its tokenizer."""
+def write_model(
+    model: Any,
+    tokenizer: Any,
+    folder: Path,
+    state_dict: Mapping[str, Tensor] | None = None,
+    chat: bool = True,
+) -> None:
+    """Writes a model, or only its adapter if it has one, so that it loads as its base did.
+
+    Args:
+        state_dict: the weights to write in place of the model's own.
+        chat: the model was trained in the tokenizer's chat template, if there is one.
+    """
+    part = TextPart.of(model.name_or_path)
+    if part and not part.matches(model):
+        part = None
     try:
-        with savable(model) as generation_config:
-            model.save_pretrained(folder, **options)
+        if part and not has_adapter(model):
+            with quietly():
+                part.save_whole(
+                    model, model.state_dict() if state_dict is None else state_dict, folder
+                )
+        else:
+            with savable(model):
+                model.save_pretrained(folder, state_dict=state_dict)
     except ValueError as error:
         raise UserValueError(f"could not save the model: {error}") from error
-    if generation_config:
-        generation_config.to_json_file(folder / "generation_config.json")
+    if model.can_generate():
+        write_generation_config(model, tokenizer, folder, chat)
     tokenizer.save_pretrained(folder)
+    copy_processor(model.name_or_path, folder)
     if (folder / ADAPTER_CONFIG).exists():
         note_base(folder)
+        if part:
+            part.extend_adapter(folder)
 
 
-def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks) -> None:
-    """Saves the model in the folder `path`, in place of any earlier one. All ranks call it."""
+def _is_adapter(name: str) -> bool:
+    folder = local_folder(name)
+    return folder is not None and (folder / ADAPTER_CONFIG).exists()
+
+
+def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks, chat: bool = True) -> None:
+    """Saves the model in the folder `path`, in place of any earlier one. All ranks call it.
+
+    `chat` says that it was trained in the tokenizer's chat template, if there is one.
+    """
     weights = collected(model.state_dict(keep_vars=True), ranks)
 
     def write() -> None:
         detached = {name: weight.detach() for name, weight in weights.items()}
         with replacing_model(path) as new:
-            if has_adapter(model) and (Path(model.name_or_path) / ADAPTER_CONFIG).exists():
+            if has_adapter(model) and _is_adapter(model.name_or_path):
                 # Other programs cannot load an adapter on an adapter, so both are merged.
                 with tempfile.TemporaryDirectory(dir=new.parent) as folder:
-                    write_model(model, tokenizer, Path(folder), state_dict=detached)
-                    write_model(*load_causal_lm(folder, torch.device("cpu")), new)
+                    write_model(model, tokenizer, Path(folder), detached, chat)
+                    write_model(*load_causal_lm(folder, torch.device("cpu")), new, chat=chat)
             else:
-                write_model(model, tokenizer, new, state_dict=detached)
+                write_model(model, tokenizer, new, detached, chat)
+            if (new / ADAPTER_CONFIG).exists():
+                name_base_that_stops(new, path)
+        renew_linked_base(path)
 
     ranks.on_main(write)
 
@@ -74,7 +112,7 @@ def check_can_export(model: Any, folder: Path) -> None:
     """Raises if saving the model in `folder` would destroy anything but an earlier model."""
     adapters = model.peft_config.values() if has_adapter(model) else ()
     names = [name for one in adapters for name in (one.base_model_name_or_path, model.name_or_path)]
-    bases = (base for name in names for base in folders_under(name))
+    bases = (base for name in names for _, base in lineage(name))
     check_replaceable(folder, (base for base in bases if not (base / ADAPTER_CONFIG).exists()))
 
 
@@ -90,5 +128,5 @@ def check_can_save(model: Any, tokenizer: Any, out: Path, copies: int) -> None:
     finally:
         shutil.rmtree(trial, ignore_errors=True)
     size = sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
-    there = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    there = sum(file.lstat().st_size for file in out.rglob("*") if file.is_file())
     check_room(out, copies * size - there)

@@ -39,7 +39,7 @@ def load_with_saved_head(name: str, device: torch.device) -> tuple[Any, Any]:
 
 
 def _with_head(name: str, device: torch.device) -> tuple[Any, Any]:
-    model, tokenizer = _loading.load_causal_lm(name, device)
+    model, tokenizer = _loading.load_causal_lm(name, device, new_head=True)
     model.score = nn.Linear(width_of(model), 1, bias=False, device=device)
     model.config.num_labels = 1
     return model, tokenizer
