@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -132,6 +133,22 @@ def test_save_model_of_the_text_part(tmp_path, rank):
     trainer.save_model(tmp_path / "tuned")
     assert_within(logits_of(whole(tmp_path / "tuned")), logits_of(model), 1e-4)
     assert not torch.allclose(logits_of(model), logits_of(whole(base)), atol=1e-2)
+
+
+def test_a_checkpoint_holds_the_text_part_alone_as_it_did_in_earlier_releases(train):
+    assert train(f"--model={saved_base('qwen3_5')}", "--steps=1") == 0
+    stored = [name for name in load_file("run/checkpoint.safetensors") if "weight/model." in name]
+    text = AutoModelForCausalLM.from_pretrained("base")
+    assert set(stored) == {f"weight/model.{name}" for name, _ in text.named_parameters()}
+
+
+def test_an_adapter_that_fits_only_the_text_part_is_mended_by_saving_it(train):
+    tuned = adapter_on(AutoModelForCausalLM.from_pretrained(saved_base("qwen3_5")))
+    model = AutoModelForCausalLM.from_pretrained("adapter")
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("lora_" in name)
+    trainer_of(model).save_model("mended")
+    assert_within(logits_of(whole("mended")), logits_of(tuned), 1e-4)
 
 
 def adapter_on(model, folder="adapter"):

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from rlhf_ext._cli import main
-from rlhf_ext._lm import load_causal_lm
+from rlhf_ext._lm import load_causal_lm, write_model
 from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.feedback.helpers import write_rows
 from tests.train import toys
@@ -83,6 +83,12 @@ def test_train(train, rank):
     assert_stops("run/model")
     assert train("--model=run", "--out=again", "--lora-rank=2", "--steps=1") == 0
     assert_stops("again/model")
+
+
+def test_a_model_that_was_not_trained_in_the_template_keeps_its_stop_tokens(tmp_path):
+    model, tokenizer = load_causal_lm(saved_base(tmp_path / "base"), CPU)
+    write_model(model, tokenizer, tmp_path / "tuned", chat=False)
+    assert not stops_at(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned"), END)
 
 
 def test_an_adapter_names_its_real_base_if_that_stops_there(tmp_path):
