@@ -24,7 +24,7 @@ def dynamic_sample(trainer: PPOTrainer, rows: Sequence[Any]) -> Rollout:
     kept: list[Rollout] = []
     for _ in range(TRIES):
         rollout = trainer.rollout(random.choices(rows, k=size // group))
-        differs = rollout.scores.view(-1, group).std(1) > 0
+        differs = rollout.advantages.any(1).view(-1, group).any(1)
         kept.append(rollout.select(differs.repeat_interleave(group)))
         if len((batch := Rollout.cat(kept)).scores) >= size:
             return batch.select(range(size))

@@ -119,7 +119,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             # The default reward and labeler judge sentiment, which says nothing of a summary.
             if settings.reward.reward or not settings.summaries:
                 loaded = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
-                reward = _lm.Rewards(loaded, settings.reward_weights, pair.text.tokenizer)
+                reward = _lm.Rewards(loaded, settings.reward_weights)
             run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
             used = [settings.completion_column or "", *_data.COMPLETIONS] * bool(true_summaries)
             (reward.prepare if reward else _data.warn_of_unused)(all_prompts, used)
@@ -130,9 +130,9 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
 
             if settings.reward.reward and not labeling.labeler:
                 named = dataclasses.replace(labeling, labeler=reward_name)
-                judge = _labelers.Judge(named, sampling, chat, ranks.device, reward, prompts)
+                judge = _labelers.Judge(named, sampling, chat, ranks.device, reward)
             elif labeling.labeler or not settings.summaries:
-                judge = _labelers.Judge(labeling, sampling, chat, ranks.device, None, prompts)
+                judge = _labelers.Judge(labeling, sampling, chat, ranks.device)
             for scorer in (reward, judge.scorer if judge else None):
                 check_readable(scorer, prompts, sampling)
             run.check_same_weights(
@@ -145,14 +145,16 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
         ranks.say(f"Sampling {len(twice)} responses of each model.")
         sampled = [pair.sample(side, twice, "evaluation") for side in range(2)]
         texts = [[one.text for one in some] for some in sampled]
+        scores = [pair.scores(reward, twice, some) for some in sampled] if reward else []
 
         summary: dict[str, Any] = {"prompts": len(set(prompts)), "samples": len(twice)}
         if reward:
             summary["reward"] = reward_name
-        for side, name, some, own in zip(_SIDES, names, sampled, texts, strict=True):
-            summary[side] = {"name": name, **pair.measures(twice, some, reward)}
+        for at, side in enumerate(_SIDES):
+            measures = pair.measures(sampled[at], scores[at] if scores else None)
+            summary[side] = {"name": names[at], **measures}
             if settings.summaries:
-                summary[side] |= _evaluation.summary_measures(twice, own, true_summaries)
+                summary[side] |= _evaluation.summary_measures(twice, texts[at], true_summaries)
         if settings.summaries:
             lead = _evaluation.lead_3(prompts, pair.text, sampling)
             summary["lead_3"] = _evaluation.summary_measures(prompts, lead, true_summaries)
@@ -168,12 +170,22 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
         run.write(_SAMPLES, "".join(json.dumps(row) + "\n" for row in rows))
         if judge:
             labeler = _labelers.Labeler(judge, run, count, sampling, chat)
+            shown = pair.resampled(twice, sampled) if labeling.resample else sampled
+            queries = pair.queries(twice, shown)
             if labeler.counts().made == 0:
-                labeler.ask(pair.queries(twice, sampled, bool(labeling.resample)))
-            if signal := _finish_queries(labeler, pair, usable, count, settings):
-                return signal
-            labeler.announce("done")  # From here on, no label is taken back.
-            summary["win_rate"] = _evaluation.win_rate(labeler.answers(), judge.name)
+                labeler.ask(queries)
+            if judge.scorer:  # It scores the samples themselves: the store has only their text.
+                if judge.scorer is not reward or labeling.resample:
+                    scores = [pair.scores(judge.scorer, twice, some) for some in shown]
+                scored = pair.scored(queries, shown, scores)
+                labeler.record({one.query: one.pick() for one in scored})
+                labeler.announce("done")
+                summary["win_rate"] = _evaluation.win_rate_by_scores(scored, judge.name, judge.kind)
+            else:
+                if signal := _finish_queries(labeler, pair, usable, count, settings):
+                    return signal
+                labeler.announce("done")  # From here on, no label is taken back.
+                summary["win_rate"] = _evaluation.win_rate(labeler.answers(), judge.name)
         run.write_summary(summary)
     ranks.say(_evaluation.printed(summary))
     return 0
@@ -196,7 +208,9 @@ def _finish_queries(
         order = _data.shuffled(prompts, settings.sampling.seed, counts.made)
         twice = [prompt for prompt in itertools.islice(order, end - counts.made) for _ in range(2)]
         sampled = [pair.sample(side, twice, f"from query {counts.made}") for side in range(2)]
-        labeler.ask(pair.queries(twice, sampled, bool(settings.labeling.resample), counts.made))
+        if settings.labeling.resample:
+            sampled = pair.resampled(twice, sampled, counts.made)
+        labeler.ask(pair.queries(twice, sampled, counts.made))
     return signal
 
 

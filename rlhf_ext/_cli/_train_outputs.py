@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
-from rlhf_ext._lm import Rewards, export
+from rlhf_ext._lm import Completion, Rewards, export
 from rlhf_ext._runs import (
     AFTER,
     BEFORE,
@@ -108,7 +108,8 @@ class Outputs:
         whole = {str(prompt): prompt for prompt in self._prompts}  # The file keeps only text.
 
         def score(prompts: list[str], responses: list[str]) -> list[float]:
-            return Rewards(reward)([whole.get(x, x) for x in prompts], responses).total.tolist()
+            completions = [Completion.stored(text) for text in responses]
+            return Rewards(reward)([whole.get(x, x) for x in prompts], completions).total.tolist()
 
         score_again(self._run.out / BEFORE, score, reward.summary["round"])
 
@@ -154,7 +155,7 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
             "prompt": rollout.prompts[row],
             "response": rollout.responses[row],
             "score": rollout.scores[row].item(),
-            # Before training it is rounding error, which would be shown as -0.0.
+            # A KL just below 0 would be shown as -0.0.
             "kl": round(rollout.kl[row].item(), 3) or 0.0,
             "cut_off": cut_off,
         }

@@ -1,5 +1,6 @@
 """The code that uses transformers: loading, tokenising, sampling, log-probs and classifiers."""
 
+from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._lm.generation._external import Generate
 from rlhf_ext._lm.generation._sampler import Sample, Sampler
 from rlhf_ext._lm.generation._stopping import StopRule
@@ -21,6 +22,7 @@ from rlhf_ext._lm.rewards._calling import Reward
 from rlhf_ext._lm.rewards._classifier import SENTIMENT, STORED, Classifier
 from rlhf_ext._lm.rewards._heads import load_with_one_output
 from rlhf_ext._lm.rewards._sources import load_scorers, prompt_reader
+from rlhf_ext._lm.rewards._ties import is_rounding
 from rlhf_ext._lm.rewards._weighted import Rewards, Scores
 from rlhf_ext._lm.supervised._examples import ExampleFormat, book_examples, completion_examples
 from rlhf_ext._lm.supervised._trainer import SupervisedSettings, SupervisedTrainer

@@ -1,16 +1,15 @@
 """Who answers the queries: a classifier, a function, or people at the labelling page."""
 
-import math
 import operator
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import SENTIMENT, Classifier, Rewards
+from rlhf_ext._lm import SENTIMENT, Classifier, Completion, Rewards
 from rlhf_ext._runs import (
     CHECKPOINT,
     Run,
@@ -71,13 +70,19 @@ class LabelerSettings(Settings):
     )
 
 
+def shown_order(id: int, count: int, seed: int) -> list[int]:
+    """The random order in which a query shows its responses, so that none gains by its position."""
+    order = list(range(count))
+    random.Random(f"{seed} order {id}").shuffle(order)
+    return order
+
+
 def shuffled_query(
     id: int, prompt: str, policy: Sequence[str], reference: Sequence[str], wanted: int, seed: int
 ) -> Query:
-    """A query with its responses in random order, so that no model gains by its position."""
+    """A query with its responses in their `shown_order`."""
     pairs = [(text, "policy") for text in policy] + [(text, "reference") for text in reference]
-    random.Random(f"{seed} order {id}").shuffle(pairs)
-    responses, sources = zip(*pairs, strict=True)
+    responses, sources = zip(*(pairs[at] for at in shown_order(id, len(pairs), seed)), strict=True)
     return Query(id, prompt, responses, sources, wanted)
 
 
@@ -88,7 +93,6 @@ class Judge:
 
     Args:
         reward: one that is loaded already, under the labeler's name. Its top score is the pick.
-        prompts: each query's whole prompt by its id. The store keeps only its text.
     """
 
     def __init__(
@@ -98,10 +102,10 @@ class Judge:
         chat: bool,
         device: torch.device,
         reward: Rewards | None = None,
-        prompts: Sequence[str] = (),
     ) -> None:
         self.name, self.instructions = settings.labeler or "mock", settings.instructions
-        self.model, self.scorer, self.prompts = None, reward, prompts
+        self.model, self.scorer = None, reward
+        self.prompts: Sequence[str] = ()  # Each query's, whole. The store keeps only their text.
         if reward:
             self.kind = "mock" if reward.classifiers else "function"
         elif self.name == "people":
@@ -125,11 +129,11 @@ class Judge:
                 yield query, turn, picks[query.id] if picks else self._ask_function(query)
 
     def _top_scored(self, scorer: Rewards, queries: Sequence[Query]) -> dict[int, int]:
-        """Of equal scores the first is picked, which is chance: the responses are shuffled."""
+        """A classifier's picks for a reward model to learn. Only equal texts have equal scores."""
         prompts = [self.prompts[query.id] for query in queries for _ in query.responses]
-        texts = [text for query in queries for text in query.responses]
+        texts = [Completion.stored(text) for query in queries for text in query.responses]
         sizes = [len(query.responses) for query in queries]
-        parts = scorer(prompts, texts).total.nan_to_num(-math.inf).split(sizes)
+        parts = scorer(prompts, texts).total.split(sizes)
         return {query.id: int(part.argmax()) for query, part in zip(queries, parts, strict=True)}
 
     def _ask_function(self, query: Query) -> int:
@@ -194,6 +198,18 @@ class Labeler:
     def ask(self, queries: Sequence[Query]) -> None:
         """Adds queries to the store."""
         self._ranks.on_main(lambda: self.store.add(queries))
+
+    def record(self, picks: Mapping[Query, int | None]) -> None:
+        """Stores picks that the judge has made already. None is a skip."""
+
+        def write() -> None:
+            for query, best in picks.items():
+                # A resumed run may have sampled other responses than those that it stored.
+                stored = self.store.query(query.id)
+                if stored and stored.responses == query.responses:
+                    self.store.answer(query.id, self._judge.kind, self._judge.name, best)
+
+        self._ranks.on_main(write)
 
     def counts(self) -> Counts:
         return self._ranks.on_main(self.store.counts)

@@ -46,7 +46,7 @@ def evaluation(
         for start in range(0, len(own), size):
             some = [prompts[i] for i in own[start : start + size]]
             sample = sampler(some, "evaluation", own[start])
-            scores = rewards(some, sample.responses, sample.ids)
+            scores = rewards(some, sample.completions)
             rows += (
                 part | {"score": x}
                 for part, x in zip(scores.by_row(), scores.total.tolist(), strict=True)

@@ -43,6 +43,16 @@ class BatchLoss:
         gaps = (self._old_logprobs - self.old._sampler_logprobs).square()
         return mean_of(self.old.mask, self._ranks, gaps) ** 0.5
 
+    def _ref_logprobs(self, at: Any) -> Tensor:
+        """The reference's log-probs for the micro-batch `at`.
+
+        Where the reference itself was sampled from, these are the first epoch's own, so that the
+        KL and its gradient start at exactly 0.
+        """
+        given = self.old._ref_logprobs[at]
+        is_reference = (given == self.old.logprobs[at]).all(-1, keepdim=True)
+        return self._old_logprobs[at].where(is_reference, given)
+
     def _of_nothing(self) -> tuple[Tensor, dict[str, Tensor]]:
         """A rank with no responses still runs the model, as the others wait for it."""
         token, seen = self.old.tokens.new_zeros(1, 1), self.old.mask.new_ones(1, 1)
@@ -72,7 +82,7 @@ class BatchLoss:
         critic_loss, metrics = models.estimator.loss(new.hidden, old, at, last_epoch, **per_token)
         metrics = {"policy_loss": loss, **metrics}
         if models.estimator.kl_in_loss and self.beta:
-            loss = loss + self.beta * masked_kl(new.logprobs, old._ref_logprobs[at], **over)
+            loss = loss + self.beta * masked_kl(new.logprobs, self._ref_logprobs(at), **over)
         if critic_loss is not None:
             loss = loss + critic_loss
         if new.entropy is not None:

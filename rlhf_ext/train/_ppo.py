@@ -22,6 +22,7 @@ from rlhf_ext.train._rollout import Rollout, check_none_undone, edits_of, sealed
 
 # A run stops after this many responses in a row that are paid no score: from its start, and later.
 _UNPAID_AT_FIRST, _UNPAID_LATER = 32, 512
+_MOST_UNJUDGED = 512  # Likewise for those that no reward judges, which may well be most.
 
 
 class PPOTrainer:
@@ -64,12 +65,19 @@ class PPOTrainer:
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
         # The count of rollouts so far seeds the next one's sampling.
         self._step = self._rollouts = self._rollouts_at_update = 0
-        self._unpaid_steps, self._awaits_iteration = 0, False
+        self._unpaid_steps = self._unjudged_steps = 0
+        self._awaits_iteration = False
+        self._has_moved = False  # Whether the policy was seen to differ from the reference.
 
     @property
     def reference_model(self) -> Any:
         """The frozen starting model, which the KL is measured against."""
         return self._models.reference.model
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The ids that end a response: the model's EOS tokens and its template's end of turn."""
+        return sorted(self._sampler.text.eos) if self.config.stop_at_eos else []
 
     @property
     def can_save(self) -> bool:
@@ -123,9 +131,15 @@ class PPOTrainer:
         first = ranks.offset(len(prompts))
         with models.whole(reference=False), ranks.together():
             sample = self._sampler(prompts, self._rollouts, first)
+            own_logprobs = None if self._has_moved else models.policy.logprobs(sample.episodes)
         with models.whole(policy=False), ranks.together():
-            scores = self._rewards(prompts, sample.responses, sample.ids)
+            scores = self._rewards(prompts, sample.completions)
             ref_logprobs = models.reference.logprobs(sample.episodes)
+        # While the policy is the reference, the sampler's log-probs differ from the reference's by
+        # rounding alone. Whitening and Adam would scale that KL up to a full step.
+        self._has_moved = own_logprobs is None or not torch.equal(own_logprobs, ref_logprobs)
+        if not self._has_moved:
+            ref_logprobs = sample.generated.logprobs
         self._rollouts += 1
         groups = torch.arange(len(prompts)) // group + (self._rollouts << 32)
         rollout = unestimated(prompts, sample, scores, ref_logprobs, groups, models.adam.steps)
@@ -178,6 +192,7 @@ class PPOTrainer:
         if not (responses := sum(ranks.gather(len(rollout.stops)))):
             raise UserValueError("the rollout has no responses")
         metrics = describe(rollout, ranks) | models.estimator.metrics(rollout)
+        self._check_judged("score" in metrics, responses)
         self._check_paid(metrics["cut_off"], responses)
 
         # 5. A few gradient steps on the whole batch.
@@ -216,6 +231,16 @@ class PPOTrainer:
         self._rewards.prepare(listed)
         return listed
 
+    def _check_judged(self, any_judged: bool, episodes: int) -> None:
+        """Stops a run that has nothing to learn from, as every score is None."""
+        unjudged = 0 if any_judged else self._unjudged_steps + 1
+        if unjudged * episodes >= _MOST_UNJUDGED or unjudged >= self.config.steps:
+            raise UserValueError(
+                f"the reward gave None for each of the last {unjudged * episodes} responses, so "
+                "there is nothing to learn from: it must give a number for those that it judges"
+            )
+        self._unjudged_steps = unjudged
+
     def _check_paid(self, cut_off: float, episodes: int) -> None:
         """Stops a run whose reward never counts, as all responses are cut off."""
         config = self.config
@@ -245,8 +270,8 @@ class PPOTrainer:
         if not self.can_save:
             raise RuntimeError("an update failed halfway, so there is no whole step to save")
         rollouts = self._rollouts_at_update if rewind else self._rollouts
-        beta = self._controller.beta
-        self._models.save(Path(path), step=self._step, rollouts=rollouts, beta=beta)
+        progress = {"step": self._step, "rollouts": rollouts, "beta": self._controller.beta}
+        self._models.save(Path(path), **progress, unjudged_steps=self._unjudged_steps)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resumes from a checkpoint. Build the trainer on the run's *starting* model first."""
@@ -256,6 +281,7 @@ class PPOTrainer:
         self._sampler = self._new_sampler()
         self._controller.beta = state["beta"]
         self._rollouts = self._rollouts_at_update = state["rollouts"]
+        self._unjudged_steps, self._has_moved = state.get("unjudged_steps", 0), False
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Saves the model, or its adapter, and the tokenizer, for transformers.

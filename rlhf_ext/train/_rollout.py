@@ -75,6 +75,11 @@ class Rollout:
         return Episodes(*prompts, self.tokens, self._attended, self.mask)
 
     @property
+    def _masked_rewards(self) -> Tensor:
+        """The rewards, with 0 outside the mask, where an edit may have left anything."""
+        return self.rewards.where(self.mask, 0)
+
+    @property
     def _truncated(self) -> Tensor:
         return self.mask.new_tensor([stop == "length" for stop in self.stops])
 
@@ -115,7 +120,7 @@ def unestimated(
         prompts=prompts,
         responses=sample.responses,
         stops=sample.stops,
-        scores=scores.total.to(zeros.device),
+        scores=scores.total.float().to(zeros.device),
         kl=zeros[:, 0],
         final_values=drawn.final_values,
         tokens=drawn.tokens,

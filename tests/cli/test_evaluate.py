@@ -8,9 +8,10 @@ import torch
 
 from rlhf_ext._cli import main
 from rlhf_ext._data import hold_out
-from rlhf_ext._lm import TextCodec
+from rlhf_ext._lm import Completion, TextCodec
 from rlhf_ext.feedback import _labelers, _labels
 from rlhf_ext.feedback._evaluation import _frontier, _summaries, win_rate
+from rlhf_ext.feedback._evaluation._win_rate import ScoredQuery
 from rlhf_ext.feedback._labels import Answer, Query, Store
 from rlhf_ext.train import PPOConfig
 from tests.feedback.helpers import summary_of, write_rows
@@ -196,3 +197,47 @@ def test_a_runs_own_reward_judges_it_unless_a_labeler_is_named(evaluate, train):
     own, named = (summary_of(out)["win_rate"] for out in ("own", "named"))
     assert own["labeler"].endswith("liking.py:score")
     assert own["high"] < 0.5 < named["low"]
+
+
+def ends_itself(completion_ids):
+    """The text does not show EOS."""
+    return [ids[-1] == toys.EOS for ids in completion_ids]
+
+
+def of_cats(prompts, completion_ids):
+    scores = zip(prompts, ends_itself(completion_ids), strict=True)
+    return [score if prompt == "cat" else None for prompt, score in scores]
+
+
+def constant(responses):
+    return [0.7] * len(responses)
+
+
+@pytest.mark.filterwarnings("ignore:Some responses are still cut off")
+@pytest.mark.parametrize(
+    ("reward", "flags", "wanted"),
+    [
+        ("ends_itself", [], (1, 16, 0)),
+        ("ends_itself", ["--resample"], (1, 16, 0)),
+        ("of_cats", [], (1, 4, 12)),
+        ("constant", [], (0.5, 16, 0)),
+    ],
+)
+def test_a_reward_judges_the_sampled_ids(evaluate, capsys, reward, flags, wanted):
+    toys.save("curt", fixed([1, 0, 0, 0, 0, 0, 0, 0]))
+    flags = [*flags, f"--reward={__name__}:{reward}", "--model=curt", "--frontier-prompts=0"]
+    for more in ([], ["--resume"]):
+        assert evaluate(*flags, "--queries=16", *more) == 0
+        wins = summary_of("e")["win_rate"]
+        assert (wins["rate"], wins["queries"], wins["unjudged"]) == wanted
+        assert ("both models: 12 queries" in capsys.readouterr().out) == bool(wanted[2])
+        Path("e/summary.json").unlink()
+    picked = [answer.query.sources[answer.best] for answer in Store(Path("e")).answers()]
+    assert picked == ["policy"] * (0 if reward == "constant" else wanted[1])
+
+
+def test_each_model_picks_from_equally_many_judged_responses():
+    query = Query(0, "p", tuple("abcd"), ("policy", "reference") * 2)
+    completions, nan = list(map(Completion.stored, "abcd")), math.nan
+    cases = [[1, 2, 3, 0], [1, 2, 3, nan], [1, nan, 3, nan], [1.1 + 2.2, 3.3, 0, 0]]
+    assert [ScoredQuery(query, completions, x).outcome() for x in cases] == [1, 0, None, 0.5]

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import math
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from rlhf_ext._cli import main
 from rlhf_ext._data import turn
+from rlhf_ext.train import PPOTrainer
 from tests.batches import assert_within
 from tests.feedback.helpers import summary_of, write_rows
 from tests.train import toys
@@ -187,3 +189,43 @@ def test_the_upper_clip_and_a_constant_rate():
     assert found[None] == found[0.2]
     assert found[100.0][0]["clip_fraction"] < found[0.2][0]["clip_fraction"]
     assert [row["learning_rate"] for row in found[None]] == [0.02] * 2
+
+
+def test_a_tools_output_is_a_message_of_its_own():
+    tokens = [toys.A, toys.CAT, GOOD, toys.THE, BAD, EOS]
+    response, seen = {"tokens": tokens, "mask": [1, 1, 0, 1, 1, 1], "truncated": False}, []
+    reward = echoing("completions, responses, completion_ids", seen)
+    trainer = PPOTrainer(toys.model(), toys.tokenizer(), reward, generate=lambda _: [response])
+    trainer.rollout([[turn("user", "dog")]])
+    trainer.evaluate([[turn("user", "dog")]])
+    messages = [turn("assistant", " a cat"), turn("tool", " good"), turn("assistant", " the bad")]
+    wanted = {"completions": [messages], "completion_ids": [tokens]}
+    assert seen == [wanted | {"responses": [" a cat good the bad"]}] * 2
+
+
+def test_a_reward_may_change_what_it_gets():
+    def popping(completions, completion_ids, task):
+        for ids, messages in zip(completion_ids, completions, strict=True):
+            assert ids
+            ids.clear()
+            del messages[0]["content"]
+        return [cell["tests"].pop("first", 0) for cell in task]
+
+    task = {"tests": {"first": 1}, "lock": threading.Lock()}
+    trainer = trainer_of(reward={"a": popping, "b": popping}, **GROUPS)
+    rollout = trainer.rollout([{"prompt": [turn("user", "cat")], "task": task}])
+    assert rollout.scores.tolist() == [2] * 4
+    assert task["tests"] == {"first": 1}
+
+
+def silent(responses):
+    return [None] * len(responses)
+
+
+def test_a_run_that_nothing_judges_stops_also_when_resumed(train, capsys):
+    for flags in ([], ["--resume"]):
+        assert train("--reward=tests.train.test_rewards:silent", *flags) == 1
+        assert "gave None for each of the last 18 responses" in capsys.readouterr().err
+    trainer = trainer_of(reward=silent, steps=1000, batch_size=256, max_response_tokens=1)
+    with pytest.raises(ValueError, match="each of the last 512 responses"):
+        list(trainer.train(PROMPTS))

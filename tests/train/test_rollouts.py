@@ -245,11 +245,17 @@ def test_the_calculators_output_is_masked(monkeypatch):
     written = iter(tokenizer("[6*7= 42.")["input_ids"])
     monkeypatch.setattr(torch, "multinomial", lambda *_: next(written))
     generate = calculator.with_calculator(model, tokenizer, 20)
-    trainer = PPOTrainer(model, tokenizer, calculator.correct, generate=generate)
+    config = PPOConfig(epochs=1)
+    trainer = PPOTrainer(model, tokenizer, calculator.correct, config, generate=generate)
     rollout = trainer.rollout([{"prompt": "6 times 7 is", "answer": 42}])
     assert (rollout.responses, rollout.scores.tolist()) == (["[6*7= 42] 42."], [1])
     assert tokenizer.decode(rollout.tokens[~rollout.mask]) == " 42]"
-    assert trainer.update(rollout)["gradient_norm"] > 0
+    # One response has no advantage over another, so every position is given its own.
+    advantages, states = torch.arange(rollout.mask.numel()).view_as(rollout.mask) ** 2, []
+    model.model.norm.register_forward_hook(lambda _, __, y: states.append(y) or y.retain_grad())
+    trainer.update(replace(rollout, advantages=advantages))
+    predicts_a_trained_token = states[0].grad[0].any(-1)[-rollout.mask.numel() :]
+    assert predicts_a_trained_token.tolist() == rollout.mask[0].tolist()
 
 
 def test_a_reference_that_would_run_the_policy_is_refused():

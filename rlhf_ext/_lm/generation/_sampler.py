@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rlhf_ext._errors import NotFiniteError
+from rlhf_ext._lm.generation._completion import Completion, completion_of
 from rlhf_ext._lm.generation._external import ExternalGenerator, Generate
 from rlhf_ext._lm.generation._generator import ModelGenerator
 from rlhf_ext._lm.generation._interface import Generated, Generator
@@ -24,9 +25,12 @@ class Sample:
     prompt_ids: list[list[int]]
     prompts_cut: list[bool]
     generated: Generated
-    ids: list[list[int]]
-    responses: list[str]
+    completions: list[Completion]
     stops: list[str]  # "eos", "stop_token" or "length".
+
+    @property
+    def responses(self) -> list[str]:
+        return [completion.text for completion in self.completions]
 
     @property
     def episodes(self) -> Episodes:
@@ -72,4 +76,8 @@ class Sampler:
                 stacklevel=1,
             )
         stops = list(map(self._rule.reason, ids, generated.truncated.tolist()))
-        return Sample([*rows], [*cuts], generated, ids, self.text.continuations(rows, ids), stops)
+        completions = [
+            completion_of(self.text, prompt, own, written[: len(own)])
+            for prompt, own, written in zip(rows, ids, generated.mask.tolist(), strict=True)
+        ]
+        return Sample([*rows], [*cuts], generated, completions, stops)

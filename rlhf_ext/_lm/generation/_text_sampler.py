@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext import masked_kl
+from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._lm.generation._sampler import Sampler
 from rlhf_ext._lm.models._model import LanguageModel
 from rlhf_ext._runs import Ranks
@@ -15,12 +16,15 @@ _TRIES = 10
 
 
 class SampledText(NamedTuple):
-    """One sampled response: its text, whether it was cut off, and its KL to the reference."""
+    """One sampled response, whether it was cut off, and its KL to the reference."""
 
-    text: str
+    completion: Completion
     cut_off: bool
     kl: float  # 0 without a reference.
-    ids: list[int]
+
+    @property
+    def text(self) -> str:
+        return self.completion.text
 
 
 class TextSampler:
@@ -52,19 +56,22 @@ class TextSampler:
                 old = reference.logprobs(sample.episodes) if reference else new
                 kl = masked_kl(new, old, mask, estimator="k1", reduction="none").sum(-1).tolist()
                 cut_off = (stop == "length" for stop in sample.stops)
-                sampled += map(SampledText, sample.responses, cut_off, kl, sample.ids)
+                sampled += map(SampledText, sample.completions, cut_off, kl)
         return self._ranks.joined(sampled)
 
     def texts(self, prompts: Sequence[str], key: str, resample: bool) -> list[str]:
         """Samples a response to each prompt, and returns the texts. See `resampled`."""
-        return self.resampled(prompts, self.sample(prompts, key), key, resample)
+        sampled = self.sample(prompts, key)
+        return [
+            one.text for one in (self.resampled(prompts, sampled, key) if resample else sampled)
+        ]
 
     def resampled(
-        self, prompts: Sequence[str], first: Sequence[SampledText], key: str, resample: bool
-    ) -> list[str]:
-        """Returns the texts of `first`. With `resample`, draws cut-off or blank ones again."""
+        self, prompts: Sequence[str], first: Sequence[SampledText], key: str
+    ) -> list[SampledText]:
+        """Returns `first`, with the responses that are cut off or blank drawn again."""
         sampled = list(first)
-        for attempt in range(1, _TRIES + 1 if resample else 0):
+        for attempt in range(1, _TRIES + 1):
             bad = [i for i, one in enumerate(sampled) if one.cut_off or not one.text.strip()]
             if not bad:
                 break
@@ -77,4 +84,4 @@ class TextSampler:
             again = self.sample([prompts[i] for i in bad], f"{key} try {attempt}")
             for i, one in zip(bad, again, strict=True):
                 sampled[i] = one
-        return [one.text for one in sampled]
+        return sampled

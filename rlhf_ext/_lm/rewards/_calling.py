@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import Prompt, place_of, turn, turns_of
+from rlhf_ext._data import Prompt, place_of, turns_of
 from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._runs import users_code
 
 # Gives a score, or None, for each response. Its parameters' names say what it is called with.
@@ -86,20 +87,24 @@ class Call:
         """The columns that it takes, by its names for them. A row that lacks one has None."""
         return self._sources(prompts)[1]
 
-    def __call__(self, prompts: list[str], responses: list[str], ids: Callable[[], Any]) -> Tensor:
-        """Returns a score for each response, and NaN for None. `ids` gives their token ids."""
+    def __call__(self, prompts: Sequence[str], completions: Sequence[Completion]) -> Tensor:
+        """Returns a score for each response, in float64, and NaN for None.
+
+        The function gets its own copy of everything, for each response, as it may change it.
+        """
         shown = [self._shown(prompt) for prompt in prompts]
-        replies = zip(shown, responses, strict=True)
+        responses = [completion.text for completion in completions]
         batch: dict[str, Callable[[], Any]] = {
             "prompts": lambda: shown,
             "responses": lambda: list(responses),
             "completions": lambda: [
-                x if isinstance(p, str) else [turn("assistant", x)] for p, x in replies
+                one.text if isinstance(prompt, str) else _copied(one.messages)
+                for prompt, one in zip(shown, completions, strict=True)
             ],
-            "completion_ids": lambda: copy.deepcopy(ids()),
+            "completion_ids": lambda: [_sampled_ids(one) for one in completions],
         }
         parts, columns = self._sources(prompts)
-        keywords = columns | {name: batch[part]() for name, part in parts.items()}
+        keywords = _copied(columns) | {name: batch[part]() for name, part in parts.items()}
         leading = [] if self._by_name else [shown, list(responses)]
         leading += [keywords.pop(name) for name in self._positional() if name in keywords]
         with users_code(self._name):
@@ -115,17 +120,17 @@ class Call:
         return max(only, names[:2] if names[:2] == ["prompts", "responses"] else [], key=len)
 
     def _shown(self, prompt: str) -> Any:
-        """The prompt as the function gets it: a copy, as it may change what it gets."""
+        """The prompt as the function gets it."""
         if not isinstance(prompt, Prompt) or getattr(self.reward, "reads_conversations", False):
             return prompt
         as_messages = self._as_trl and prompt.as_messages
-        return copy.deepcopy(turns_of(prompt) if as_messages else prompt.given)
+        return _copied(turns_of(prompt) if as_messages else prompt.given)
 
-    def _checked(self, given: Any, prompts: list[str], responses: list[str]) -> Tensor:
+    def _checked(self, given: Any, prompts: Sequence[str], responses: list[str]) -> Tensor:
         try:
             listed = given.tolist() if hasattr(given, "tolist") else list(given)
             numbers = [math.nan if x is None else x for x in listed]
-            scores = torch.as_tensor(numbers, dtype=torch.float32)
+            scores = torch.as_tensor(numbers, dtype=torch.float64)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserTypeError(f"{self._name} must return numbers, got {given!r:.80}") from error
         if scores.shape != (len(responses),) or isinstance(given, dict):
@@ -133,13 +138,31 @@ class Call:
                 f"{self._name} must return one score per response, shape [{len(responses)}], "
                 f"got {'a dict' if isinstance(given, dict) else list(scores.shape)}"
             )
-        for row in (~scores.isfinite()).nonzero().flatten().tolist():
+        narrow = scores.float()  # As the trainer will keep them.
+        for row in (~narrow.isfinite()).nonzero().flatten().tolist():
             if listed[row] is not None:
                 raise UserValueError(
-                    f"{self._name} must be finite, got {scores[row].item()} in row {row}, for "
+                    f"{self._name} must be finite, got {narrow[row].item()} in row {row}, for "
                     f"{responses[row]!r:.200} to {place_of(prompts[row])}"
                 )
         return scores
+
+
+def _sampled_ids(completion: Completion) -> list[int]:
+    assert completion.ids is not None, "only classifiers score stored texts"
+    return list(completion.ids)
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy in which no two items are the same object, as a group's cells would be."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # A handle, such as a lock or a connection, is meant to be shared.
+        return value
 
 
 @functools.cache

@@ -129,9 +129,12 @@ class Classifier:
     @torch.no_grad()
     def __call__(self, prompts: list[Any], responses: list[str]) -> Tensor:
         prompts = list(as_prompts(prompts)) if prompts else []
-        rows = list(map(self.encode, prompts, responses))
+        encoded = [tuple(row) for row in map(self.encode, prompts, responses)]
+        # Equal rows are scored once: their places in a batch would round them differently.
+        prompt_of = dict(zip(encoded, prompts, strict=True))
+        rows, place = list(prompt_of), {row: at for at, row in enumerate(prompt_of)}
         result = torch.zeros(len(rows), device=self.model.device)
         size = self.config.micro_batch_size or _ROWS_AT_ONCE
-        for group in by_length([len(row) for row in rows], size, prompts):
-            result[group] = self.scores([rows[i] for i in group])
-        return result
+        for group in by_length([len(row) for row in rows], size, list(prompt_of.values())):
+            result[group] = self.scores([list(rows[i]) for i in group])
+        return result[[place[row] for row in encoded]]

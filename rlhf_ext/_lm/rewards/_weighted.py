@@ -1,6 +1,5 @@
 """The score of a response: the weighted sum of one or more rewards."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,13 @@ from torch import Tensor
 
 from rlhf_ext._data import Prompt, warn_of_unused
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._lm.rewards._calling import Call, Reward
 from rlhf_ext._lm.rewards._classifier import Classifier
 
 
 class Scores(NamedTuple):
-    """Scores for each response. NaN says that it was not judged."""
+    """Scores for each response, in float64. NaN says that it was not judged."""
 
     total: Tensor
     parts: dict[str, Tensor]  # Each named reward's, before its weight.
@@ -26,20 +26,16 @@ class Scores(NamedTuple):
 
 
 class Rewards:
-    """One reward, or several by name.
+    """One reward, or several by name. Training, evaluation and judging all score through it.
 
     Args:
         weights: in the rewards' order. By default all are 1.
-        tokenizer: the policy's, for a reward that takes ids of responses that are kept as text.
     """
 
     def __init__(
-        self,
-        reward: Reward | Mapping[str, Reward],
-        weights: Sequence[float] = (),
-        tokenizer: Any = None,
+        self, reward: Reward | Mapping[str, Reward], weights: Sequence[float] = ()
     ) -> None:
-        self._is_named, self._tokenizer = isinstance(reward, Mapping), tokenizer
+        self._is_named = isinstance(reward, Mapping)
         named = reward if isinstance(reward, Mapping) else {_name_of(reward): reward}
         self._calls = {
             name: Call(one, f"the reward {name}".rstrip()) for name, one in named.items()
@@ -69,14 +65,8 @@ class Rewards:
                 prompt.columns = {name: cells[index] for name, cells in columns.items()}
         return columns
 
-    def __call__(
-        self, prompts: list[str], responses: list[str], ids: list[list[int]] | None = None
-    ) -> Scores:
-        @functools.cache
-        def tokens() -> list[list[int]]:
-            return ids or self._tokenizer(responses, add_special_tokens=False)["input_ids"]
-
-        parts = {name: call(prompts, responses, tokens) for name, call in self._calls.items()}
+    def __call__(self, prompts: Sequence[str], completions: Sequence[Completion]) -> Scores:
+        parts = {name: call(prompts, completions) for name, call in self._calls.items()}
         table = torch.stack(list(parts.values()), 1)
         total = (table * table.new_tensor(self._weights)).nansum(1)
         return Scores(

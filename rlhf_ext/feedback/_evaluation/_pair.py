@@ -1,6 +1,5 @@
 """Sampling from the two models of an evaluation, and measuring their responses."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,9 @@ from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Rewards, SampledText, TextSampler, load_causal_lm
 from rlhf_ext._runs import Ranks
 from rlhf_ext._settings import SamplingSettings
-from rlhf_ext.feedback._labelers import shuffled_query
-from rlhf_ext.feedback._labels import Answer, Query, agreement, interval, wins
+from rlhf_ext.feedback._evaluation._win_rate import ScoredQuery
+from rlhf_ext.feedback._labelers import shown_order, shuffled_query
+from rlhf_ext.feedback._labels import Query
 
 
 class ModelPair:
@@ -42,13 +42,11 @@ class ModelPair:
         own, scores = self.ranks.share(range(len(prompts))), []
         with self.ranks.together():
             if own:
-                texts, ids = [sampled[i].text for i in own], [sampled[i].ids for i in own]
-                scores = reward([prompts[i] for i in own], texts, ids).total.tolist()
+                completions = [sampled[i].completion for i in own]
+                scores = reward([prompts[i] for i in own], completions).total.tolist()
         return torch.tensor(self.ranks.joined(scores), dtype=torch.float64)
 
-    def measures(
-        self, prompts: list[str], sampled: list[SampledText], reward: Rewards | None
-    ) -> dict[str, Any]:
+    def measures(self, sampled: list[SampledText], scores: Tensor | None) -> dict[str, Any]:
         """The share of responses cut off, their mean length, and where known their KL and score."""
         measures = {
             "cut_off": statistics.fmean(one.cut_off for one in sampled),
@@ -56,43 +54,42 @@ class ModelPair:
         }
         if self.share_tokens:
             measures["kl"] = statistics.fmean(one.kl for one in sampled)
-        if reward:
-            if (scores := self.scores(reward, prompts, sampled)).isnan().all():
+        if scores is not None:
+            if scores.isnan().all():
                 raise UserValueError("the reward judged none of the responses")
             measures["score"] = scores.nanmean().item()
         return measures
 
+    def resampled(
+        self, twice: list[str], sampled: list[list[SampledText]], first: int = 0
+    ) -> list[list[SampledText]]:
+        """Each side's responses for the queries from `first` on, with bad ones drawn again."""
+        suffix = f" {first}" if first else ""
+        return [
+            sampler.resampled(twice, sampled[side], f"evaluation {side}{suffix}")
+            for side, sampler in enumerate(self._samplers)
+        ]
+
     def queries(
-        self, twice: list[str], sampled: list[list[SampledText]], resample: bool, first: int = 0
+        self, twice: list[str], sampled: list[list[SampledText]], first: int = 0
     ) -> list[Query]:
         """Makes a query for each prompt, with two responses from each side.
 
         `twice` lists each prompt two times in a row. The queries are numbered from `first`.
         """
-        new, old = (
-            sampler.resampled(
-                twice, some, f"evaluation {side}" + f" {first}" * bool(first), resample
-            )
-            for side, (sampler, some) in enumerate(zip(self._samplers, sampled, strict=True))
-        )
+        new, old = ([one.text for one in some] for some in sampled)
         parts = ((twice[i], new[i : i + 2], old[i : i + 2]) for i in range(0, len(twice), 2))
         return [shuffled_query(i, *part, 1, self._seed) for i, part in enumerate(parts, first)]
 
-
-def _longest(query: Query) -> int:
-    return query.responses.index(max(query.responses, key=len))
-
-
-def win_rate(answers: Sequence[Answer], labeler: str) -> dict[str, Any]:
-    """How often side 0 won, with a 95% interval, and who judged it."""
-    outcomes = wins(answers)
-    figures = interval(outcomes) if outcomes else (None, None, None)
-    by_length = wins(dataclasses.replace(a, best=_longest(a.query)) for a in answers)
-    return {
-        **dict(zip(("rate", "low", "high"), figures, strict=True)),
-        "rate_by_length": interval(by_length)[0] if by_length else None,
-        "queries": len(outcomes),
-        "labeler": labeler,
-        "kinds": sorted({answer.kind for answer in answers}),
-        "agreement": agreement(answers)[0],
-    }
+    def scored(
+        self, queries: list[Query], sampled: list[list[SampledText]], scores: list[Tensor]
+    ) -> list[ScoredQuery]:
+        """Gives each of `queries` the ids and the scores of the responses that it was made from."""
+        result = []
+        for index, query in enumerate(queries):
+            places = [(side, row) for side in (0, 1) for row in (2 * index, 2 * index + 1)]
+            shown = [places[at] for at in shown_order(query.id, len(places), self._seed)]
+            completions = [sampled[side][row].completion for side, row in shown]
+            own = [scores[side][row].item() for side, row in shown]
+            result.append(ScoredQuery(query, completions, own))
+        return result

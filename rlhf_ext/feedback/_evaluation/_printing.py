@@ -68,4 +68,6 @@ def printed(summary: dict[str, Any]) -> str:
             f"Were the longest always picked, it would win {wins['rate_by_length']:.1%}.",
             f"Kind of labeler: {', '.join(wins['kinds'])}.",
         ]
+    if wins and wins["unjudged"]:
+        lines += [f"Left out, as the reward did not judge both models: {wins['unjudged']} queries."]
     return "\n".join(lines)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import gae, value_loss, whiten
+from rlhf_ext._lm import is_rounding
 from rlhf_ext._runs import Ranks
 from rlhf_ext.train._estimators._base import Estimator
 from rlhf_ext.train._estimators._critic import Ridge
@@ -28,12 +29,16 @@ class GAE(Estimator):
     def of(cls, config: Any, ranks: Ranks, critic: Any) -> Estimator:
         return (RidgeGAE if config.critic == "ridge" else PaperGAE)(config, ranks, critic)
 
-    def _whitened(self, x: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
+    def _whitened(self, x: Tensor, source: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
+        """Whitens `x`, unless all its spread is the rounding of `source`, which it came from."""
+        spread = math.sqrt(variance_of(mask, self.ranks, x))
+        if is_rounding(spread, mean_of(mask, self.ranks, source.abs())):
+            return x if keep_mean else torch.zeros_like(x)
         return whiten(x, mask, keep_mean=keep_mean, correction=0, process_group=self.ranks.group)
 
     def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
         if self.config.whiten_rewards:
-            rewards = self._whitened(rollout.rewards, rollout.mask, keep_mean=True)
+            rewards = self._whitened(rollout.rewards, rollout.rewards, rollout.mask, keep_mean=True)
             rollout = replace(rollout, rewards=rewards)
         return self._from_critic(rollout, unpaid)
 
@@ -67,7 +72,7 @@ class GAE(Estimator):
         }
 
     def begin_update(self, rollout: Rollout) -> Tensor:
-        return self._whitened(rollout.advantages, rollout.mask)
+        return self._whitened(rollout.advantages, rollout.returns, rollout.mask)
 
 
 class PaperGAE(GAE):
@@ -112,7 +117,7 @@ class RidgeGAE(GAE):
         if not self.ridge.is_fitted:  # The best guess is the paid responses' mean return.
             rows = ~unpaid & mask.any(-1)
             paid = self.ranks.sums(
-                total=rollout.rewards[rows].sum().item(), count=rows.sum().item()
+                total=rollout._masked_rewards[rows].sum().item(), count=rows.sum().item()
             )
             rollout = shifted(0, paid["total"] / max(paid["count"], 1))
         if not self._misleads(first := estimate(rollout, unpaid), unpaid):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rlhf_ext import group_advantages
+from rlhf_ext._lm import is_rounding
 from rlhf_ext.train._estimators._base import Estimator
 from rlhf_ext.train._metrics import means_of
 from rlhf_ext.train._rollout import Rollout
@@ -19,20 +20,30 @@ class _ByGroup(Estimator):
     options: ClassVar[dict[str, Any]]  # Of `group_advantages`.
 
     def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
-        totals, mask = rollout.rewards.sum(-1), rollout.mask
-        advantages = group_advantages(totals, rollout._groups, mask.any(-1), **self.options)
+        rewards, mask, groups = rollout._masked_rewards, rollout.mask, rollout._groups
+        totals, counted = rewards.sum(-1), mask.any(-1)
+        # Dividing by the group's deviation would scale a difference of rounding up to a real one.
+        ties = _ties(groups[counted], totals[counted], rewards.abs().sum(-1)[counted])
+        differs = counted.new_tensor([not ties.get(group, True) for group in groups.tolist()])
+        advantages = group_advantages(totals, groups, counted & differs, **self.options)
         return replace(
             rollout, advantages=advantages[:, None] * mask, returns=totals[:, None] * mask
         )
 
     def metrics(self, rollout: Rollout) -> dict[str, float]:
         judged = ~rollout.scores.isnan()
-        groups = collections.defaultdict(set)
-        for group, score in zip(
-            *(x[judged].tolist() for x in (rollout._groups, rollout.scores)), strict=True
-        ):
-            groups[group].add(score)
-        return means_of(({"tied_groups": len(x) == 1} for x in groups.values()), self.ranks)
+        scores = rollout.scores[judged]
+        ties = _ties(rollout._groups[judged], scores, scores.abs())
+        return means_of(({"tied_groups": is_tied} for is_tied in ties.values()), self.ranks)
+
+
+def _ties(groups: Tensor, totals: Tensor, sizes: Tensor) -> dict[int, bool]:
+    """For each group, whether its totals are equal up to the rounding of terms of those sizes."""
+    members, largest = collections.defaultdict(list), collections.defaultdict[int, float](float)
+    for group, total, size in zip(groups.tolist(), totals.tolist(), sizes.tolist(), strict=True):
+        members[group].append(total)
+        largest[group] = max(largest[group], size)
+    return {group: is_rounding(max(x) - min(x), largest[group]) for group, x in members.items()}
 
 
 class GRPO(_ByGroup):
