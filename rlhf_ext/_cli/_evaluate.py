@@ -51,8 +51,7 @@ class EvaluateSettings(CommandSettings):
     )
     held_out_only: bool | None = setting(
         None,
-        "use only the prompts that `train` holds out, with this seed or the run's "
-        "(default: unless --prompts is given)",
+        "use only the prompts that `train` holds out (default: unless --prompts is given)",
     )
     queries: int = setting(
         256,
@@ -261,10 +260,28 @@ def _usable_prompts(settings: EvaluateSettings, prompts: list[str], ranks: Ranks
     only = settings.held_out_only
     if not (settings.source.prompts is None if only is None else only):
         return prompts
-    run = _runs.saved_settings(TrainSettings, Path(settings.from_run)) if settings.from_run else {}
-    if not (held_out := _data.hold_out(prompts, run.get("seed", settings.sampling.seed))[1]):
-        ranks.say("The prompts are too few for any to be held out: using all of them.")
+    if not (held_out := _hold_out(settings, prompts).split(prompts)[1]):
+        ranks.say("None of the prompts is held out: using all, which may have been trained on.")
     return held_out or prompts
+
+
+def _hold_out(settings: EvaluateSettings, prompts: list[str]) -> _data.HoldOut:
+    """The rule of the run of `train` that made the model, if that is known, or else the default."""
+    folder = Path(settings.from_run or str(settings.run.model))
+    folder = folder.parent if folder.name == MODEL and not settings.from_run else folder
+    if (facts := _runs.saved_facts(folder)).get("command") != TrainSettings.command:
+        return _data.HoldOut(_data.HELD_OUT)
+    saved = _runs.saved_settings(TrainSettings, folder)
+    rule = _runs.hold_out_of(facts, saved.get("held_out", _data.HELD_OUT), saved["seed"])
+    is_same = facts.get("prompts_sha256") == _runs.digest_of(prompts)
+    if is_same or not isinstance(rule, _data.SeededSplit):
+        return rule
+    if settings.from_run:
+        raise UserValueError(
+            f"the prompts are not those that the run in {folder} began with, so which it held out "
+            "is not known: restore them, or give other --prompts without --held-out-only"
+        )
+    return _data.HoldOut(_data.HELD_OUT)
 
 
 add_arguments = functools.partial(add_flags, kind=EvaluateSettings)

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ class TrainSettings(CommandSettings):
     reward: RewardSource = group()
     ppo: PPOConfig = group()
     save_every: int = setting(50, "the number of steps between checkpoints", ge=1, may_change=True)
+    held_out: float = setting(
+        _data.HELD_OUT,
+        "the share of the prompts that is not trained on, to compare before and after",
+        ge=0,
+        le=0.9,
+    )
     eval_episodes: int = setting(
         192,
         "the number of responses to held-out prompts that are sampled before and after training",
@@ -88,7 +95,8 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         )
         for function in filter(_runs.names_function, settings.reward.reward):
             _runs.import_function(function)
-        unseen = _eval_prompts(settings)
+        reading = config.text_only, settings.source.prompt_column, settings.source.verbatim
+        unseen = _data.read_eval_prompts(config.eval_prompts, *reading)
 
     with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
         saved_step = ranks.on_main(lambda: _saved_step(run.out, config))
@@ -97,7 +105,8 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             seed_all(config, 0, ranks)
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
             run.check_same("prompts", all_prompts := read_prompts(tokenizer))
-            prompts, held_out = _data.hold_out(all_prompts, config.seed)
+            hold_out = _runs.hold_out_of(run.facts, settings.held_out, config.seed)
+            prompts, held_out = _split(run, hold_out, all_prompts, unseen)
             chat, online = _lm.uses_chat(tokenizer, config), None
             if labeling.labeler:
                 online = _online.OnlineReward(run, settings.online, config, chat)
@@ -111,7 +120,10 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         if columns and not settings.source.verbatim:
             run.check_same("columns", columns.items())
 
-        trainer = PPOTrainer(model, tokenizer, reward, config)
+        # `Outputs` evaluates, on prompts that were read with the command's own settings.
+        trainer = PPOTrainer(
+            model, tokenizer, reward, replace(config, eval_prompts=None, eval_every=None)
+        )
         (text := _lm.TextCodec(model, tokenizer, config)).check(held_out + unseen)
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
@@ -139,7 +151,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             unseen,
         )
         with _runs.stop_requests(ranks) as stop:
-            labels = online and _online.LabelCollector(online, trainer, model, tokenizer, prompts)
+            labels = online and _online.LabelCollector(
+                online, trainer, model, tokenizer, prompts, hold_out
+            )
 
             def prepare() -> dict[str, float]:
                 """Collects the labels that the next step needs. Returns their metrics."""
@@ -157,14 +171,24 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
     return 0
 
 
-def _eval_prompts(settings: TrainSettings) -> list[str]:
-    """The prompts to evaluate on, which are read as those to train on are."""
-    if not (path := settings.ppo.eval_prompts):
-        return []
-    column = settings.source.prompt_column if _data.is_table(Path(path)) else None
-    return _data.read_prompts(
-        Path(path), column, False, settings.source.verbatim, settings.ppo.text_only
-    )
+def _split(
+    run: Run, hold_out: _data.HoldOut, prompts: list[str], unseen: list[str]
+) -> tuple[list[str], list[str]]:
+    """Returns the prompts to train on, which are none of `unseen`, and those held out."""
+    training, held_out = hold_out.split(prompts)
+    if isinstance(hold_out, _data.SeededSplit):  # Its batches and labels depend on this very list.
+        if _data.without(training, unseen) != training:
+            warnings.warn("This run trains on some of --eval-prompts.", stacklevel=1)
+        return training, held_out
+    training = _data.left_for_training(training, unseen)
+    digest = _runs.digest_of(training)
+    if run.facts.setdefault("training_prompts_sha256", digest) != digest:
+        raise UserValueError(
+            f"--eval-prompts must leave the same prompts for training as when the run in {run.out} "
+            "began: one that it has trained on cannot be evaluated on"
+        )
+    run.ranks.say(f"Prompts: {len(training)} to train on, and {len(held_out)} held out.")
+    return training, held_out
 
 
 def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:

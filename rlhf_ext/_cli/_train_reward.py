@@ -58,7 +58,8 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         reader = _data.RowReader(settings.prompt_column, settings.verbatim, sampling.text_only)
         options = _gpt2_decoder(name), reader, settings.cut_repeated_prompts
         labels = _labels.read_labels(Path(settings.labels), *options)
-        data = _reward.SplitLabels.of(labels, training.held_out, sampling.seed)
+        prompts = [label.prompt for label in labels]
+        data = _reward.SplitLabels.of(labels, _hold_out(settings, prompts))
 
     with _runs.claimed(settings, ranks) as run:
         run.check_same("labels", ((x.prompt, x.responses, x.best, x.kind) for x in labels))
@@ -69,7 +70,6 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
         ranks.say(f"Training a reward model from {name} on {ranks.device.type}.")
         with ranks.together():
             sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
-        prompts = [label.prompt for label in labels]
         pairs = [(label.prompt, response) for label in labels for response in label.responses]
         sampler.text.check_seen_whole(*zip(*pairs, strict=True))
         samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
@@ -99,6 +99,15 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
             ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
     ranks.say(f"{_reward.described(summary)}\nTo use it: rlhf-ext train --reward {run.out}")
     return 0
+
+
+def _hold_out(settings: TrainRewardSettings, prompts: list[str]) -> _data.HoldOut:
+    facts = _runs.saved_facts(Path(settings.run.out)) if settings.run.resume else {}
+    share, seed = settings.training.held_out, settings.sampling.seed
+    if (usual := _runs.hold_out_of(facts, share, seed)).rows(prompts):
+        return usual
+    # Labels that a run of `train` collected have none of the prompts that it held out.
+    return _runs.hold_out_of(facts, _data.HELD_OUT, seed).among_the_rest(share)
 
 
 def _gpt2_decoder(model: str) -> Callable[[list[int]], str]:

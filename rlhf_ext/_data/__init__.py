@@ -12,11 +12,14 @@ from rlhf_ext._data._conversations import (
     turn,
     turns_of,
 )
-from rlhf_ext._data._order import held_out_rows, hold_out, shuffled
+from rlhf_ext._data._eval_prompts import left_for_training, read_eval_prompts
+from rlhf_ext._data._held_out import HELD_OUT, HoldOut, opening_of, without
+from rlhf_ext._data._order import shuffled
 from rlhf_ext._data._prompts import OPENINGS, as_prompts, read_prompts, read_prose
 from rlhf_ext._data._prose import paragraphs, passages, sentences, wrapped_at
 from rlhf_ext._data._reader import RowReader, warn_of_unused
 from rlhf_ext._data._reading import check_version, read_json, read_text
 from rlhf_ext._data._rows import Row, is_blank, parsed
+from rlhf_ext._data._seeded_split import SeededSplit, held_out_rows, hold_out
 from rlhf_ext._data._tables import is_table, read_rows
 from rlhf_ext._data._writing import replacing, staging, write_text, writing

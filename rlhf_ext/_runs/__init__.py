@@ -24,7 +24,7 @@ from rlhf_ext._runs._functions import import_function, names_function, users_cod
 from rlhf_ext._runs._launcher import without_launcher_config
 from rlhf_ext._runs._locks import is_running
 from rlhf_ext._runs._ranks import Ranks
-from rlhf_ext._runs._run import Run, claimed, saved_settings
+from rlhf_ext._runs._run import Run, claimed, digest_of, hold_out_of, saved_facts, saved_settings
 from rlhf_ext._runs._samples import (
     KEPT_RESPONSES,
     Response,

@@ -4,12 +4,12 @@ import contextlib
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import fields_of, write_text
+from rlhf_ext._data import HoldOut, SeededSplit, fields_of, write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._checkpoint import fingerprint
 from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused
@@ -18,13 +18,31 @@ from rlhf_ext._runs._ranks import Ranks
 from rlhf_ext._settings import FORMAT, CommandSettings, from_toml, read_toml, to_toml
 
 
-def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
-    """Reads the settings of the run in `folder` as flat values. It must be of this command."""
+def saved_facts(folder: Path) -> dict[str, str]:
+    """The `facts` of the run in `folder`. Empty if it holds none."""
     path = folder / CONFIG
     facts = read_toml(path).get("run") if path.exists() else None
-    if not isinstance(facts, dict) or facts.get("command") != kind.command:
+    return facts if isinstance(facts, dict) else {}
+
+
+def hold_out_of(facts: Mapping[str, str], share: float, seed: int) -> HoldOut:
+    """The rule by which the run with these facts holds prompts out. A new run may have none yet."""
+    return SeededSplit(share, seed) if facts and "held_out_by" not in facts else HoldOut(share)
+
+
+def digest_of(values: Sequence[Any]) -> str:
+    """The hash by which a run knows its data again."""
+    digest = hashlib.sha256()
+    for part in json.JSONEncoder(default=str).iterencode(values):
+        digest.update(part.encode())
+    return digest.hexdigest()
+
+
+def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
+    """Reads the settings of the run in `folder` as flat values. It must be of this command."""
+    if saved_facts(folder).get("command") != kind.command:
         raise UserValueError(f"{folder} holds no run of `rlhf-ext {kind.command}`")
-    values = {"format": FORMAT} | from_toml(kind, path)
+    values = {"format": FORMAT} | from_toml(kind, folder / CONFIG)
     return kind.defaults(values["format"], values) | values
 
 
@@ -43,10 +61,8 @@ class Run:
         texts = (x for item in items for x in (item if isinstance(item, tuple) else [item]))
         fields = [fields_of(text) for text in texts if isinstance(text, str)]
         for name, values in [(what, items), (f"{what}_fields", fields)][: 1 + any(fields)]:
-            digest = hashlib.sha256()
-            for part in json.JSONEncoder(default=str).iterencode(values):
-                digest.update(part.encode())
-            if self.facts.setdefault(f"{name}_sha256", digest.hexdigest()) != digest.hexdigest():
+            digest = digest_of(values)
+            if self.facts.setdefault(f"{name}_sha256", digest) != digest:
                 raise UserValueError(
                     f"the {what} are not those that the run in {self.out} began with"
                 )
@@ -95,6 +111,6 @@ def claimed(settings: CommandSettings, ranks: Ranks, files: Iterable[str] = ()) 
             if resume and (out / CONFIG).exists():
                 return read_toml(out / CONFIG)["run"]
             check_unused(out, files, "" if resume else ", or add --resume")
-            return {"command": settings.command, "id": uuid.uuid4().hex}
+            return {"command": settings.command, "id": uuid.uuid4().hex, "held_out_by": "prompt"}
 
         yield Run(settings, ranks, out, ranks.on_main(facts))

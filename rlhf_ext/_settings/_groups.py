@@ -120,7 +120,7 @@ class ComputeSettings(Settings):
 
     seed: int = setting(
         0,
-        "the random seed for sampling, the order of the data and what is held out",
+        "the random seed for sampling and the order of the data",
         ge=0,
         le=2**63 - 1,
     )

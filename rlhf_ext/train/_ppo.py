@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlhf_ext import AdaptiveKL, _lm, _runs, kl_rewards
-from rlhf_ext._data import as_prompts, read_prompts, shuffled
+from rlhf_ext._data import as_prompts, left_for_training, read_eval_prompts, shuffled
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._evaluation import evaluation, sampler_at
@@ -95,8 +95,9 @@ class PPOTrainer:
 
     def train(self, prompts: Sequence[Any]) -> Iterator[dict[str, float]]:
         """Takes the remaining steps as it is iterated, and gives each one's metrics."""
-        batches, path = self.batches(prompts), self.config.eval_prompts
-        unseen = self._checked(read_prompts(Path(path))) if path else []
+        if unseen := self._eval_prompts():
+            unseen = self._checked(unseen)
+        batches = self._batches(prompts, unseen)
         self._awaits_iteration = self._step < self.config.steps
 
         def steps() -> Iterator[dict[str, float]]:
@@ -109,8 +110,18 @@ class PPOTrainer:
         return steps()
 
     def batches(self, prompts: Sequence[Any]) -> Iterator[Sequence[str]]:
-        """Checks the prompts, and gives this process's share of them for each remaining step."""
-        prompts, config, ranks = self._checked(prompts), self.config, self._ranks
+        """Checks the prompts, and gives this process's share of them for each remaining step.
+
+        Those that are also in `eval_prompts` are left out.
+        """
+        return self._batches(prompts, self._eval_prompts())
+
+    def _eval_prompts(self) -> list[str]:
+        return read_eval_prompts(self.config.eval_prompts, self.config.text_only)
+
+    def _batches(self, prompts: Sequence[Any], unseen: Sequence[str]) -> Iterator[Sequence[str]]:
+        config, ranks = self.config, self._ranks
+        prompts = left_for_training(self._checked(prompts), unseen)
         if (size := config.batch_size // config.samples_per_prompt) < ranks.count:
             raise UserValueError(
                 f"batch_size must give each of the {ranks.count} processes a prompt, but has {size}"

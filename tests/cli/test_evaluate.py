@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf_ext._cli import main
-from rlhf_ext._data import hold_out
+from rlhf_ext._data import HoldOut
 from rlhf_ext._lm import Completion, TextCodec
 from rlhf_ext.feedback import _labelers, _labels
 from rlhf_ext.feedback._evaluation import _frontier, _summaries, win_rate
@@ -59,7 +59,7 @@ def test_against_figures_worked_out_by_hand(evaluate, capsys):
 def test_a_run_is_judged_on_the_prompts_it_held_out(train):
     prompts = [f"{'the ' * n}cat" for n in range(10)]
     Path("prompts.txt").write_text("\n".join(prompts))
-    assert train("--seed=3") == 0
+    assert train("--seed=3", "--held-out=0.3") == 0
     assert (
         main(
             [
@@ -75,7 +75,7 @@ def test_a_run_is_judged_on_the_prompts_it_held_out(train):
         == 0
     )
     rows = [json.loads(line) for line in Path("e/samples.jsonl").read_text().splitlines()]
-    assert {row["prompt"] for row in rows} == set(hold_out(prompts, 3)[1])
+    assert {row["prompt"] for row in rows} == set(HoldOut(0.3).split(prompts)[1]) < set(prompts)
     summary = summary_of("e")
     assert [Path(summary[side]["name"]).name for side in ("model", "against")] == ["model", "toy"]
     assert summary["frontier"]["best_score_at_its_kl"] is None

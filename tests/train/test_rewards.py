@@ -173,7 +173,8 @@ def test_a_bad_score_names_the_function_and_the_row_and_the_step_is_saved(
         f"    second = float('nan' if len(calls) == {failing_call} else 0)\n"
         "    return [0, second] + [0] * (len(responses) - 2)"
     )
-    flags = ["--eval-prompts=prompts.txt", "--eval-every=1", "--eval-episodes=0"]
+    Path("test.txt").write_text("a cat\nthe dog")
+    flags = ["--eval-prompts=test.txt", "--eval-every=1", "--eval-episodes=0"]
     assert train(f"--reward=bad{failing_call}.py:odd", *flags) == 1
     assert "the reward odd must be finite, got nan in row 1" in capsys.readouterr().err
     assert json.loads(Path("run/samples-after.json").read_text())["step"] == 1

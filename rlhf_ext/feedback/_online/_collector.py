@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlhf_ext._data import shuffled
+from rlhf_ext._data import HoldOut, shuffled
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import TextSampler, check_can_save
 from rlhf_ext._runs import Stop
@@ -37,10 +37,13 @@ class LabelCollector:
         model: Any,
         tokenizer: Any,
         prompts: Sequence[str],
+        hold_out: HoldOut,
     ) -> None:
+        """`prompts` are those that `hold_out` has left for training."""
         run, settings, config = reward.run, reward.settings, trainer.config
         self._reward, self._trainer, self._prompts = reward, trainer, prompts
         self._settings, self._ranks = settings, run.ranks
+        self._hold_out = hold_out.among_the_rest(settings.training.held_out)
         self._schedule = Schedule(
             settings.initial_labels or max(settings.total_labels // 2, 2),
             settings.total_labels,
@@ -189,9 +192,7 @@ class LabelCollector:
         answers = self._ranks.on_main(lambda: self._labeler.store.answers(mark.round_event))
         prompts = self._prompts_up_to(self._labeler.counts().made)
         labels = [replace(one.label(), prompt=prompts[one.query.id]) for one in answers]
-        return _reward.SplitLabels.of(
-            labels, self._settings.training.held_out, self._trainer.config.seed
-        )
+        return _reward.SplitLabels.of(labels, self._hold_out)
 
     def _retrain(self, data: _reward.SplitLabels, mark: _labels.Mark, stop: Stop) -> None:
         """Trains a new reward model, from the starting model."""

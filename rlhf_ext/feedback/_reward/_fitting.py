@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import OPENINGS, held_out_rows, read_prompts, shuffled
+from rlhf_ext._data import HELD_OUT, OPENINGS, HoldOut, read_prompts, shuffled
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import TextSampler, by_length
 from rlhf_ext._runs import (
@@ -47,8 +47,8 @@ class RewardSettings(Settings):
     )
     lora_rank: int | None = lora_rank_setting()
     held_out: float = setting(
-        0.1,
-        "the share of labels that is kept to measure the reward model's accuracy",
+        HELD_OUT,
+        "the share of prompts whose labels are kept to measure the reward model's accuracy",
         ge=0,
         le=0.9,
     )
@@ -75,14 +75,16 @@ class SplitLabels:
     counts: dict[str, object]
 
     @classmethod
-    def of(cls, labels: Sequence[Label], share: float, seed: int) -> "SplitLabels":
-        """Turns labels into comparisons, and holds out about `share` of them."""
+    def of(cls, labels: Sequence[Label], hold_out: HoldOut) -> "SplitLabels":
+        """Turns labels into comparisons, and holds out those of some prompts."""
         comparisons, counts = comparisons_of(labels)
         if not comparisons:
             raise UserValueError(
                 f"all {len(labels)} labels are ties, unscored, or between identical responses"
             )
-        held = held_out_rows((c.prompt for c in comparisons), share, seed)
+        held = hold_out.rows(c.prompt for c in comparisons)
+        if not held:  # The prompts are too few, so the accuracy is measured on unseen responses.
+            held = hold_out.rows(" ".join([c.prompt, *c.responses]) for c in comparisons)
         training = [c for row, c in enumerate(comparisons) if row not in held]
         return cls(training, [comparisons[row] for row in sorted(held)], counts)
 

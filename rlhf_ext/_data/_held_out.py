@@ -1,0 +1,71 @@
+"""Which prompts are kept from training: one rule, which every command follows.
+
+A hash of a prompt's opening gives it a position from 0 to 1, and it is held out if that is below
+the share to hold out. So no seed or order changes it, and a larger share holds a smaller one.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from rlhf_ext._data._conversations import Prompt, turns_of
+
+HELD_OUT = 0.1  # Every command's default share, so that none learns what another holds out.
+
+
+def opening_of(prompt: str) -> str:
+    """A conversation up to its first user turn, which all of its later turns share."""
+    turns = turns_of(prompt)
+    asked = next((at for at, one in enumerate(turns) if one["role"] == "user"), len(turns))
+    return Prompt.of(turns[: asked + 1])
+
+
+def _wording(prompt: str) -> str:
+    """What a prompt says, whichever way a file spells its roles, spaces and accents."""
+    words = (word for one in turns_of(prompt) for word in one["content"].split())
+    return unicodedata.normalize("NFC", " ".join(words))
+
+
+def _position(prompt: str) -> float:
+    text = _wording(opening_of(prompt)).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(text).digest()[:6], "big") / 2**48
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldOut:
+    """Holds out about `share` of all prompts."""
+
+    share: float
+
+    def rows(self, prompts: Iterable[str]) -> set[int]:
+        """The rows to hold out, given each row's prompt.
+
+        Something must be left to train on, so an opening that most rows share is never held out,
+        and neither is a whole file.
+        """
+        positions = [_position(prompt) for prompt in prompts]
+        counts = collections.Counter(positions)
+        held = {
+            row
+            for row, position in enumerate(positions)
+            if position < self.share and counts[position] <= len(positions) / 2
+        }
+        return held if len(held) < len(positions) else set()
+
+    def split(self, prompts: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Returns the prompts to train on, and the distinct ones held out, in no file's order."""
+        held = self.rows(prompts)
+        training = [prompt for row, prompt in enumerate(prompts) if row not in held]
+        return training, sorted(dict.fromkeys(prompts[row] for row in sorted(held)), key=_position)
+
+    def among_the_rest(self, share: float) -> "HoldOut":
+        """The rule that holds out `share` of the prompts that this one leaves for training."""
+        return HoldOut(self.share + (1 - self.share) * share if share else 0)
+
+
+def without(prompts: Sequence[str], others: Iterable[str]) -> list[str]:
+    """The prompts that are not among `others`, however they are spelled."""
+    excluded = set(map(_wording, others))
+    return [prompt for prompt in prompts if not excluded or _wording(prompt) not in excluded]
