@@ -22,4 +22,5 @@ from rlhf_ext._data._reading import check_version, read_json, read_text
 from rlhf_ext._data._rows import Row, is_blank, parsed
 from rlhf_ext._data._seeded_split import SeededSplit, held_out_rows, hold_out
 from rlhf_ext._data._tables import is_table, read_rows
+from rlhf_ext._data._weights import LOSS_FIELDS
 from rlhf_ext._data._writing import replacing, staging, write_text, writing

@@ -37,13 +37,14 @@ def _json_object(text: str) -> Any:
 
 def _anchored(value: str, is_data: bool) -> str:
     """Makes a path, `file.py:function` or `folder:split` absolute, to resume from anywhere."""
-    place, colon, part = value.rpartition(":")
-    if place and (
-        Path(place).is_dir() if is_data else place.endswith(".py") and Path(place).is_file()
-    ):
-        return f"{Path(place).resolve()}{colon}{part}"
-    path = Path(value).expanduser()
-    return str(path.resolve()) if value and path.exists() else value
+    if value and (path := Path(value).expanduser()).exists():
+        return str(path.resolve())
+    # A subset or a slice adds colons, as in `folder:main:train[:100]`.
+    for end in reversed([at for at, letter in enumerate(value) if at and letter == ":"]):
+        place = Path(value[:end]).expanduser()
+        if place.is_dir() if is_data else place.suffix == ".py" and place.is_file():
+            return f"{place.resolve()}{value[end:]}"
+    return value
 
 
 def _paths(setting: Setting, value: Any) -> Any:

@@ -12,7 +12,7 @@ def former_defaults(format: int, values: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if format < 4:
         defaults |= {"text_only": True, "cut_repeated_prompts": True}
-        defaults |= {"example_per_reply": True, "learn_all": True}
+        defaults |= {"learn_all": True}
     if format < 3:
         defaults |= {"max_prompt_tokens": 256, "strict": False}
         defaults |= {"cut_off": "bootstrap"} if values.get("advantage", "gae") == "gae" else {}

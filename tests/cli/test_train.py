@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rlhf_ext import gae
 from rlhf_ext._cli import _common, main
 from rlhf_ext.train import PPOTrainer
+from tests.feedback.helpers import write_rows
 from tests.train import toys
 from tests.train.toys import metrics_of
 
@@ -153,3 +154,10 @@ def test_a_classifier_that_would_not_read_the_whole_prompt_is_refused(train, cap
     assert train("--reward=judge") == 1
     assert "line 3: with its response it takes 10 tokens" in capsys.readouterr().err
     assert train("--reward=judge", "--max-prompt-tokens=20") == 0
+
+
+def test_a_slice_of_a_folder_is_saved_with_its_whole_path(train):
+    Path("sums").mkdir()
+    write_rows("sums/train.jsonl", [{"prompt": "the cat"}, {"prompt": "a dog"}])
+    assert train("--prompts=sums:train[:1]") == 0
+    assert f'"{Path("sums").resolve()}:train[:1]"' in Path("run/config.toml").read_text()
