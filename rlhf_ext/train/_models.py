@@ -24,6 +24,7 @@ class Models:
         if not config.lora_rank:
             _lm.widen(model)
         self._frozen = _lm.FrozenCopy(model, bool(config.lora_rank))
+        self._twins = list(zip(model.modules(), self._frozen.model.modules(), strict=True))
         computing = dataclasses.replace(config, bf16=True) if came_in_bf16 else config
         self.policy = _lm.LanguageModel(model, computing)
         self.reference = self.policy.running(self._frozen.model)
@@ -58,6 +59,18 @@ class Models:
             if reference:
                 stack.enter_context(_runs.gathered(self._frozen.model))
             yield
+
+    def policy_is_reference(self) -> bool:
+        """Whether the policy still has the reference's weights. All ranks call it."""
+        if self.config.lora_rank:  # A new adapter adds B @ A to a weight, and B starts at 0.
+            halves = (weight for name, weight in self.adam.weights.items() if "lora_B" in name)
+            return not any(_runs.whole(half).any() for half in halves)
+        pairs = (
+            (getattr(trained, name), weight)
+            for trained, frozen in self._twins
+            for name, weight in frozen.named_parameters(recurse=False)
+        )
+        return all(a is b or torch.equal(_runs.whole(a), _runs.whole(b)) for a, b in pairs)
 
     def save(self, path: Path, **progress: float) -> None:
         """Writes a checkpoint, with the run's `progress`."""

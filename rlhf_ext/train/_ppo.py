@@ -67,7 +67,6 @@ class PPOTrainer:
         self._step = self._rollouts = self._rollouts_at_update = 0
         self._unpaid_steps = self._unjudged_steps = 0
         self._awaits_iteration = False
-        self._has_moved = False  # Whether the policy was seen to differ from the reference.
 
     @property
     def reference_model(self) -> Any:
@@ -142,14 +141,12 @@ class PPOTrainer:
         first = ranks.offset(len(prompts))
         with models.whole(reference=False), ranks.together():
             sample = self._sampler(prompts, self._rollouts, first)
-            own_logprobs = None if self._has_moved else models.policy.logprobs(sample.episodes)
         with models.whole(policy=False), ranks.together():
             scores = self._rewards(prompts, sample.completions)
             ref_logprobs = models.reference.logprobs(sample.episodes)
         # While the policy is the reference, the sampler's log-probs differ from the reference's by
         # rounding alone. Whitening and Adam would scale that KL up to a full step.
-        self._has_moved = own_logprobs is None or not torch.equal(own_logprobs, ref_logprobs)
-        if not self._has_moved:
+        if models.policy_is_reference():
             ref_logprobs = sample.generated.logprobs
         self._rollouts += 1
         groups = torch.arange(len(prompts)) // group + (self._rollouts << 32)
@@ -292,7 +289,7 @@ class PPOTrainer:
         self._sampler = self._new_sampler()
         self._controller.beta = state["beta"]
         self._rollouts = self._rollouts_at_update = state["rollouts"]
-        self._unjudged_steps, self._has_moved = state.get("unjudged_steps", 0), False
+        self._unjudged_steps = state.get("unjudged_steps", 0)
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Saves the model, or its adapter, and the tokenizer, for transformers.

@@ -46,7 +46,7 @@ def test_equal_scores_leave_the_starting_model_as_it_is(settings, scores):
         assert torch.equal(weight, before[name]) or name.startswith("value_head"), name
 
 
-@pytest.mark.parametrize("settings", [{}, GRPO, RLOO], ids=str)
+@pytest.mark.parametrize("settings", [{}, GRPO, RLOO, {"lora_rank": 2}], ids=str)
 def test_a_small_real_difference_is_learned_from(settings):
     trainer = trainer_of(reward=in_turn(1, 1.0001), **settings)
     assert trainer.update(trainer.rollout(PROMPTS))["gradient_norm"] > 0
