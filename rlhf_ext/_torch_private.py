@@ -68,6 +68,12 @@ def is_compiled(module: torch.nn.Module) -> bool:
     )
 
 
+def global_hooks() -> list[Any]:
+    """The hooks around every module's forward, which torch does not list."""
+    module = torch.nn.modules.module
+    return [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """The hooks before and after a module's forward, which torch does not list."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

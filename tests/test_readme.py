@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from transformers import GenerationMixin
 
 from benchmarks import report
 from benchmarks.tables import BLOCKS
@@ -8,15 +9,20 @@ from build_tools.graph import ROOT
 
 
 @pytest.mark.download
-def test_the_examples_run():
+def test_the_examples_run(monkeypatch):
     shortest, step = re.findall(
         r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
     )
-    names = {}
+    usual, names = GenerationMixin.generate, {}
+
+    def with_an_early_end(model, **options):
+        ids = usual(model, min_new_tokens=16, **options)
+        ids[0, 3 + 4 :] = model.generation_config.eos_token_id
+        return ids
+
+    monkeypatch.setattr(GenerationMixin, "generate", with_an_early_end)
     exec(shortest, names)
-    assert names["stats"]["tokens"] == 8 * (
-        names["ids"].shape[1] - names["prompt"]["input_ids"].numel()
-    )
+    assert names["stats"]["tokens"] == 5 + 7 * 16
     assert all(weight.grad.any() for weight in names["model"].parameters())
     exec(step, names)
     assert names["stats"]["tokens"] == 7

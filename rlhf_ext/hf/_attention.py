@@ -9,7 +9,6 @@ thread never sees it, and the model is not changed.
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,26 +21,10 @@ from rlhf_ext.hf._tree import Block, Tree, gather_indices
 # Makes a mask, given the function that would usually make it and that function's arguments.
 MaskMaker = Callable[..., Any]
 _maker = contextvars.ContextVar[MaskMaker | None]("maker", default=None)
-_backend_lock = threading.Lock()
 
 
 class NotSharedError(RuntimeError):
     """The model does something that cannot be done on a prefix tree."""
-
-
-@contextlib.contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """Turns off cuDNN's attention, which torch prefers for 16-bit inputs on an H100.
-
-    Under a mask its backward can give NaN at lengths of 64 modulo 128 (pytorch/pytorch#196678),
-    and it builds a graph for every new shape.
-    """
-    was_on = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
 class _Take(torch.autograd.Function):
@@ -74,12 +57,12 @@ class TreeAttention:
         if unusual or options["kv_length"] != self._size:
             raise NotSharedError("its mask is not a causal rule over the tokens' positions")
         # The model's own rule applies, with any window or chunks, as in a cached pass.
-        options |= {"batch_size": 1, "attention_mask": None}
+        options |= {"batch_size": 1}
         extents = (
             {"q_offset": block.start, "q_length": block.end - block.start, "kv_length": block.end}
             for block in self._blocks
         )
-        return TreeMask(self, [usual(**options | extent) for extent in extents])
+        return TreeMask(self, [causal_only(usual, **options | extent) for extent in extents])
 
     def attend(
         self,
@@ -112,13 +95,9 @@ class TreeAttention:
             by_block(x, self._keys, [b.end for b in self._blocks]) for x in (key, value)
         )
         results = []
-        with contextlib.ExitStack() as stack:
-            if query.is_cuda:  # The switch is one for all threads.
-                stack.enter_context(_backend_lock)
-                stack.enter_context(without_cudnn_attention())
-            for *states, mask in zip(queries, keys, values, attention_mask.masks, strict=True):
-                mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
-                results.append(usual(module, *states, mask, *others, **options)[0].flatten(0, 1))
+        for *states, mask in zip(queries, keys, values, attention_mask.masks, strict=True):
+            mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+            results.append(usual(module, *states, mask, *others, **options)[0].flatten(0, 1))
         joined = torch.cat(results)
         return joined.index_select(0, self._results.to(joined.device)).unsqueeze(0), None
 
@@ -135,7 +114,24 @@ def causal_only(usual: Callable[..., Any], **options: Any) -> Any:
 
     transformers would wait for the device to look for padding.
     """
+    if _needs_a_mask(options["config"], torch.device(options["device"]), options["dtype"]):
+        options["allow_is_causal_skip"] = False
     return usual(**options | {"attention_mask": None})
+
+
+def _needs_a_mask(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether SDPA with no mask would take its math kernel, which keeps every pair's score.
+
+    With no mask, transformers leaves grouped queries to SDPA. On CUDA only the flash kernel takes
+    those, and it needs 16 bits and an Ampere card.
+    """
+    heads = getattr(config, "num_attention_heads", None)
+    if device.type != "cuda" or getattr(config, "num_key_value_heads", None) in (None, heads):
+        return False
+    if torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+    has_flash = torch.backends.cuda.flash_sdp_enabled() and dtype.itemsize == 2
+    return not has_flash or torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _routed(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +143,7 @@ def _routed(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _extend_lookups() -> None:
-    """Extends the two tables of transformers. Every other call gets the results that it did."""
+    """Extends the two tables of transformers. Calls that are not ours are not affected."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS

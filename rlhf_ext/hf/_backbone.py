@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext.hf._attention import take
+from rlhf_ext._errors import ArgumentError
+from rlhf_ext.hf._attention import masking, take
 from rlhf_ext.hf._batch import Batch, upload
+from rlhf_ext.hf._config import window_of
 from rlhf_ext.hf._model import Model, hooked
-from rlhf_ext.hf._path import Rows
+from rlhf_ext.hf._path import Numbering, Path, Rows
 from rlhf_ext.hf._probe import path_of
 
 _UNDERSTOOD = ("input_ids", "attention_mask", "return_dict")
@@ -20,13 +22,11 @@ _UNDERSTOOD = ("input_ids", "attention_mask", "return_dict")
 def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) -> Iterator[None]:
     """Inside the block, the model's backbone computes each prefix of a padded batch once.
 
-    It gives the hidden states that it would at the attended tokens, whose positions are their
-    columns, and no cache. `report` is told of each call: None, or why it shares nothing.
+    The hidden states at the attended tokens are those that the backbone would give, and there is
+    no cache. `report` is told of each call: None, or why it shares nothing.
     """
     model = Model(module)
-    backbone, running = model.core.base_model, contextlib.ExitStack()
-    if backbone is model.core:  # Llama 4 misnames it.
-        backbone = Model(torch.nn.ModuleList(backbone.children())).core
+    backbone, running = model.backbone, contextlib.ExitStack()
     spread: list[Callable[[Tensor], Tensor]] = []
     probing = False
 
@@ -49,18 +49,25 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
             probing = False
         if path.rows not in (Rows.SHARED, Rows.PACKED):
             return report(f"the model {path.rows.value}: {path.reason}")
-        if ids.shape[1] > path.longest or (mask is not None and mask.shape != ids.shape):
-            return report("the rows are so long that their length counts, or the mask is 4-D")
+        if ids.shape[1] > min(path.longest, path.most_nodes):
+            return report("the rows are so long that their length counts")
+        try:
+            batch = Batch(ids, mask, None)
+        except ArgumentError:
+            return report("the mask is not one flag for each token")
+        if reason := _why_not_joined(inner, path, batch):
+            return report(reason)
         report(None if path.rows is Rows.SHARED else f"the model {path.rows.value}: {path.reason}")
-        batch = Batch(ids, mask, None)
         if batch.is_empty or not batch.lengths.all():
             return None
-        if not (layout := path.flat(inner, batch.ids, batch.lengths, True, batch.columns)):
+        positions = (path.numbering or Numbering.COLUMNS).positions(batch.attended)
+        positions = positions.gather(1, batch.columns)
+        if not (layout := path.flat(inner, batch.ids, batch.lengths, True, positions)):
             return None
         index = torch.empty_like(layout.index).scatter_(1, batch.columns, layout.index).flatten()
         index = upload(index, inner.device)
         spread.append(lambda states: take(states.squeeze(0), index).unflatten(0, ids.shape))
-        running.enter_context(layout.applied())
+        running.enter_context(masking(layout.maker))
         return (), layout.inputs | {"return_dict": True}
 
     def after(_: object, output: Any) -> None:
@@ -69,9 +76,20 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
             output.last_hidden_state = spread.pop()(output.last_hidden_state)
 
     with (
-        model.uncompiled(),
+        model.running(),
         running,
         hooked(backbone.register_forward_pre_hook, before, prepend=True, with_kwargs=True),
         hooked(backbone.register_forward_hook, after),
     ):
         yield
+
+
+def _why_not_joined(model: Model, path: Path, batch: Batch) -> str | None:
+    """The reason, if there is one, that the model's results depend on where the padding is."""
+    resumes = batch.attended[:, 1:] & ~batch.attended[:, :-1]
+    if resumes.any() and path.numbering is None:
+        return "the model numbers the positions of a padded row in its own way"
+    has_holes = (resumes.sum(1) + batch.attended[:, :1].sum(1) > 1).any()
+    if has_holes and window_of(model.config):
+        return "the model's window counts the padding inside a row"
+    return None

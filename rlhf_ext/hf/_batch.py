@@ -1,11 +1,14 @@
 """A batch of token ids, copied to the host and stripped of its padding."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_NO_FLAG = 2  # Stands for any value of a mask but 0 and 1.
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -24,7 +27,7 @@ def _flags(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
         raise ArgumentValueError(
             f"{name} must have the shape of input_ids, {list(ids.shape)}, got {list(mask.shape)}"
         )
-    return (mask != 0).to(ids)
+    return mask.ne(0).to(ids).masked_fill(((mask != 0) & (mask != 1)).to(ids.device), _NO_FLAG)
 
 
 class Batch:
@@ -32,6 +35,7 @@ class Batch:
 
     Attributes:
         ids: `[B, T]`, with -1 after each row's end.
+        attended: `[B, T]`, the attention mask as it was given.
         lengths: `[B]`, the number of attended tokens.
         columns: `[B, T]`, where each of `ids` stood in `input_ids`.
         rows, positions: `[n]`, where each scored token is in `ids`. There is at least one.
@@ -50,11 +54,17 @@ class Batch:
         flags = (_flags(name, mask, input_ids) for name, mask in masks.items())
         # This is the call's only wait for the device.
         ids, attended, scored = torch.stack([input_ids, *flags]).cpu().long()
-        self._attended = ids[attended == 1]
+        for (name, mask), copied in zip(masks.items(), (attended, scored), strict=True):
+            if mask is not None and (wrong := copied == _NO_FLAG).any():
+                value = mask.cpu()[wrong][0].item()
+                raise ArgumentValueError(f"{name} must hold only 0 and 1, got {value}")
+        self._attended, self._has_loss_mask = ids[attended == 1], loss_mask is not None
+        self.attended = attended == 1
 
         self.lengths = attended.sum(1)
         self.columns = attended.argsort(dim=1, descending=True, stable=True)
         self.ids = ids.masked_fill(attended == 0, -1).gather(1, self.columns)
+        self._with_padding = ids.gather(1, self.columns)
         scored = (scored * attended).gather(1, self.columns)
         scored[:, :1] = 0  # Nothing predicts a row's first token.
         self.rows, self.positions = scored.nonzero(as_tuple=True)
@@ -64,6 +74,7 @@ class Batch:
             # A made-up token gives the weights their zero gradient, which other ranks wait for.
             self.ids, self.lengths = ids.new_zeros(1, 2), ids.new_tensor([2])
             self.rows, self.positions = ids.new_tensor([0]), ids.new_tensor([1])
+            self._with_padding = self.ids
 
     def check_below(self, size: int) -> None:
         """Raises unless a vocabulary of that size has all attended ids."""
@@ -71,6 +82,29 @@ class Batch:
             raise ArgumentValueError(
                 f"input_ids must be from 0 to {size - 1} where attended, got {int(wrong[0])}"
             )
+
+    def check_text_only(self, media: Mapping[int, str]) -> None:
+        """Raises if a prompt has one of the ids that stand for `media`. A response may."""
+        if not media or self.is_empty:
+            return
+        given = torch.isin(self.ids, torch.tensor(list(media)))
+        if self._has_loss_mask:
+            scored = torch.zeros_like(given)
+            scored[self.rows, self.positions] = True
+            given &= ~scored & scored.any(1, keepdim=True)
+            # After the first prompt, a lone one may be a sampled token that the mask leaves out.
+            given[:, 1:] &= (scored.cumsum(1) == 0)[:, 1:] | given[:, :-1]
+        if given.any():
+            token = int(self.ids[given][0])
+            raise ArgumentValueError(
+                f"input_ids hold the model's {media[token]} token, {token}, but only text is "
+                "supported. If it was sampled in a response, mark it in loss_mask"
+            )
+
+    def with_padding(self, vocabulary: int) -> Tensor:
+        """`ids` with the caller's own padding after each row, or 0 where that is no id."""
+        ids = self._with_padding
+        return ids.where((ids >= 0) & (ids < vocabulary), 0)
 
     def spread(self, values: Tensor, start: int = 0) -> Tensor:
         """Puts a value for each scored token into zeros of `[B, T - start, ...]`."""

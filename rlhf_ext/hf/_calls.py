@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rlhf_ext import ops
 from rlhf_ext.hf._batch import Batch
+from rlhf_ext.hf._config import media_tokens
 from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._passes import read
@@ -30,7 +31,7 @@ def logprobs(
     Args:
         model: a causal language model of transformers, which may be under peft, DDP or FSDP2.
         input_ids: `[B, T]`.
-        attention_mask: `[B, T]`, 0 at padding, which may be on either side.
+        attention_mask: `[B, T]`, 1 at tokens and 0 at padding, which may be on either side.
         loss_mask: `[B, T]`, 0 at the tokens whose log-probs are not wanted, such as a prompt's.
         temperature: what the logits are divided by.
         share_prefixes: if false, each row is computed on its own, though still without padding.
@@ -58,12 +59,18 @@ def logprobs_and_entropy(
     return first, second
 
 
+def _batch(model: Model, *given: Any) -> Batch:
+    batch = Batch(*given)
+    batch.check_text_only(media_tokens(model.core.config))
+    return batch
+
+
 def _logprobs(
     model: Model, given: Any, temperature: float, share: bool, with_entropy: bool
 ) -> list[Tensor]:
     # On no positions, the op checks its options before the model runs.
     ops.token_logprobs(torch.empty(0, 1), torch.empty(0).long(), temperature=temperature)
-    path, batch = path_of_lm(model), Batch(*given)
+    path, batch = path_of_lm(model), _batch(model, *given)
 
     def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         return head.logprobs(tokens, temperature, with_entropy)
@@ -92,7 +99,7 @@ def divergence(
     ops.token_divergence(torch.empty(0, 1), torch.empty(0, 1), **options)
     student, other = Model(model), Model(teacher, "teacher").local()
     path, teacher_path = path_of_lm(student), path_of_lm(other, "teacher")
-    batch = Batch(input_ids, attention_mask, loss_mask)
+    batch = _batch(student, input_ids, attention_mask, loss_mask)
     kept: list[Head] = []
 
     def keep(head: Head, *_: Tensor) -> list[Tensor]:

@@ -4,10 +4,49 @@ import math
 import re
 from typing import Any
 
+from torch import nn
+
 from rlhf_ext.hf._model import Model
 
 _KEYS_KEPT = re.compile(r"index\w*_(top_?k|budget)(_blocks)?$")
+_MEDIA = re.compile(r"(image|video|audio)_token_(id|index)$")
+_RATES = re.compile("dropout|jitter")
 _ORIGINAL = "original_max_position_embeddings"
+
+
+def context_of(config: Any) -> int | None:
+    """The model's context length in tokens, or None if its config gives none."""
+    context = getattr(config, "max_position_embeddings", None)
+    return context if context and context > 0 else None
+
+
+def window_of(config: Any) -> int | None:
+    """The size of the model's sliding window or of its chunks, if its attention has either."""
+    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def media_tokens(config: Any) -> dict[int, str]:
+    """The ids that stand for an image, a video or a sound, each with the name of its kind."""
+    found = ((_MEDIA.match(name), value) for name, value in vars(config).items())
+    return {token: match[1] for match, token in found if match and isinstance(token, int)}
+
+
+def has_dropout(model: Model) -> bool:
+    """Whether a module in training mode has a rate of dropout, or of a router's jitter, above 0."""
+    return any(
+        type(value) is float
+        and value > 0
+        and (_RATES.search(name) or (name == "p" and isinstance(module, nn.Dropout)))
+        for module in model.parts
+        if module.training
+        for name, value in vars(module).items()
+    )
+
+
+def has_noise_by_length(model: Model) -> bool:
+    """Whether NEFTune is on, which divides its noise by the root of the batch's length."""
+    return any(m.training and vars(m).get("neftune_noise_alpha") for m in model.parts)
 
 
 def rope_switch(config: Any) -> int | None:

@@ -1,17 +1,15 @@
-"""The two ways to give rows to a model: padded on the right, or as one row of a tree's nodes."""
+"""The ways to give rows to a model: padded on the right, or as one row of a tree's nodes."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_ext.hf._attention import MaskMaker, NotSharedError, TreeAttention, causal_only, masking
+from rlhf_ext.hf._attention import MaskMaker, TreeAttention, causal_only, masking
 from rlhf_ext.hf._batch import upload
 from rlhf_ext.hf._model import Model
-from rlhf_ext.hf._tree import Tree, blocks_of
+from rlhf_ext.hf._tree import Block, Tree, blocks_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,20 @@ class Layout:
         return cls(_inputs(model, ids.clamp(min=0).contiguous()), index, causal_only)
 
     @classmethod
-    def flat(cls, model: Model, ids: Tensor, tree: Tree, positions: Tensor | None) -> "Layout":
+    def whole(cls, model: Model, ids: Tensor, attended: Tensor) -> "Layout":
+        """The model's ordinary call on a batch that is padded on the right, with its mask."""
+        mask = {"attention_mask": upload(attended.long(), model.device)}
+        return cls(_inputs(model, ids) | mask, torch.arange(ids.numel()).view_as(ids), None)
+
+    @classmethod
+    def flat(
+        cls,
+        model: Model,
+        ids: Tensor,
+        tree: Tree,
+        positions: Tensor | None,
+        blocks: list[Block] | None = None,
+    ) -> "Layout":
         """Each node of `tree` once. By default, a row's positions count from 0."""
         at = torch.arange(ids.shape[1]).expand_as(ids)
         inside = at < tree.ends[:, None]
@@ -39,16 +50,13 @@ class Layout:
             for x in (ids, at if positions is None else positions)
         )
         inputs = _inputs(model, tokens) | {"position_ids": upload(position_ids, model.device)}
-        blocks = blocks_of(tree, model.device.type == "cpu", model.has_flash_attention)
+        blocks = blocks or blocks_of(tree, model.device.type == "cpu", model.has_flash_attention)
         return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.device))
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """The model must be called on `inputs` inside this block."""
-        with masking(self.maker):
-            yield
-        if isinstance(self.maker, TreeAttention) and not self.maker.was_used:
-            raise NotSharedError("it does not use the attention functions of transformers")
+    @property
+    def has_attended(self) -> bool:
+        """Whether a pass over a tree has reached our attention."""
+        return isinstance(self.maker, TreeAttention) and self.maker.was_used
 
     def flattened(self, states: Tensor) -> Tensor:
         """Flattens a model's outputs to what `index` counts, less any soft prompt before them."""
@@ -57,7 +65,7 @@ class Layout:
 
     def run(self, model: Model) -> Tensor:
         """Calls the model, and returns its logits, or without a head its last hidden states."""
-        with self.applied(), model.uncompiled():
+        with masking(self.maker), model.running():
             output = model.module(**self.inputs)
         return output.logits if hasattr(output, "logits") else output[0]
 

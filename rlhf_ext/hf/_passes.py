@@ -11,6 +11,7 @@ from torch import Tensor
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.hf._attention import take
 from rlhf_ext.hf._batch import Batch, upload
+from rlhf_ext.hf._config import context_of
 from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._layout import Layout
 from rlhf_ext.hf._model import Model, hooked
@@ -60,7 +61,15 @@ def _layouts(model: Model, path: Path, batch: Batch, share: bool) -> list[tuple[
         for some in (batch.lengths <= longest, batch.lengths > longest)
     )
     passes = []
-    if len(together):
+    if path.rows is Rows.WHOLE:
+        together = ((batch.lengths > 0) & (batch.lengths <= longest)).nonzero()[:, 0]
+    if len(together) and path.rows is Rows.WHOLE:
+        # Padding alone must not take the batch past a limit of the model's.
+        limit = min(longest, context_of(model.config) or math.inf, batch.ids.shape[1])
+        part = together, slice(max(int(limit), int(batch.lengths[together].max())))
+        ids = batch.with_padding(model.vocabulary)[part]
+        passes.append((together, Layout.whole(model, ids, batch.ids[part] >= 0)))
+    elif len(together):
         ids = batch.ids[together, : needed[together].max()]
         flat = path.flat(model, ids, needed[together], share, None)
         passes.append((together, flat or Layout.padded(model, ids)))
@@ -79,15 +88,22 @@ def _one_pass(
         device = (head.hidden if head.logits is None else head.logits).device
         return formula(head, *indices[1:].to(device))
 
-    if path.logits is Logits.ALL:
-        return apply(Head(None, take(layout.flattened(layout.run(model)), indices[0])))
+    def scored(states: Tensor) -> Tensor:
+        return take(layout.flattened(states), indices[0])
 
     layer, fused = model.core.get_output_embeddings(), path.logits is Logits.FUSED
     found: list[Tensor] = []
+    if path.logits is Logits.ALL:
+        with contextlib.ExitStack() as stack:
+            if path.width:
+                stack.enter_context(hooked(layer.register_forward_pre_hook, found.extend))
+            logits = layout.run(model)
+        return apply(Head(scored(found[0]) if found else None, scored(logits)))
+
     precision = contextlib.ExitStack()
 
     def before(args: tuple[Tensor, ...]) -> Tensor:
-        hidden = take(layout.flattened(args[0]), indices[0])
+        hidden = scored(args[0])
         if fused:  # Only here is a sharded weight whole, and the model's own autocast on.
             found.extend(
                 apply(Head(hidden, None, layer.weight, layer.bias, path.scale, path.softcap))

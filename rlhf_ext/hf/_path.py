@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rlhf_ext.hf._layout import Layout
@@ -20,6 +21,7 @@ class Rows(enum.Enum):
     SHARED = "computes each distinct prefix once, and no padding"
     PACKED = "computes no padding, but shares no prefixes"
     PADDED = "runs the rows padded, and shares no prefixes"
+    WHOLE = "runs each batch whole, and shares no prefixes"
     ALONE = "runs one row at a time"
     NOT_CAUSAL = "is not causal"
 
@@ -30,6 +32,18 @@ class Logits(enum.Enum):
     FUSED = "its output layer is fused"
     SCORED = "its own output layer makes the logits of the scored tokens"
     ALL = "its own forward pass makes the logits of all tokens"
+
+
+class Numbering(enum.Enum):
+    """How a model that is given no `position_ids` numbers the tokens of a padded row."""
+
+    COLUMNS = "from the first column, padding included"
+    ATTENDED = "by the attended tokens, as OPT does"
+
+    def positions(self, attended: Tensor) -> Tensor:
+        if self is Numbering.ATTENDED:
+            return (attended.cumsum(1) - 1).clamp(min=0)
+        return torch.arange(attended.shape[1]).expand_as(attended)
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class Path:
     width: int | None = None  # Of the output layer's input, if that is called once.
     longest: float = math.inf  # A longer row runs alone.
     most_nodes: float = math.inf  # A larger tree runs padded.
+    numbering: Numbering | None = None  # Of a backbone, if the probe could tell.
 
     def flat(
         self, model: Model, ids: Tensor, lengths: Tensor, share: bool, positions: Tensor | None
@@ -59,13 +74,18 @@ class Path:
 
     def described(self, name: str) -> str:
         """A sentence about the model `name`."""
-        text = f"{name} {self.rows.value}" + f", as {self.reason}" * bool(self.reason)
+        text = f"{name} {self.rows.value}"
+        if self.reason:
+            text += f", as {self.reason}"
         if self.rows is not Rows.ALONE and self.longest < math.inf:
             text += f"; a row of over {self.longest} tokens runs alone, as its length then counts"
         if self.rows is Rows.SHARED and self.most_nodes < math.inf:
             text += f"; over {self.most_nodes} tokens run padded, as it counts them itself"
         text += f"; {self.logits.value}"
-        if self.logits is not Logits.FUSED:
-            return f"{text}, as they are not one linear layer's, at most scaled and capped."
-        text += f", with a scale of {self.scale:g}" * (self.scale != 1)
-        return text + (f", with a cap of {self.softcap:g}." if self.softcap else ".")
+        if self.logits is Logits.SCORED:
+            text += ", as they are not one linear layer's, at most scaled and capped"
+        if self.scale != 1:
+            text += f", with a scale of {self.scale:g}"
+        if self.softcap:
+            text += f", with a cap of {self.softcap:g}"
+        return f"{text}."

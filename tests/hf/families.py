@@ -141,24 +141,66 @@ def alone(model, ids, attended, scored, temperature=1.0):
     return table.gather(-1, ids.clamp(min=0)[..., None])[..., 0]
 
 
-@torch.no_grad()
-def path_checked(kind):
-    """The path of that type, checked on `batch`. None if no tiny model of it builds and runs."""
+def built(kind):
+    """A tiny model of that type, and its results on `batch`. None if none builds and runs."""
     torch.manual_seed(0)
     for layers in (4, 6, 2):
         with contextlib.suppress(Exception):
             expected = alone(model := tiny(kind, layers), *batch())
             if expected.isfinite().all():
-                break
-    else:
-        return None
+                return model, expected
+    return None
+
+
+def verdict(model):
     try:
         path = hf.path_of_lm(model)
     except ValueError as error:
         assert "must be causal" in str(error)  # noqa: PT017
         return "refused", "", ""
-    torch.testing.assert_close(hf.logprobs(model, *batch()), expected, rtol=1e-4, atol=1e-4)
     return path.rows.name.lower(), path.logits.name.lower(), path.reason
+
+
+def check_sharing(model):
+    """A caller that pads on the left and passes no positions, as TRL does, gets what it got."""
+    ids, attended, _ = batch()
+
+    def states():
+        backbone = hf.Model(model).backbone
+        return backbone(input_ids=ids, attention_mask=attended, use_cache=False)[0][attended == 1]
+
+    expected, reports = states(), []
+    with hf.sharing(model, reports.append):
+        torch.testing.assert_close(states(), expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    return reports == [None]
+
+
+@torch.no_grad()
+def paths_checked(kind):
+    """That type's paths in float32 and in bfloat16, and whether it shares under TRL's padding."""
+    if not (found := built(kind)):
+        return ("not built", "", ""), ("not built", "", ""), False
+    model, expected = found
+    wide, shares = verdict(model), False
+    if wide[0] != "refused":
+        torch.testing.assert_close(hf.logprobs(model, *batch()), expected, rtol=1e-4, atol=1e-4)
+        shares = wide[0] == "shared" and check_sharing(model)
+    try:
+        own = alone(model.bfloat16(), *batch())
+    except RuntimeError:
+        return wide, ("does not run", "", ""), shares
+    narrow = verdict(model)
+    assert narrow[0] == wide[0], f"{narrow} in bfloat16, and {wide} in float32"
+    if narrow[0] != "refused":
+        # Rounding may send a token to another expert, so the typical error is what counts.
+        scored = expected != 0
+        ours, theirs = (
+            (x - expected)[scored].abs().median() for x in (hf.logprobs(model, *batch()), own)
+        )
+        assert ours < 2 * theirs + 1e-3, (
+            f"off by {ours} in bfloat16, and its own logits by {theirs}"
+        )
+    return wide, narrow, shares
 
 
 if __name__ == "__main__":
@@ -167,9 +209,14 @@ if __name__ == "__main__":
     found = collections.defaultdict(list)
     for kind in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
-            found[path_checked(kind) or ("not built",)].append(kind)
+            wide, narrow, shares = paths_checked(kind)
         except Exception as error:
             found["FAILED", repr(error)[:300]].append(kind)
+            continue
+        found[("float32", *wide)].append(kind)
+        found[("bfloat16", *narrow)].append(kind)
+        if wide[0] == "shared":
+            found["padded on the left", "shared" if shares else "not shared"].append(kind)
     for path, kinds in sorted(found.items()):
         print(f"{len(kinds)} {', '.join(filter(None, path))}: {' '.join(kinds)}")
     sys.exit(any(path[0] == "FAILED" for path in found))

@@ -13,6 +13,7 @@ from transformers.masking_utils import flash_attention_mask
 from rlhf_ext import hf, reference
 from rlhf_ext.hf import _probe, _tree
 from tests.hf.families import VOCABULARY, alone, batch, own_logprobs, tiny
+from tests.hf.watching import trusted, watching
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHARED = "gpt2 llama qwen2 qwen3 mistral gemma2 gemma3_text phi3 olmo2 cohere granite gpt_neox"
@@ -42,12 +43,9 @@ def assert_as_alone(model, given=None, **options):
 
 def tokens_run(model, *given, **options):
     hf.explain(model)
-    counts = []
-    with model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].numel())
-    ):
+    with watching(model) as shapes:
         hf.logprobs(model, *given, **options)
-    return counts
+    return [shape.numel() for shape in shapes]
 
 
 def with_lora(model, **options):
@@ -287,7 +285,7 @@ def test_a_leak_that_rounding_would_hide_is_found(source):
 
     assert "each distinct prefix once" in hf.explain(copy.deepcopy(model))
     where = model.model.embed_tokens if source == "ids" else model.model.layers[0].mlp
-    where.register_forward_hook(leak)
+    where.register_forward_hook(trusted(leak))
     assert "mixes positions outside attention" in hf.explain(model)
 
 
@@ -325,7 +323,7 @@ def test_threads_that_are_inside_the_model_at_once():
     expected = [alone(model, *batch(0)), alone(model, *batch(1)), model(ids).logits]
     hf.explain(model)
     for part in (model.model.embed_tokens, model.model.norm, model.lm_head):
-        part.register_forward_pre_hook(lambda *_: (meeting.wait() and None) or None)
+        part.register_forward_pre_hook(trusted(lambda *_: (meeting.wait() and None) or None))
     _probe._paths[model][_probe.Model(model).signature()] = next(
         iter(_probe._paths[model].values())
     )

@@ -9,8 +9,9 @@ from rlhf_ext import hf
 from rlhf_ext._lm import Classifier, by_length
 from rlhf_ext._settings import ComputeSettings
 from tests import launching
-from tests.hf.families import batch, path_checked, tiny
+from tests.hf.families import batch, paths_checked, tiny
 from tests.hf.test_logprobs import assert_close, with_gradients
+from tests.hf.watching import trusted
 from tests.train import toys
 
 
@@ -18,8 +19,8 @@ from tests.train import toys
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(4))
 def test_every_type_that_builds_gives_its_own_logprobs(part):
-    paths = [path_checked(kind) for kind in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[part::4]]
-    assert sum(path is not None and path[0] == "shared" for path in paths) > len(paths) / 3
+    paths = [paths_checked(kind)[0] for kind in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[part::4]]
+    assert sum(path[0] == "shared" for path in paths) > len(paths) / 3
 
 
 @pytest.mark.slow
@@ -48,7 +49,7 @@ def test_a_backbone_that_shares_gives_what_it_gave(kind):
 def counting(model):
     counts = []
     model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].numel())
+        trusted(lambda _, args: counts.append(args[0].numel()))
     )
     return counts
 
@@ -70,6 +71,7 @@ def test_the_trainer_reads_a_groups_prompt_once(monkeypatch):
     toys.script_samples(monkeypatch, [[toys.GOOD, toys.EOS], [toys.BAD, toys.EOS]] * 2)
     settings = {"advantage": "grpo", "samples_per_prompt": 2, "micro_batch_size": 3, "epochs": 1}
     trainer = toys.trainer_of(model := toys.model(), **settings)
+    hf.explain(trainer.reference_model)
     reference = counting(trainer.reference_model)
     rollout = trainer.rollout(["the cat " * 9, "a dog " * 9])
     policy = counting(model)

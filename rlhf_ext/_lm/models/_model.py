@@ -28,9 +28,9 @@ class PolicyOutput(NamedTuple):
 
 def width_of(model: Any) -> int:
     """The width of the output layer's input, which a critic or a score head reads."""
-    if (path := hf.path_of_lm(model)).logits is hf.Logits.ALL or path.width is None:
+    if (width := hf.path_of_lm(model).width) is None:
         raise UserValueError(f"{type(model).__name__} must have one output layer, and call it once")
-    return path.width
+    return width
 
 
 class LanguageModel:
@@ -46,8 +46,8 @@ class LanguageModel:
         # While it is set, this makes the logits in place of the model's output layer.
         self._logits_of: Callable[[Tensor], Tensor] | None = None
         self._caches_past_window: bool | None = None
-        with hf.without_cudnn_attention():
-            self.path, self.width = hf.path_of_lm(model), width_of(model)
+        self.width = width_of(model)
+        with hf.without_cudnn_attention(), hf.undisturbed(hf.Model(model)):
             _probing.check_positions(model, self.run)
             shortcuts = _probing.shortcuts_of(self.run, model.device)
         self.takes_padding, self._has_cache, self.drops_rows = shortcuts
@@ -78,7 +78,8 @@ class LanguageModel:
             return logprobs, head.hidden, *entropy
 
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
-            results = hf.read(self.model, self.path, batch, formula, wide_head=True)
+            model = hf.Model(self.model)
+            results = hf.read(model, hf.path_of_lm(model), batch, formula, wide_head=True)
         return PolicyOutput(*(batch.spread(x, episodes.prompt_tokens.shape[1]) for x in results))
 
     @torch.no_grad()
@@ -93,9 +94,9 @@ class LanguageModel:
     def sampling(self) -> Iterator[None]:
         """Inside the block, `run` gives the very logits that `forward` takes its log-probs from."""
         with running(self.model, self.config.bf16):
-            if self.path.logits is hf.Logits.FUSED:
+            if (path := hf.path_of_lm(self.model)).logits is hf.Logits.FUSED:
                 head = self.model.get_output_embeddings()
-                self._logits_of = ops.logits_function(head.weight, head.bias, self.path.softcap)
+                self._logits_of = ops.logits_function(head.weight, head.bias, path.softcap)
             try:
                 yield
             finally:
@@ -103,11 +104,12 @@ class LanguageModel:
 
     def has_cache(self, length: int) -> bool:
         """Whether the key-value cache leaves the results unchanged in a row of that length."""
-        window = _probing.window_of(self.model)
+        window = hf.window_of(self.model.config.get_text_config())
         if not self._has_cache or window is None or length <= window:
             return self._has_cache
         if self._caches_past_window is None:
-            self._caches_past_window = _probing.caches_past(window, self.model, self.run)
+            with hf.undisturbed(hf.Model(self.model)):
+                self._caches_past_window = _probing.caches_past(window, self.model, self.run)
         return self._caches_past_window
 
     def run(

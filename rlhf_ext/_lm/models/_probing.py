@@ -64,13 +64,6 @@ def shortcuts_of(run: _Run, device: torch.device) -> tuple[bool, bool, bool]:
         return takes_padding, has_cache, drops_rows
 
 
-def window_of(model: Any) -> int | None:
-    """The number of tokens past which the model's cache drops the oldest, if it does."""
-    config = model.config.get_text_config()
-    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
-
-
 @torch.no_grad()
 def caches_past(window: int, model: Any, run: _Run) -> bool:
     """Tests the cache on a row longer than `window`. Moshi has a window only with its cache."""

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext.hf import without_cudnn_attention
+from rlhf_ext.hf import Model, without_cudnn_attention
 
 
 def layers_of(model: Any, setting: str = "gradient_checkpointing") -> list[nn.Module]:
@@ -30,13 +30,15 @@ def recomputing(model: Any, on: bool) -> Iterator[None]:
     The checkpointing of transformers works only with dropout on.
     """
     with contextlib.ExitStack() as stack:
-        for layer in layers_of(model) if on and torch.is_grad_enabled() else ():
+        layers = layers_of(model) if on and torch.is_grad_enabled() else []
+        wrapped: Any = layers and Model(model)
+        for layer in layers:
             if "forward" in vars(layer):  # Accelerate's hooks set it on the instance.
                 stack.callback(setattr, layer, "forward", layer.forward)
             else:
                 stack.callback(delattr, layer, "forward")
-            # Backward runs the layer again, outside the caller's choice of attention.
-            forward = without_cudnn_attention()(layer.forward)
+            # Backward runs the layer again, outside the caller's conditions.
+            forward = wrapped.conditions()(layer.forward)
             layer.forward = functools.partial(checkpoint, forward, use_reentrant=False)
         yield
 
