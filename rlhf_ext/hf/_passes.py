@@ -91,15 +91,11 @@ def _one_pass(
     def scored(states: Tensor) -> Tensor:
         return take(layout.flattened(states), indices[0])
 
+    if path.logits is Logits.ALL and not path.width:
+        return apply(Head(None, scored(layout.run(model))))
+
     layer, fused = model.core.get_output_embeddings(), path.logits is Logits.FUSED
     found: list[Tensor] = []
-    if path.logits is Logits.ALL:
-        with contextlib.ExitStack() as stack:
-            if path.width:
-                stack.enter_context(hooked(layer.register_forward_pre_hook, found.extend))
-            logits = layout.run(model)
-        return apply(Head(scored(found[0]) if found else None, scored(logits)))
-
     precision = contextlib.ExitStack()
 
     def before(args: tuple[Tensor, ...]) -> Tensor:
@@ -111,10 +107,11 @@ def _one_pass(
             hidden = hidden[:0].detach().to(layer.weight.dtype)
         else:
             found.append(hidden)
+            hidden = args[0] if path.logits is Logits.ALL else hidden
             hidden = hidden.to(model.core.dtype) if wide_head else hidden
         if fused or wide_head:  # Autocast would cast the weight even for no positions.
             precision.enter_context(torch.autocast(hidden.device.type, enabled=False))
-        return hidden.unsqueeze(0)
+        return hidden if path.logits is Logits.ALL else hidden.unsqueeze(0)
 
     def after(_: object, output: Tensor | None) -> Tensor | None:
         precision.close()
@@ -130,11 +127,8 @@ def _one_pass(
     ):
         logits = layout.run(model)
     if not found:
-        raise UserValueError(
-            f"{type(model.core).__name__} did not call its own output layer. If its forward was "
-            "replaced, as by another trainer, a copy of it runs the original: pass the plain model"
-        )
+        raise UserValueError(f"{type(model.core).__name__} did not call its own output layer")
     if fused:
         nothing = logits.sum()
         return [result + nothing.to(result) for result in found]
-    return apply(Head(found[0], logits.squeeze(0)))
+    return apply(Head(found[0], scored(logits) if path.logits is Logits.ALL else logits[0]))

@@ -75,6 +75,13 @@ def test_an_images_tokens_are_refused_in_a_prompt_and_scored_in_a_response():
     assert_as_alone(model, (ids, torch.ones_like(ids), response))
 
 
+def test_the_trainer_refuses_a_prompt_with_an_images_token_before_its_first_step():
+    (model := toys.model()).config.image_token_id = toys.DOG
+    with pytest.raises(ValueError, match=r"'a dog'\): it holds the model's image token, dog"):
+        toys.trainer_of(model).train(toys.PROMPTS)
+    assert toys.trainer_of(model).rollout(["cat"] * 16).tokens.eq(toys.DOG).any()
+
+
 def smoothed(states):
     return states + nn.functional.pad(states, (0, 0, 1, -1))
 
@@ -90,7 +97,8 @@ def centred(states):
 @pytest.mark.parametrize("change", [smoothed, from_column(3), from_column(20), centred])
 @pytest.mark.parametrize("how", ["hook", "forward", "module", "class", "global", "head"])
 def test_the_users_code_that_is_added_after_the_first_call(monkeypatch, request, how, change):
-    assert SHARES in hf.explain(model := tiny("llama"))
+    model = tiny("llama")
+    assert SHARES in hf.explain(model)
     mlp = model.model.layers[0].mlp
     usual, of_class = mlp.forward, type(mlp).forward
 

@@ -4,8 +4,10 @@ import math
 import pytest
 import torch
 
+from rlhf_ext import hf
 from rlhf_ext.train._estimators._gae import PaperGAE
 from tests.batches import assert_is, assert_within
+from tests.hf.watching import trusted
 from tests.train import toys
 from tests.train.toys import (
     BAD,
@@ -34,7 +36,9 @@ def critic_by_position(trainer, values):
         # The model reads prompts that are alike once, and the critic is asked about each.
         return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]].expand_as(output)
 
-    trainer._models.policy.model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer._models.policy.model.base_model.register_forward_pre_hook(
+        trusted(note), with_kwargs=True
+    )
     trainer._models.critic.register_forward_hook(answer)
 
 
@@ -179,7 +183,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
     model = toys.of_family(family, **options).eval()
     script_samples(monkeypatch, [[GOOD, BAD, EOS], [A, EOS, A]])
     trainer = trainer_of(model, temperature=0.7)
-    path = trainer._models.policy.path
+    path = hf.path_of_lm(model)
     assert ((path.scale, path.softcap) if path.logits.name == "FUSED" else None) == head
     rollout = trainer.rollout(["cat", "the bad dog"])
     recomputed = trainer._models.policy.forward(rollout._episodes)[0][0]

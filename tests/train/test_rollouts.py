@@ -10,6 +10,7 @@ import torch
 from examples import calculator, dapo, top_p
 from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
 from tests.batches import assert_within
+from tests.hf.watching import trusted
 from tests.lm.templates import tokenizer_of
 from tests.train import toys
 from tests.train.toys import CAT, EOS, GOOD, PROMPTS, A
@@ -90,7 +91,7 @@ def test_a_tools_tokens_are_read_but_not_trained_and_pass_the_advantage_on():
     assert_within(rollout.logprobs[0], own, 1e-5)
     states = []
     model.transformer.ln_f.register_forward_hook(
-        lambda _, __, y: states.append(y) or y.retain_grad()
+        trusted(lambda _, __, y: states.append(y) or y.retain_grad())
     )
     trainer.update(rollout)
     assert states[0].grad[0].any(-1).tolist() == [True, False, False, True, True]
@@ -252,7 +253,9 @@ def test_the_calculators_output_is_masked(monkeypatch):
     assert tokenizer.decode(rollout.tokens[~rollout.mask]) == " 42]"
     # One response has no advantage over another, so every position is given its own.
     advantages, states = torch.arange(rollout.mask.numel()).view_as(rollout.mask) ** 2, []
-    model.model.norm.register_forward_hook(lambda _, __, y: states.append(y) or y.retain_grad())
+    model.model.norm.register_forward_hook(
+        trusted(lambda _, __, y: states.append(y) or y.retain_grad())
+    )
     trainer.update(replace(rollout, advantages=advantages))
     predicts_a_trained_token = states[0].grad[0].any(-1)[-rollout.mask.numel() :]
     assert predicts_a_trained_token.tolist() == rollout.mask[0].tolist()

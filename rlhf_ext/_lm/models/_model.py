@@ -26,11 +26,19 @@ class PolicyOutput(NamedTuple):
     entropy: Tensor | None = None
 
 
+def _path_with_a_head(model: Any) -> Any:
+    if (path := hf.path_of_lm(model)).width is None:
+        raise UserValueError(
+            f"{type(model).__name__} must have one output layer, and call it once. If its forward "
+            "was replaced, as by another trainer, a copy of it runs the original: pass the plain "
+            "model"
+        )
+    return path
+
+
 def width_of(model: Any) -> int:
     """The width of the output layer's input, which a critic or a score head reads."""
-    if (width := hf.path_of_lm(model).width) is None:
-        raise UserValueError(f"{type(model).__name__} must have one output layer, and call it once")
-    return width
+    return _path_with_a_head(model).width
 
 
 class LanguageModel:
@@ -61,7 +69,7 @@ class LanguageModel:
             layers_of(model)
 
     def running(self, model: Any) -> "LanguageModel":
-        """Wraps `model`, a copy of this one's, without probing again."""
+        """Wraps `model`, a copy of this one's."""
         other = copy.copy(self)
         other.model = model
         return other
@@ -78,8 +86,8 @@ class LanguageModel:
             return logprobs, head.hidden, *entropy
 
         with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
-            model = hf.Model(self.model)
-            results = hf.read(model, hf.path_of_lm(model), batch, formula, wide_head=True)
+            path = _path_with_a_head(self.model)
+            results = hf.read(self.model, path, batch, formula, wide_head=True)
         return PolicyOutput(*(batch.spread(x, episodes.prompt_tokens.shape[1]) for x in results))
 
     @torch.no_grad()

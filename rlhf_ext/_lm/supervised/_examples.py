@@ -67,6 +67,7 @@ def completion_examples(
     for index, pair in enumerate(pairs):
         whole, spans, was_cut = text.with_replies(*pair)
         ids, spans = _tokenized(text, whole, spans)
+        text.check_text_only(ids, pair[0])
         long_prompts, long = long_prompts + was_cut, long + (len(ids) > spans[-1][0] + longest)
         if len(ids := ids[: spans[-1][0] + longest]) > context:
             raise UserValueError(

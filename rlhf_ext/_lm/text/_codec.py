@@ -19,6 +19,7 @@ from rlhf_ext._settings import PromptFormat
 
 _CHECKED_AT_ONCE = 1024
 _CONTEXT_TOKENS = 4
+_MEDIA = ("image", "video", "audio")
 _TURN_TOKENS = 16  # More than a chat template adds to a turn, beyond what it adds to the first.
 
 
@@ -65,6 +66,10 @@ class TextCodec:
         eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
         eos += self.template.endings if self.template else []
         self.eos: set[int] = {token for token in eos if token is not None}
+        # The text part of a vision model has left these to its tokenizer.
+        named = {getattr(tokenizer, f"{kind}_token_id", None): kind for kind in _MEDIA}
+        self._media = {token: kind for token, kind in named.items() if token is not None}
+        self._media |= hf.media_tokens(model.config)
         self._longest, self._room = config.max_prompt_tokens, context_of(model)
         self._context = f"the model's {self._room} positions"
         # Across the switch, the sampler and the trainer would see different models.
@@ -89,10 +94,9 @@ class TextCodec:
         options = {"add_special_tokens": not (self.chat or has_bos), "verbose": False}
         return self.tokenizer(text, **options)
 
-    def _lengths(self, turns: Sequence[Turn]) -> list[int]:
+    def _rows(self, turns: Sequence[Turn]) -> list[list[int]]:
         texts = [one["content"] for one in turns]
-        rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return list(map(len, rows))
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _handed(self, turns: list[Turn]) -> list[Turn]:
         """The turns as the template gets them."""
@@ -129,7 +133,16 @@ class TextCodec:
             ids = self._tokens(self._text(turns, self._options(prompt)))
         if not ids:
             raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+        self.check_text_only(ids, prompt)
         return ids
+
+    def check_text_only(self, ids: Sequence[int], prompt: str) -> None:
+        """Refuses a token that stands for an image or the like, as the model gets only text."""
+        for token in sorted(self._media.keys() & ids) if self._media else ():
+            raise UserValueError(
+                f"{place_of(prompt)}: it holds the model's {self._media[token]} token, "
+                f"{self.shown([token])}, but only text is supported"
+            )
 
     def _uncut(self, prompt: str) -> list[Turn]:
         system, (*earlier, last) = self._split(prompt)
@@ -149,7 +162,8 @@ class TextCodec:
                 )
             return turns, ids, False
         starts = [at for at, one in enumerate(whole[:-1]) if at == 0 or one["role"] == "user"]
-        lengths, last, limit = self._lengths(whole) if starts else [], whole[-1], self._longest
+        lengths = list(map(len, self._rows(whole))) if starts else []
+        last, limit = whole[-1], self._longest
         starts = [at for at in starts if sum(lengths[at:]) <= limit]
         while limit > 0:
             earlier = whole[starts.pop(0) : -1] if starts else []
@@ -215,10 +229,11 @@ class TextCodec:
         per_turn = len(self._blank()) + _TURN_TOKENS
         for start in range(0, len(prompts), _CHECKED_AT_ONCE):
             some = [self._split(prompt) for prompt in prompts[start : start + _CHECKED_AT_ONCE]]
-            lengths = iter(self._lengths([one for own, rest in some for one in own + rest]))
+            rows = iter(self._rows([one for own, rest in some for one in own + rest]))
             for index, (system, turns) in enumerate(some, start):
-                fixed = sum(next(lengths) for _ in system)
-                length = sum(next(lengths) for _ in turns)
+                own = [next(rows) for _ in system + turns]
+                self.check_text_only(list(itertools.chain(*own)), prompts[index])
+                fixed, length = (sum(map(len, x)) for x in (own[: len(system)], own[len(system) :]))
                 if not fixed + length and not self._blank():
                     raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
                 if self._longest is not None:
