@@ -17,6 +17,7 @@ from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
 
 GEMMA = {"final_logit_softcapping": 2.0, "head_dim": 8}
+OPT = {"ffn_dim": 32, "word_embed_proj_dim": 16, "dropout": 0.0, "init_std": 0.4}
 SAMPLING = {"num_iterations": 2, "num_generations": 4, "max_completion_length": 6}
 SAMPLING["temperature"] = 0.8
 PAIRS = {"prompt": toys.PROMPTS, "chosen": [" good cat"] * 4, "rejected": [" bad"] * 4}
@@ -66,12 +67,15 @@ def trained(method, start, out, lora):
         ("GRPO", "llama", True),
         ("GRPO", "gemma2", False),
         ("GRPO", "gpt2", False),  # TRL lets padding shift its positions.
+        ("GRPO", "opt", False),  # It counts positions from the mask, so padding shifts none.
         ("RLOO", "llama", False),
         ("DPO", "llama", False),
     ],
 )
 def test_the_update_is_the_same(tmp_path, monkeypatch, method, family, lora):
-    model = toys.of_family(family, **GEMMA if family == "gemma2" else {})
+    model = toys.of_family(family, **{"gemma2": GEMMA, "opt": OPT}.get(family, {}))
+    lengths = {len(ids) for ids in toys.tokenizer()(toys.PROMPTS)["input_ids"]}
+    assert len(lengths) > 1  # So TRL pads the prompts on the left.
     given = method, toys.save(tmp_path / "start", model), str(tmp_path / "out"), lora
     (expected, their_metrics), seen = with_ops_seen(lambda: trained(*given))
     assert not seen
@@ -121,5 +125,6 @@ def test_trls_own_rewards_give_their_scores_in_our_trainer(tmp_path):
 
     responses = [{"tokens": row, "truncated": False} for row in ids]
     ours = PPOTrainer(model, tokenizer, functions, generate=lambda _: responses).rollout(rows)
-    assert [[*parts.values()] for parts in ours._parts] == expected.tolist()
+    found = torch.tensor([[*parts.values()] for parts in ours._parts], dtype=expected.dtype)
+    assert torch.equal(found, expected)  # TRL keeps rewards in float32.
     torch.testing.assert_close(ours.scores, expected.sum(1))

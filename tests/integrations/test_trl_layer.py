@@ -22,6 +22,10 @@ FAMILIES = {
 }
 
 
+def served():
+    return call_counts().get("trl.ChunkedLogProbFunction", {"served": 0})["served"]
+
+
 def assert_patch_agrees(family, outputs, ids=(), padding=0):
     model = toys.of_family(family, vocab_size=301 + padding, **FAMILIES[family]).eval()
     if padding:
@@ -43,7 +47,9 @@ def assert_patch_agrees(family, outputs, ids=(), padding=0):
         finally:
             adapter.unpatch()
 
+    before = served()
     assert_agrees(patched, run, lambda f, leaf: f(leaf), torch.randn(3, 9, 16))
+    assert served() == before + 1
     return labels
 
 
