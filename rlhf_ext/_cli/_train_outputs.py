@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
-from rlhf_ext._lm import Completion, Rewards, export
+from rlhf_ext._lm import Completion, Rewards, export, uses_chat
 from rlhf_ext._runs import (
     AFTER,
     BEFORE,
@@ -81,7 +81,8 @@ class Outputs:
             self._saved_step = step
             self._keep(AFTER, self._responses(latest), f"the prompts of step {step}")
         if step and with_model:
-            export(self._model, self._tokenizer, out / MODEL, ranks)
+            chat = uses_chat(self._tokenizer, self._trainer.config)
+            export(self._model, self._tokenizer, out / MODEL, ranks, chat)
             ranks.say(f"The model after step {step} is in {out / MODEL}.")
 
     def finish(self) -> None:

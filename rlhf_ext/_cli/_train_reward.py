@@ -69,11 +69,12 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
             return 0
         ranks.say(f"Training a reward model from {name} on {ranks.device.type}.")
         with ranks.together():
-            sampler = _lm.TextSampler(*_lm.load_causal_lm(name, ranks.device), sampling, ranks)
+            start = _lm.load_causal_lm(name, ranks.device, new_head=True)
+            sampler = _lm.TextSampler(*start, sampling, ranks)
         pairs = [(label.prompt, response) for label in labels for response in label.responses]
         sampler.text.check_seen_whole(*zip(*pairs, strict=True))
         samples = _reward.starting_samples(sampler, prompts, training.normalization_samples)
-        del sampler  # Frees its memory for the reward model.
+        del sampler, start  # Frees their memory for the reward model.
         with ranks.together():
             reward = _reward.RewardModel.untrained(name, sampling, ranks.device)
         if sampling.strict and sampling.max_prompt_tokens is None:

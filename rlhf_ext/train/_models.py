@@ -106,4 +106,5 @@ class Models:
     def export(self, tokenizer: Any, folder: Path) -> None:
         """Writes the policy for transformers. It replaces an earlier model, but nothing else."""
         self._ranks.on_main(lambda: _lm.check_can_export(self.policy.model, folder))
-        _lm.export(self.policy.model, tokenizer, folder, self._ranks)
+        chat = _lm.uses_chat(tokenizer, self.config)
+        _lm.export(self.policy.model, tokenizer, folder, self._ranks, chat)
