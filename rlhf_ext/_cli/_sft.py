@@ -53,7 +53,7 @@ class SftSettings(CommandSettings):
         False, "also learn replies with a weight of 0, and rows whose label is false"
     )
     held_out: float = setting(
-        0.1, "the share of the data that is kept for the validation loss", ge=0, le=0.9
+        _data.HELD_OUT, "the share of the data that is kept for the validation loss", ge=0, le=0.9
     )
     block_tokens: int = setting(256, "the number of tokens in an example cut from a book", ge=2)
     training: _lm.SupervisedSettings = group()
@@ -64,13 +64,6 @@ class SftSettings(CommandSettings):
     def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
         former = {"max_response_tokens": 256} if format < 3 else {}
         return super().defaults(format, values) | former
-
-
-def _opening(prompt: str) -> str:
-    """A conversation up to the first reply. All its examples are held out, or none."""
-    turns = _data.turns_of(prompt)
-    asked = next((at for at, one in enumerate(turns) if one["role"] == "user"), len(turns))
-    return _data.transcript(turns[: asked + 1])
 
 
 def _remove_checkpoints(folder: Path) -> None:
@@ -109,8 +102,8 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
                 text = settings.format.codec(model, tokenizer)
                 pairs = [part for pair in pairs for part in text.split_conversation(*pair)]
                 examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
-                prompts = (_opening(prompt) for prompt, _ in pairs)
-                held = _data.held_out_rows(prompts, settings.held_out, settings.compute.seed)
+                hold_out = _runs.hold_out_of(run.facts, settings.held_out, settings.compute.seed)
+                held = hold_out.rows(_data.opening_of(prompt) for prompt, _ in pairs)
             else:
                 if not (
                     examples := _lm.book_examples(book, model, tokenizer, settings.block_tokens)

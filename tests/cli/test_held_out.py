@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rlhf_ext import _data
+from rlhf_ext import _data, _lm
 from rlhf_ext._cli import main
 from rlhf_ext._data import turn
 from rlhf_ext.feedback._labels import Store
@@ -62,6 +62,13 @@ def test_no_command_learns_what_train_holds_out(train, trained_on, monkeypatch):
     fit = ["train-reward", "--labels=labels.jsonl", "--normalization-samples=8", "--out=rm"]
     assert main([*fit, *usual]) == 0
     assert {prompt.strip() for prompt in learned} == wanted
+
+    examples = []
+    rows = [{"messages": [turn("user", p), turn("assistant", "good")]} for p in some]
+    write_rows("chats.jsonl", rows)
+    spy(monkeypatch, _lm, "SupervisedTrainer", lambda _, __, given, *___: examples.extend(given))
+    assert main(["sft", "--data=chats.jsonl", "--out=tuned", "--epochs=1", *usual]) == 0
+    assert {toys.tokenizer().decode(ids[:3]) for ids, _ in examples} == wanted
 
 
 def test_the_rule_reads_only_the_opening():
