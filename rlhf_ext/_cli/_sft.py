@@ -133,7 +133,8 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
             if signal := stop():
                 return signal
             after = trainer.loss(validation)
-            _lm.export(trainer.model, tokenizer, run.out / MODEL, ranks)
+            chat = bool(pairs) and _lm.uses_chat(tokenizer, settings.format)
+            _lm.export(trainer.model, tokenizer, run.out / MODEL, ranks, chat)
             sizes = {"examples": len(examples), "held_out": len(validation)}
             run.write_summary({**sizes, "validation_loss_before": before, "validation_loss": after})
             ranks.on_main(lambda: _remove_checkpoints(folder))

@@ -46,7 +46,7 @@ def foreign_code(parts: list[nn.Module]) -> list[Foreign]:
     """The user's code that a forward pass through these modules may run. The first is the root."""
     found = [Foreign(parts[0], code) for code in _users(global_hooks())]
     for module in parts:
-        attached = [x for x in vars(module).values() if isinstance(x, _FUNCTIONS)]
+        attached: list[Any] = [x for x in vars(module).values() if isinstance(x, _FUNCTIONS)]
         attached += [vars(module).get("forward"), *hooks_of(module)]
         of_class = _users_in_class(type(module), type(module).forward)  # type: ignore[arg-type]
         found += [Foreign(module, code) for code in (*of_class, *_users(attached))]

@@ -42,7 +42,7 @@ def is_sharded(weight: torch.Tensor) -> bool:
     return hasattr(weight, "device_mesh")
 
 
-def _pretrained_class() -> type:
+def _pretrained_class() -> Any:
     import transformers
 
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
@@ -139,7 +139,7 @@ class Model:
     def running(self) -> Iterator[None]:
         """`conditions`, also for the layers that gradient checkpointing runs again in backward."""
         with self.conditions(), contextlib.ExitStack() as stack:
-            for attributes in map(vars, self.parts):
+            for attributes in (part.__dict__ for part in self.parts):
                 for name in attributes.keys() & _CHECKPOINTERS:
                     if callable(usual := attributes[name]) and type(usual) is not _Checkpointer:
                         stack.callback(attributes.__setitem__, name, usual)

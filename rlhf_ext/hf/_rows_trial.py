@@ -23,8 +23,8 @@ _MERGED = [Block([0, 1], 0, 7), Block([2, 3], 3, 5)]
 
 def is_causal(trial: Trial) -> bool:
     """Whether the start of a row gives the same results whatever follows it."""
-    same_length = trial.same(*(x[:SHARED] for x in trial.expected[2:]), other_tokens=True)
-    return same_length and agree(*(x[:SHARED] for x in trial.expected[::2]), trial.dtype)
+    longer, _, first, second = (outputs[:SHARED] for outputs in trial.expected)
+    return trial.same(first, second, other_tokens=True) and agree(longer, first, trial.dtype)
 
 
 def takes_whole_batches(trial: Trial) -> bool:
@@ -63,8 +63,8 @@ def _batches(trial: Trial) -> tuple[Tensor, Tensor]:
 
 
 def _rows_are_independent(trial: Trial, layout: Layout, with_other_rows: Layout) -> bool:
-    first_row = (trial.outputs(x)[: trial.lengths[0]] for x in (layout, with_other_rows))
-    return trial.agrees(layout) and trial.same(*first_row, other_tokens=True)
+    first, again = (trial.outputs(x)[: trial.lengths[0]] for x in (layout, with_other_rows))
+    return trial.agrees(layout) and trial.same(first, again, other_tokens=True)
 
 
 def _flat(trial: Trial, ids: Tensor, blocks: list[Block]) -> Layout:

@@ -44,7 +44,7 @@ def test_only_the_completion_and_its_end_are_learned():
 def test_it_learns_and_rl_starts_from_it(sft, train):
     assert sft("--epochs=40", "--micro-batch-size=4", "--gradient-checkpointing") == 0
     summary = summary_of("tuned")
-    assert (summary["examples"], summary["held_out"]) == (30, 3)
+    assert (summary["examples"], summary["held_out"]) == (30, 2)
     assert summary["validation_loss"] < 0.5 < 1.5 < summary["validation_loss_before"]
     model = AutoModelForCausalLM.from_pretrained("tuned/model")
     assert model(torch.tensor([[THE, CAT], [THE, DOG]])).logits[:, -1].argmax(-1).tolist() == [

@@ -107,7 +107,7 @@ def test_sft_keeps_the_whole_model(train, kind, tied):
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "qwen3_vl"])
 def test_train_keeps_the_whole_model(train, kind):
-    assert train(f"--model={saved_base(kind)}", "--steps=1") == 0
+    assert train(f"--model={saved_base(kind)}", "--steps=1", "--reward=tests.train.toys:noisy") == 0
     assert_loads_as_base("run/model", "base")
 
 

@@ -76,11 +76,6 @@ def completion_examples(
                 "max_response_tokens to have it cut"
             )
         examples.append(Example(array.array("i", ids), [(a, min(b, len(ids))) for a, b in spans]))
-    if text.ending:  # So that `generate` stops where the model is taught to.
-        others = sorted(text.eos - {text.ending.token})
-        declared = model.generation_config.eos_token_id
-        if text.ending.token not in (declared if isinstance(declared, list) else [declared]):
-            model.generation_config.eos_token_id = [text.ending.token, *others]
     for count, what in [
         (long_prompts, f"of {len(pairs)} prompts are too long, and are cut"),
         (long, f"of {len(pairs)} completions are cut to {longest} tokens"),

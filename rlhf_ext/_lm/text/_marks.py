@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlhf_ext._data import Turn
-from rlhf_ext._data._weights import LOSS_FIELDS
+from rlhf_ext._data import LOSS_FIELDS, Turn
 from rlhf_ext._lm.text._chat import MARK, Options
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
