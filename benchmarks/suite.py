@@ -49,7 +49,7 @@ def on_cpu() -> Iterator[Entry]:
         yield Entry("losses", Workload("group_advantages", (groups, 8)))
 
     for op in OVER_LOGITS:
-        for backward in (False, True):
+        for backward in (False, True)[: 1 + (op in DIFFERENTIABLE)]:
             yield Entry("vocabulary", Workload(op, (1024, GPT2), backward))
 
     for op in OPS:

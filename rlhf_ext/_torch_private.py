@@ -1,6 +1,8 @@
 """All that is used of torch's private API. Each has no public equal, for the reason beside it."""
 
 import atexit
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -58,6 +60,36 @@ def process_group_named(name: str) -> Any:
 def release_at_exit(mesh: Any) -> None:
     """Lets a mesh's process groups end before Python does. Torch's caches keep a mesh for ever."""
     atexit.register(getattr(mesh, "_pg_registry", {}).clear)
+
+
+@contextlib.contextmanager
+def staying_whole(module: Any) -> Iterator[None]:
+    """Gathers an FSDP2 module's own weights for the block. Its setting for that has no getter."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [
+        *filter(None, [state._fsdp_param_group])
+    ]
+    was_whole = all(group.is_unsharded for group in groups)
+    settings = [group.post_forward_mesh_info for group in groups]
+    module.unshard()
+    for group in groups:
+        group.post_forward_mesh_info = None
+    try:
+        yield
+    finally:
+        # A root learns in its first pass that it is one, and by default then stays whole.
+        if not (state._is_root and state._auto_reshard_after_forward):
+            for group, setting in zip(groups, settings, strict=True):
+                group.post_forward_mesh_info = setting
+        if not was_whole:
+            module.reshard()
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this processor has products in that 16-bit dtype. Torch 2.10 has no public way."""
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

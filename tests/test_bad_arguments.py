@@ -155,9 +155,10 @@ def test_numpy_numbers_are_numbers(module):
 
 
 def test_the_twins_have_the_same_signatures():
-    assert sorted(reference.__all__) == sorted(OPS)
-    assert set(rlhf_ext.__all__) == {*OPS, "AdaptiveKL", "reference", "__version__"}
-    for name in OPS:
+    names = [*OPS, "sample_tokens"]  # That one gives ids, and has tests of its own.
+    assert sorted(reference.__all__) == sorted(names)
+    assert set(rlhf_ext.__all__) == {*names, "AdaptiveKL", "reference", "__version__"}
+    for name in names:
         assert inspect.signature(getattr(reference, name)) == inspect.signature(
             getattr(rlhf_ext, name)
         )

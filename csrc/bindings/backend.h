@@ -44,6 +44,7 @@ void add_kl_rewards(const Registry& registry);
 void add_losses(const Registry& registry);
 void add_vocabulary(const Registry& registry);
 void add_named_rows(const Registry& registry);
+void add_sampling(const Registry& registry);
 
 inline void add_ops(const Registry& registry) {
   add_advantages(registry);
@@ -52,6 +53,7 @@ inline void add_ops(const Registry& registry) {
   add_losses(registry);
   add_vocabulary(registry);
   add_named_rows(registry);
+  add_sampling(registry);
 }
 
 inline void define_ops(Library& library) { add_ops({library, true}); }

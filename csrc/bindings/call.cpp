@@ -48,6 +48,8 @@ int32_t shim_dtype(Dtype dtype) {
       return aoti_torch_dtype_float16();
     case Dtype::kBFloat16:
       return aoti_torch_dtype_bfloat16();
+    case Dtype::kInt64:
+      return aoti_torch_dtype_int64();
     default:
       return aoti_torch_dtype_int8();
   }

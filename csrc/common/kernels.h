@@ -4,7 +4,9 @@
 #include <variant>
 
 #include "math/cispo_loss.h"
+#include "math/decode_attention.h"
 #include "math/dppo_loss.h"
+#include "math/few_rows.h"
 #include "math/gae.h"
 #include "math/groups.h"
 #include "math/importance_weights.h"
@@ -14,6 +16,7 @@
 #include "math/masked_reduce.h"
 #include "math/named_rows.h"
 #include "math/ppo_loss.h"
+#include "math/sampling.h"
 #include "math/sapo_loss.h"
 #include "math/token_logprobs.h"
 #include "math/traces.h"
@@ -84,21 +87,23 @@ struct Outputs {
 // The kernels that every back end has, as X(name, parameters). `gae` also serves lambda_returns and
 // discounted_returns, and `vtrace` also rollout_gae with a discount for each step. `moments` gives
 // one row's statistics alone. `vocabulary` is token_logprobs, or a divergence.
-#define RLHF_KERNELS(X)                                 \
-  X(gae, (const ScanArgs&, Context&))                   \
-  X(rollout_gae, (const ScanArgs&, Context&))           \
-  X(vtrace, (const ScanArgs&, Context&))                \
-  X(reverse_scan, (const ScanArgs&, Context&))          \
-  X(reverse_scan_backward, (const ScanArgs&, Context&)) \
-  X(group_advantages, (const GroupArgs&, Context&))     \
-  X(whiten, (const WhitenArgs&, Context&))              \
-  X(moments, (const WhitenArgs&, Moments*, Context&))   \
-  X(kl_rewards, (const KlRewardsArgs&, Context&))       \
-  X(loss, (const Formula&, const LossArgs&, Context&))  \
-  X(loss_backward, (const LossGradientArgs&, Context&)) \
-  X(row_dots, (const RowDotsArgs&, Context&))           \
-  X(row_sums, (const RowSumsArgs&, Context&))           \
-  X(vocabulary, (const VocabularyArgs&, Context&))      \
+#define RLHF_KERNELS(X)                                       \
+  X(gae, (const ScanArgs&, Context&))                         \
+  X(rollout_gae, (const ScanArgs&, Context&))                 \
+  X(vtrace, (const ScanArgs&, Context&))                      \
+  X(reverse_scan, (const ScanArgs&, Context&))                \
+  X(reverse_scan_backward, (const ScanArgs&, Context&))       \
+  X(group_advantages, (const GroupArgs&, Context&))           \
+  X(whiten, (const WhitenArgs&, Context&))                    \
+  X(moments, (const WhitenArgs&, Moments*, Context&))         \
+  X(kl_rewards, (const KlRewardsArgs&, Context&))             \
+  X(loss, (const Formula&, const LossArgs&, Context&))        \
+  X(loss_backward, (const LossGradientArgs&, Context&))       \
+  X(row_dots, (const RowDotsArgs&, Context&))                 \
+  X(row_sums, (const RowSumsArgs&, Context&))                 \
+  X(sample_tokens, (const SamplingArgs&, Context&))           \
+  X(decode_attention, (const DecodeAttentionArgs&, Context&)) \
+  X(vocabulary, (const VocabularyArgs&, Context&))            \
   X(vocabulary_backward, (const VocabularyArgs&, Context&))
 
 #define RLHF_DECLARE_KERNEL(name, parameters) void name parameters;
@@ -110,6 +115,8 @@ struct Kernels {
   RLHF_KERNELS(RLHF_KERNEL_FIELD)
   // Fills the outputs with NaN if the offsets are out of order. Null where the CPU can look.
   void (*reject_bad_offsets)(const Rows&, const Outputs&, Context&);
+  // Null on CUDA, where cuBLAS serves.
+  void (*few_rows_linear)(const FewRowsArgs&, Context&);
 };
 
 }  // namespace rlhf

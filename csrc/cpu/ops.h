@@ -6,5 +6,6 @@
 namespace rlhf::RLHF_ISA {
 
 RLHF_KERNELS(RLHF_DECLARE_KERNEL)
+void few_rows_linear(const FewRowsArgs&, Context&);
 
 }  // namespace rlhf::RLHF_ISA

@@ -163,6 +163,18 @@ RLHF_INLINE Lane<V> max_lanes(V x) {
   }
 }
 
+template <class M>
+RLHF_INLINE bool any_lane(M mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8((__m256i)mask);
+#else
+  using Halves = int64_t __attribute__((vector_size(16)));
+  return ((Halves)mask)[0] | ((Halves)mask)[1];
+#endif
+}
+
 // Calls body(a zero, i) over [0, count): the zero is a V while one fits, then a single lane.
 template <class V, class Body>
 RLHF_INLINE void for_each_vector(int count, Body body) {

@@ -7,7 +7,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/memory.cuh"
 
-extern __shared__ double rlhf_shared[];
+extern __shared__ __align__(16) double rlhf_shared[];
 
 namespace rlhf::cuda {
 
@@ -31,6 +31,30 @@ struct Identity {
     return state;
   }
 };
+
+// The two plainest states that a group can reduce.
+template <class T>
+struct Total {
+  T value;
+
+  __device__ __forceinline__ Total merge(const Total& other) const { return {value + other.value}; }
+};
+
+template <class T>
+struct Maximum {
+  T value;
+
+  __device__ __forceinline__ Maximum merge(const Maximum& other) const {
+    return {at_least(value, other.value)};
+  }
+};
+
+// The `shared_bytes` of a Plan, which come after the groups' slots.
+template <class Layout>
+__device__ __forceinline__ Layout* own_shared_memory() {
+  return reinterpret_cast<Layout*>(rlhf_shared +
+                                   (blockDim.x / kWarp + 1) * kSlotBytes / sizeof(double));
+}
 
 // What a group works on. If it is not `live`, the row is a valid one and the span is empty.
 struct Piece {

@@ -39,7 +39,7 @@ void launch(void (*kernel)(Parameters...), const Plan& plan, const Context& cont
   // Too many blocks must fail the launch, not wrap around.
   config.gridDim = dim3(lesser(plan.blocks, UINT32_MAX), plan.parts);
   config.blockDim = dim3(plan.threads);
-  config.dynamicSmemBytes = (plan.threads / kWarp + 1) * kSlotBytes;
+  config.dynamicSmemBytes = (plan.threads / kWarp + 1) * kSlotBytes + plan.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

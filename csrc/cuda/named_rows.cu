@@ -10,13 +10,6 @@ __device__ __forceinline__ Fetched<T> fetch_at(const Table& table, Pack pack, in
   return Fetched<T>(table.data, pack);
 }
 
-template <class T>
-struct Dot {
-  T sum;
-
-  __device__ __forceinline__ Dot merge(const Dot& other) const { return {sum + other.sum}; }
-};
-
 // A warp for each id, so padding costs one load.
 template <class T>
 __global__ void RLHF_ROW_BOUNDS(T, resident::kNamedRows) row_dots_kernel(
@@ -25,7 +18,7 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kNamedRows) row_dots_kernel(
   const int64_t entry = int64_t{blockIdx.x} * warp.rows_per_block() + threadIdx.x / kWarp;
   if (entry >= args.logits.size) return;
   const int64_t row = entry / args.ids_each, id = args.ids.integer(entry);
-  Dot<T> dot{};
+  Total<T> dot{};
   if (args.weight.has(id)) {
     warp.for_each_pack({row, args.rows.span(row), true}, [&](const Pack& pack) {
       Fetched<T> fetched_hidden(args.hidden, pack);
@@ -34,11 +27,11 @@ __global__ void RLHF_ROW_BOUNDS(T, resident::kNamedRows) row_dots_kernel(
           .decode(args.weight.data, weight);
       fetched_hidden.decode(args.hidden, hidden);
       RLHF_UNROLL
-      for (int i = 0; i < kPack; ++i) dot.sum += hidden[i] * weight[i];
+      for (int i = 0; i < kPack; ++i) dot.value += hidden[i] * weight[i];
     });
     dot = warp.reduce(dot);
   }
-  if (warp.lane == 0) args.finish(entry, id, dot.sum);
+  if (warp.lane == 0) args.finish(entry, id, dot.value);
 }
 
 // Each sum belongs to one thread, so there are no atomics.

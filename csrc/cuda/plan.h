@@ -20,6 +20,9 @@ constexpr int kBatchesAhead = 1;  // The same for logits, in batches.
 template <class Formula, bool kCapped>
 constexpr int kChunksAtOnce = kCapped || Formula::kTakesLogarithms ? 1 : 4 / Formula::kInputs;
 
+constexpr int kDrawnChunks = 4;  // The same for sample_tokens.
+constexpr int kBinBytes = 128;   // A thread's bins in the search for top-k's or top-p's edge.
+
 // Blocks of each kernel that a multiprocessor holds at once. That sets a thread's registers: 64 at
 // four blocks, 80 at three and 128 at two. Each is the most at which the kernel does not spill.
 namespace resident {
@@ -36,6 +39,8 @@ constexpr int kWhiten = 4;
 constexpr int kKlRewards = 4;
 constexpr int kLossBackward = 4;
 constexpr int kNamedRows = 4;
+constexpr int kSampling = 2;
+constexpr int kDecodeAttention = 2;
 template <class Formula>
 constexpr int kLogits = Formula::kInputs == 1 ? 3 : 2;
 template <class Formula>
@@ -71,8 +76,9 @@ constexpr int kWavesToKeep = 4;
 struct Plan {
   int lanes;
   int threads;
-  int64_t blocks;  // gridDim.x
-  int parts;       // gridDim.y
+  int64_t blocks;        // gridDim.x
+  int parts;             // gridDim.y
+  int shared_bytes = 0;  // Beyond the slots of Group.
 };
 
 // `wave` is how many blocks of full size the card runs at once. By default one block can merge a
@@ -135,6 +141,13 @@ inline Plan plan_warps(int64_t count) {
 
 // One block of full size for each of `count` rows.
 inline Plan plan_blocks(int64_t count) { return {kMostThreads, kMostThreads, count, 1}; }
+
+// In how many parts decode_attention takes up to `keys` keys, where each part has `blocks` blocks.
+// More parts fill the card, and each costs a write and a read of its queries' sums.
+inline int parts_of_keys(int64_t keys, int64_t blocks, int64_t wave) {
+  constexpr int64_t kFewestKeys = 64, kMostParts = 32;
+  return bounded(wave / blocks, 1, bounded(keys / kFewestKeys, 1, kMostParts));
+}
 
 // The check of cu_seqlens. Every block that finds a fault overwrites all outputs, so they are few.
 inline Plan plan_offsets(const Rows& rows) {

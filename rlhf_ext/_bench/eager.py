@@ -218,6 +218,13 @@ def linear_logprobs_and_entropy(
     return token_logprobs_and_entropy(torch.nn.functional.linear(hidden, weight), tokens, mask)
 
 
+def sample_tokens(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    chances = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    tokens = torch.searchsorted(chances.cumsum(-1), uniforms[:, None].to(chances), right=True)
+    logprobs = chances.gather(-1, tokens)[:, 0].log()
+    return tokens[:, 0], logprobs, logprobs
+
+
 def token_divergence(logits: Tensor, teacher_logits: Tensor, mask: Tensor) -> Tensor:
     log_p = wide(logits).log_softmax(-1)
     return (log_p.exp() * (log_p - wide(teacher_logits).log_softmax(-1))).sum(-1) * mask

@@ -139,7 +139,7 @@ def _error(found: Tensor, wanted: Tensor) -> float:
     # In blocks, as a gradient may be the largest tensor that fits.
     blocks = zip(*(x.detach().reshape(-1).split(1 << 26) for x in (found, wanted)), strict=True)
     errors = [(x.to(y.device) - y).abs_().max() for x, y in blocks]
-    largest = torch.linalg.vector_norm(wanted, torch.inf).item()
+    largest = max(abs(x.item()) for x in wanted.aminmax())
     return torch.stack(errors).max().item() / (largest or 1)
 
 

@@ -16,10 +16,11 @@ TARGETS = ("whiten", "kl_rewards", "importance_weights", "group_advantages")
 LOSSES = tuple(
     sorted({*ops.LOSSES} & {*ops.__all__}, key=lambda name: (name == "masked_reduce", name))
 )
-OVER_LOGITS = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl", "token_divergence")
+_SCORING = ("token_logprobs", "token_logprobs_and_entropy", "exact_kl", "token_divergence")
+OVER_LOGITS = (*_SCORING, "sample_tokens")
 LINEAR = ("linear_logprobs", "linear_logprobs_and_entropy", "linear_divergence")
 OPS = (*SCANS, *TARGETS, *LOSSES, *OVER_LOGITS, *LINEAR)
-DIFFERENTIABLE = ("reverse_scan", *LOSSES, *OVER_LOGITS, *LINEAR)
+DIFFERENTIABLE = ("reverse_scan", *LOSSES, *_SCORING, *LINEAR)
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 MASK_DTYPES = ("bool", "int64", "float32")
 
@@ -145,4 +146,12 @@ class Inputs:
         logits = self._normal((positions, vocabulary), 3)
         if self.workload.op in ("exact_kl", "token_divergence"):
             return logits, self._normal(logits.shape).add_(logits), mask
+        if self.workload.op == "sample_tokens":
+            return logits, torch.stack([_amid_the_likeliest(row) for row in logits])
         return logits, tokens, mask
+
+
+def _amid_the_likeliest(logits: Tensor) -> Tensor:
+    """A uniform that draws the likeliest token however a contender rounds."""
+    chances = logits.double().softmax(0)
+    return (chances.cumsum(0) - chances / 2)[chances.argmax()]

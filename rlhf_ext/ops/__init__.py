@@ -1,8 +1,13 @@
-"""The ops, in four families. Import them from `rlhf_ext` itself.
+"""The ops, in five families. Import them from `rlhf_ext` itself.
 
 What `__all__` lists here is public, in `rlhf_ext` and in `rlhf_ext.reference`.
 """
 
+from rlhf_ext.ops.decoding import WIDEST_HEAD as WIDEST_HEAD
+from rlhf_ext.ops.decoding import decode_attention as decode_attention
+from rlhf_ext.ops.decoding import few_rows_linear as few_rows_linear
+from rlhf_ext.ops.decoding import sample_tokens
+from rlhf_ext.ops.decoding import suits_few_rows as suits_few_rows
 from rlhf_ext.ops.losses import LOSSES as LOSSES
 from rlhf_ext.ops.losses import (
     cispo_loss,
@@ -22,6 +27,7 @@ from rlhf_ext.ops.output_layer import (
     linear_logprobs_and_entropy,
 )
 from rlhf_ext.ops.output_layer import logits_function as logits_function
+from rlhf_ext.ops.output_layer import product_dtype as product_dtype
 from rlhf_ext.ops.returns import (
     discounted_returns,
     gae,
@@ -60,6 +66,7 @@ __all__ = [
     "ppo_loss",
     "reverse_scan",
     "rollout_gae",
+    "sample_tokens",
     "sapo_loss",
     "token_divergence",
     "token_logprobs",

@@ -8,3 +8,4 @@ such as `_logprobs`, is a formula and a public function.
 from rlhf_ext.ops.output_layer._centring import logits_function
 from rlhf_ext.ops.output_layer._divergence import divergence_and_entropy, linear_divergence
 from rlhf_ext.ops.output_layer._logprobs import linear_logprobs, linear_logprobs_and_entropy
+from rlhf_ext.ops.output_layer._products import product_dtype

@@ -4,6 +4,7 @@ That moves all of a position's logits by the same amount, which changes no softm
 It brings them near 0, where 16 bits are finest: GPT-2's lie near -100, in steps of 0.5.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from rlhf_ext import _backend
 from rlhf_ext._torch_private import apply
+from rlhf_ext.ops.decoding import few_rows_linear, suits_few_rows
 from rlhf_ext.ops.output_layer._products import product_dtype, project, widens_inside
 from rlhf_ext.ops.vocabulary import Shard
 
@@ -71,13 +73,17 @@ def logits_function(
     wide = torch.promote_types(product, torch.float32)
     if softcap is None and narrows(weight, product):
         weight = centred(weight, product, None, False)
+    weight, bias = weight.to(product), None if bias is None else bias.to(product)
     operands = product if widens_inside(weight) else wide
-    weight, bias = weight.to(product).to(operands), None if bias is None else bias.to(product)
+    widened = functools.cache(lambda: weight.to(operands))
 
     def logits_of(hidden: Tensor) -> Tensor:
-        rows = hidden.flatten(0, -2).to(product).to(operands)
+        hidden = hidden.to(product)
+        if suits_few_rows(hidden, weight, in_float32=True):
+            return few_rows_linear(hidden, weight, bias, in_float32=True)
+        rows = hidden.flatten(0, -2).to(operands)
         logits = rows.new_empty(len(rows), len(weight), dtype=wide)
-        project(logits, rows, weight, bias)
+        project(logits, rows, widened(), bias)
         return logits.unflatten(0, hidden.shape[:-1])
 
     return logits_of

@@ -7,7 +7,9 @@
 #include <tuple>
 
 #define __global__
+#define __host__
 #define __device__
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
