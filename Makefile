@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-prefixes bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
@@ -73,6 +73,9 @@ bench-layer: $(PEERS)/trl/.installed
 bench-prefixes: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.prefixes $(ARGS)
 
+bench-sampling: $(VENV)/.test-tools
+	$(BIN)/python -m benchmarks.sampling $(ARGS)
+
 bench-memory: $(VENV)/.test-tools
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
@@ -95,6 +98,7 @@ bench-record:
 	$(MAKE) bench ARGS='--results benchmarks/results/speed-cpu.json'
 	$(MAKE) bench-layer ARGS='--results benchmarks/results/layer-cpu.json'
 	$(MAKE) bench-prefixes ARGS='--results benchmarks/results/prefixes-cpu.json'
+	$(MAKE) bench-sampling ARGS='--results benchmarks/results/sampling-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'

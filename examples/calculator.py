@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlhf_ext import hf
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 CALL = re.compile(r"\[\s*(\d{1,9})\s*([-+*])\s*(\d{1,9})\s*=$")
@@ -21,22 +23,33 @@ OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 def with_calculator(model: Any, tokenizer: Any, limit: int) -> Callable[..., Any]:
     """Makes a function for `generate=`. A response ends at a full stop, or after `limit` draws."""
 
-    def respond(prompt: list[int]) -> dict[str, Any]:
-        tokens, mask, unread, cache = list[int](), list[int](), prompt, dict[str, Any]()
-        for _ in range(limit):
-            output = model(torch.tensor([unread], device=model.device), use_cache=True, **cache)
-            name = "cache" if "cache" in output else "past_key_values"  # As older releases call it.
-            cache = {name: output[name]}
-            unread = [int(torch.multinomial(output.logits[0, -1].softmax(-1), 1))]
-            if call := CALL.search(text := tokenizer.decode(tokens + unread)):
-                result = OPERATORS[call[2]](int(call[1]), int(call[3]))
-                unread += tokenizer(f" {result}]", add_special_tokens=False)["input_ids"]
-            tokens, mask = tokens + unread, mask + [1] + [0] * (len(unread) - 1)
-            if text.endswith("."):
-                break
-        return {"tokens": tokens, "mask": mask, "truncated": not text.endswith(".")}
+    def generate(prompts: list[list[int]]) -> list[dict[str, Any]]:
+        responses: list[dict[str, Any]] = [{"tokens": [], "mask": []} for _ in prompts]
+        going = list(zip(prompts, responses, strict=True))
+        while going:  # Each turn runs to the next "=" or full stop.
+            rows = [torch.tensor(prompt + response["tokens"]) for prompt, response in going]
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1)
+            stops: dict[str, Any] = {"stop_strings": ["=", "."], "eos_token_id": []}
+            drawn = hf.sample(
+                model, ids, ids >= 0, max_new_tokens=limit, tokenizer=tokenizer, **stops
+            )
+            for (_, response), row, mask in zip(
+                going, drawn.input_ids, drawn.loss_mask, strict=True
+            ):
+                add_turn(response, row[mask].tolist()[: limit - sum(response["mask"])])
+            going = [(p, r) for p, r in going if r["truncated"] and sum(r["mask"]) < limit]
+        return responses
 
-    return lambda prompts: list(map(respond, prompts))
+    def add_turn(response: dict[str, Any], written: list[int]) -> None:
+        text, added = tokenizer.decode(response["tokens"] + written), []
+        if call := CALL.search(text):
+            result = OPERATORS[call[2]](int(call[1]), int(call[3]))
+            added = tokenizer(f" {result}]", add_special_tokens=False)["input_ids"]
+        response["tokens"] += written + added
+        response["mask"] += [1] * len(written) + [0] * len(added)
+        response["truncated"] = not text.endswith(".")
+
+    return generate
 
 
 def correct(responses: list[str], answer: list[int]) -> list[bool]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_ext import hf, masked_reduce
@@ -23,14 +22,13 @@ def distill(
 ) -> Iterator[float]:
     """Yields each step's KL from the student to the teacher, on samples that it has not trained on.
 
-    `prompts` has `input_ids` and `attention_mask`, padded on the left.
+    `prompts` has `input_ids` and `attention_mask`.
     """
     optimizer = torch.optim.Adam(student.eval().parameters(), learning_rate)  # With no dropout.
-    sampling = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
     for _ in range(steps):
-        ids = student.generate(**prompts, max_new_tokens=LENGTH, **sampling)
-        attended = F.pad(prompts["attention_mask"], (0, LENGTH), value=1)
-        mask = F.pad(0 * prompts["attention_mask"], (0, LENGTH), value=1)  # The responses.
+        ids, attended, mask, *_ = hf.sample(
+            student, **prompts, max_new_tokens=LENGTH, eos_token_id=[]
+        )
         given = student, teacher, ids, attended, mask
 
         loss = masked_reduce(hf.divergence(*given, kind=kind), mask)
@@ -51,7 +49,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(args.teacher, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(args.teacher)
     tokenizer.pad_token = tokenizer.eos_token
     student, teacher = map(AutoModelForCausalLM.from_pretrained, (args.student, args.teacher))
     prompts = tokenizer(PROMPTS * 2, padding=True, return_tensors="pt")

@@ -9,8 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import rlhf_ext
@@ -27,18 +25,6 @@ END = LIMIT = 8  # The digits are 0 to 7. A response has at most 8 tokens.
 PROMPTS, GROUP, EPOCHS = 16, 16, 2
 
 
-@torch.no_grad()
-def sample(model: LlamaForCausalLM, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Extends the one-token prompts `ids`. Also returns each token's log-prob, 0 for a prompt."""
-    logprobs = torch.zeros(ids.shape)
-    for _ in range(LIMIT):
-        chances = model(ids).logits[:, -1].softmax(-1)
-        draw = torch.multinomial(chances, 1)
-        ids = torch.cat([ids, draw], 1)
-        logprobs = torch.cat([logprobs, chances.gather(1, draw).log()], 1)
-    return ids, logprobs
-
-
 def train(objective: str, steps: int) -> Iterator[tuple[float, float]]:
     """Yields each step's share of right answers, and how far its first ratios were from 1."""
     torch.manual_seed(0)
@@ -46,12 +32,11 @@ def train(objective: str, steps: int) -> Iterator[tuple[float, float]]:
     model = LlamaForCausalLM(LlamaConfig(vocab_size=END + 1, num_hidden_layers=2, **sizes))
     optimizer = torch.optim.Adam(model.parameters(), 3e-4)
     for _ in range(steps):
-        prompts = torch.randint(END, (PROMPTS, 1)).repeat_interleave(GROUP, 0)
-        ids, old = sample(model, prompts)
-        attended = F.pad(ids == END, (1, -1)).cumsum(1) == 0  # Up to the first END.
-        mask = attended & (torch.arange(1 + LIMIT) > 0)  # The responses.
-        answers = (prompts - torch.arange(1 + LIMIT)) % (END + 1)  # After 0 comes END.
-        scores = (mask & (ids == answers))[:, 1:].cumprod(1).sum(1) / (prompts[:, 0] + 1)
+        prompts = torch.randint(END, (PROMPTS, 1))
+        drawn = hf.sample(model, prompts, max_new_tokens=LIMIT, num_samples=GROUP, eos_token_id=END)
+        ids, attended, mask, old = drawn[:4]
+        answers = (ids[:, :1] - torch.arange(ids.shape[1])) % (END + 1)  # After 0 comes END.
+        scores = (mask & (ids == answers))[:, 1:].cumprod(1).sum(1) / (ids[:, 0] + 1)
         advantages = rlhf_ext.group_advantages(scores, GROUP)
 
         for epoch in range(EPOCHS):

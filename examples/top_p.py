@@ -1,4 +1,4 @@
-"""Top-p sampling by the `generate` of transformers, in place of the trainer's own sampler.
+"""Top-p sampling in the trainer, by a function for `generate=` that calls `hf.sample`.
 
 python examples/top_p.py
 """
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlhf_ext import hf
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 
@@ -16,35 +18,27 @@ def top_p_sampler(model: Any, eos: int, config: PPOConfig, top_p: float) -> Call
     """Makes a function for `generate=`. Its log-probs are those of the narrowed distribution."""
 
     def generate(prompts: list[list[int]]) -> list[dict[str, Any]]:
-        width = max(map(len, prompts))
-        ids = torch.tensor(
-            [[-1] * (width - len(row)) + row for row in prompts], device=model.device
-        )
-        output = model.generate(
-            ids.clamp(min=0),
-            attention_mask=(ids >= 0).long(),
-            do_sample=True,
-            top_p=top_p,
-            top_k=0,
-            temperature=config.temperature,
+        ids = pad_sequence([torch.tensor(row) for row in prompts], True, -1)
+        drawn = hf.sample(
+            model,
+            ids,
+            ids >= 0,
             max_new_tokens=config.max_response_tokens,
+            temperature=config.temperature,
+            top_p=top_p,
             eos_token_id=eos,
-            pad_token_id=eos,
-            return_dict_in_generate=True,
-            output_scores=True,
         )
-        logprobs = model.compute_transition_scores(
-            output.sequences, output.scores, normalize_logits=True
+        rows = zip(
+            drawn.input_ids, drawn.sampler_logprobs, drawn.loss_mask, drawn.truncated, strict=True
         )
-        responses = []
-        for tokens, own in zip(
-            output.sequences[:, width:].tolist(), logprobs.tolist(), strict=True
-        ):
-            end = tokens.index(eos) + 1 if eos in tokens else len(tokens)
-            responses.append(
-                {"tokens": tokens[:end], "logprobs": own[:end], "truncated": eos not in tokens}
-            )
-        return responses
+        return [
+            {
+                "tokens": row[mask].tolist(),
+                "logprobs": own[mask].tolist(),
+                "truncated": bool(cut_off),
+            }
+            for row, own, mask, cut_off in rows
+        ]
 
     return generate
 

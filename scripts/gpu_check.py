@@ -86,6 +86,10 @@ def stages(out: Path) -> dict[str, list[Step]]:
         "serial": gpu_tests("serial", 90, "alone_on_the_card and not side_stream"),
         "layer": table("layer", 240, "benchmarks.output_layer", f"--results={out}/layer-cuda.json"),
         "prefixes": [step for kind in attentions for step in prefixes(kind)],
+        "sampling": [Step("sampling, checked", 90, (*ON_GPU, "tests/hf/test_sample.py"))],
+        "sampling-speed": table(
+            "sampling", 240, "benchmarks.sampling", f"--results={out}/sampling-cuda.json"
+        ),
         "step": table("step", 90, "benchmarks.grpo_step"),
         "sanitizers": [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")],
         "benchmarks": timing("benchmarks", 150, "not headline", "speed"),

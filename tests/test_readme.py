@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from transformers import GenerationMixin
 
 from benchmarks import report
 from benchmarks.tables import BLOCKS
@@ -9,20 +8,17 @@ from build_tools.graph import ROOT
 
 
 @pytest.mark.download
-def test_the_examples_run(monkeypatch):
+def test_the_examples_run():
     shortest, step = re.findall(
         r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
     )
-    usual, names = GenerationMixin.generate, {}
-
-    def with_an_early_end(model, **options):
-        ids = usual(model, min_new_tokens=16, **options)
-        ids[0, 3 + 4 :] = model.generation_config.eos_token_id
-        return ids
-
-    monkeypatch.setattr(GenerationMixin, "generate", with_an_early_end)
-    exec(shortest, names)
-    assert names["stats"]["tokens"] == 5 + 7 * 16
+    exec(shortest, names := {})
+    drawn, eos = names["drawn"], names["tokenizer"].eos_token_id
+    responses = drawn.input_ids[:, names["prompts"]["input_ids"].shape[1] :].tolist()
+    lengths = [row.index(eos) + 1 if eos in row else len(row) for row in responses]
+    assert min(lengths) < max(lengths), "no response ended early"
+    assert names["stats"]["tokens"] == sum(lengths)
+    assert names["stats"]["approx_kl"] < 1e-6
     assert all(weight.grad.any() for weight in names["model"].parameters())
     exec(step, names)
     assert names["stats"]["tokens"] == 7

@@ -32,6 +32,6 @@ from rlhf_ext._runs._samples import (
     score_again,
     write_samples,
 )
-from rlhf_ext._runs._sharding import collected, gathered, laid_out_as, shard, whole
+from rlhf_ext._runs._sharding import collected, laid_out_as, shard, whole
 from rlhf_ext._runs._signals import Stop, StoppedError, stop_requests
 from rlhf_ext._runs._trackers import check_trackers_installed, metrics_log

@@ -1,7 +1,6 @@
 """Weights that FSDP2 shards over the ranks. On whole weights, these functions change nothing."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,27 +21,6 @@ def shard(module: nn.Module, layers: Sequence[nn.Module], ranks: Ranks) -> None:
         fully_shard(layer, mesh=mesh)
     # The output layer's weight is used after the model's forward, by `linear_logprobs`.
     fully_shard(module, mesh=mesh, reshard_after_forward=False)
-
-
-@contextlib.contextmanager
-def gathered(module: nn.Module) -> Iterator[None]:
-    """Makes the weights whole inside the block, so that each rank can run `module` on its own.
-
-    Sampling needs that: ranks draw different numbers of tokens. All ranks must enter the block.
-    """
-    parts: list[Any] = [part for part in module.modules() if hasattr(part, "unshard")]
-    layers = [part for part in parts if not hasattr(part, "generation_config")]
-    for part in parts:
-        part.unshard()
-    for layer in layers:
-        layer.set_reshard_after_forward(False, recurse=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.set_reshard_after_forward(True, recurse=False)
-        for part in parts:
-            part.reshard()
 
 
 def _is_sharded(tensor: Tensor) -> bool:

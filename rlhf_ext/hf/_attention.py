@@ -20,6 +20,8 @@ from rlhf_ext.hf._tree import Block, Tree, gather_indices
 
 # Makes a mask, given the function that would usually make it and that function's arguments.
 MaskMaker = Callable[..., Any]
+# Is given each layer's keys and values, as `[heads, nodes, width]`.
+Keep = Callable[[Tensor, Tensor], object]
 _maker = contextvars.ContextVar[MaskMaker | None]("maker", default=None)
 
 
@@ -47,8 +49,10 @@ take: Callable[[Tensor, Tensor], Tensor] = _Take.apply
 class TreeAttention:
     """The `MaskMaker` of one forward pass over a tree."""
 
-    def __init__(self, tree: Tree, blocks: list[Block], device: torch.device) -> None:
-        self._size, self._blocks, self.was_used = tree.size, blocks, False
+    def __init__(
+        self, tree: Tree, blocks: list[Block], device: torch.device, keep: Keep | None
+    ) -> None:
+        self._size, self._blocks, self._keep, self.was_used = tree.size, blocks, keep, False
         indices = (upload(index, device) for index in gather_indices(tree, blocks))
         self._queries, self._keys, self._results = indices
 
@@ -84,6 +88,8 @@ class TreeAttention:
         ):
             raise NotSharedError("its attention takes more than a query, key and value a token")
         self.was_used = True
+        if self._keep:
+            self._keep(key[0], value[0])
 
         def by_block(states: Tensor, index: Tensor, lengths: list[int]) -> Iterator[Tensor]:
             shapes = [(len(b.rows), n) for b, n in zip(self._blocks, lengths, strict=True)]
@@ -105,7 +111,8 @@ class TreeAttention:
 class TreeMask:
     """Stands for the mask of a tree. It is no tensor, so a model that would read it raises."""
 
-    def __init__(self, attention: TreeAttention, masks: list[Any]) -> None:
+    def __init__(self, attention: Any, masks: list[Any]) -> None:
+        """`attention` has an `attend`, which gets the calls that are given this mask."""
         self.attention, self.masks = attention, masks
 
 

@@ -13,7 +13,7 @@ _NO_FLAG = 2  # Stands for any value of a mask but 0 and 1.
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor to `device` without waiting for it."""
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -35,6 +35,7 @@ class Batch:
 
     Attributes:
         ids: `[B, T]`, with -1 after each row's end.
+        attended_ids: the same, also where nothing is scored and `ids` is made up.
         attended: `[B, T]`, the attention mask as it was given.
         lengths: `[B]`, the number of attended tokens.
         columns: `[B, T]`, where each of `ids` stood in `input_ids`.
@@ -63,7 +64,7 @@ class Batch:
 
         self.lengths = attended.sum(1)
         self.columns = attended.argsort(dim=1, descending=True, stable=True)
-        self.ids = ids.masked_fill(attended == 0, -1).gather(1, self.columns)
+        self.ids = self.attended_ids = ids.masked_fill(attended == 0, -1).gather(1, self.columns)
         self._with_padding = ids.gather(1, self.columns)
         scored = (scored * attended).gather(1, self.columns)
         scored[:, :1] = 0  # Nothing predicts a row's first token.
@@ -85,9 +86,9 @@ class Batch:
 
     def check_text_only(self, media: Mapping[int, str]) -> None:
         """Raises if a prompt has one of the ids that stand for `media`. A response may."""
-        if not media or self.is_empty:
+        if not media or (self.is_empty and self._has_loss_mask):
             return
-        given = torch.isin(self.ids, torch.tensor(list(media)))
+        given = torch.isin(self.attended_ids, torch.tensor(list(media)))
         if self._has_loss_mask:
             scored = torch.zeros_like(given)
             scored[self.rows, self.positions] = True
@@ -95,10 +96,10 @@ class Batch:
             # After the first prompt, a lone one may be a sampled token that the mask leaves out.
             given[:, 1:] &= (scored.cumsum(1) == 0)[:, 1:] | given[:, :-1]
         if given.any():
-            token = int(self.ids[given][0])
+            token = int(self.attended_ids[given][0])
             raise ArgumentValueError(
                 f"input_ids hold the model's {media[token]} token, {token}, but only text is "
-                "supported. If it was sampled in a response, mark it in loss_mask"
+                "supported in a prompt. A response, which loss_mask marks, may hold that token"
             )
 
     def with_padding(self, vocabulary: int) -> Tensor:

@@ -12,6 +12,7 @@ from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._probe import path_of_lm
+from rlhf_ext.hf.sampling import decoding_of, ready
 
 
 def logprobs(
@@ -129,6 +130,8 @@ def divergence(
 
 
 def explain(model: nn.Module) -> str:
-    """A sentence on the path that `model` takes in its present mode, and why."""
+    """Two sentences on the paths that `model` takes for log-probs and for sampling, and why."""
     found = Model(model)
-    return path_of_lm(found).described(type(found.core).__name__)
+    scoring = path_of_lm(found).described(type(found.core).__name__)
+    with ready(local := found.local()):
+        return f"{scoring} {decoding_of(local, path_of_lm(local)).described()}."

@@ -26,6 +26,12 @@ def window_of(config: Any) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
+def eos_tokens(model: Any) -> list[int]:
+    """The ids that the model's generation config ends a response at."""
+    declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [x for x in (declared if isinstance(declared, list) else [declared]) if x is not None]
+
+
 def media_tokens(config: Any) -> dict[int, str]:
     """The ids that stand for an image, a video or a sound, each with the name of its kind."""
     found = ((_MEDIA.match(name), value) for name, value in vars(config).items())

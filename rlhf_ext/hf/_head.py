@@ -24,6 +24,11 @@ class Head(NamedTuple):
             return self.logits
         return torch.nn.functional.linear(self.hidden, self.weight, self.bias)
 
+    def scaled_and_capped(self, products: Tensor) -> Tensor:
+        """The logits that come of `products`."""
+        logits = products if self.scale == 1 else self.scale * products
+        return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
+
     def logprobs(
         self, tokens: Tensor, temperature: float, with_entropy: bool, allow_sync: bool = False
     ) -> tuple[Tensor, ...]:

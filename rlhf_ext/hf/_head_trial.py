@@ -66,19 +66,20 @@ def _scale_and_cap(trial: Trial) -> dict[str, Any] | None:
     if not (scale > 0 and largest > 0):
         return None
     softcap = largest if largest < scale * _HUGE / 2 else None
-    fits = torch.allclose(logits, _capped(scale * chosen[0], softcap), rtol=1e-5, atol=0)
+    fits = torch.allclose(
+        logits,
+        Head(None, scale=scale, softcap=softcap).scaled_and_capped(chosen[0]),
+        rtol=1e-5,
+        atol=0,
+    )
     return {"scale": scale, "softcap": softcap} if fits else None
 
 
 def _reproduces(trial: Trial, path: Path) -> bool:
     def logits(head: Head, *_: Tensor) -> list[Tensor]:
-        return [_capped(head.scale * head.products().float(), head.softcap)]
+        return [head.scaled_and_capped(head.products().float())]
 
     batch = Batch(trial.ids[:1, : trial.lengths[0]], None, None)
     # The whole row, as the expected results had it, and with no word to the other ranks.
     (found,) = read(trial.model, dataclasses.replace(path, rows=Rows.WHOLE), batch, logits)
     return agree(found, trial.expected[0][:-1], trial.dtype)
-
-
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return logits if softcap is None else softcap * (logits / softcap).tanh()

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext.hf._attention import MaskMaker, TreeAttention, causal_only, masking
+from rlhf_ext.hf._attention import Keep, MaskMaker, TreeAttention, causal_only, masking
 from rlhf_ext.hf._batch import upload
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._tree import Block, Tree, blocks_of
+
+# The name depends on the model and the release of transformers. A model takes back the one it gave.
+_CACHES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Layout:
     inputs: dict[str, Any]
     index: Tensor  # `[B, T]`, on the host.
     maker: MaskMaker | None
+    cache: dict[str, Any] | None = None  # The model's own, by its keyword. `run` updates it.
 
     @classmethod
     def padded(cls, model: Model, ids: Tensor) -> "Layout":
@@ -40,6 +44,7 @@ class Layout:
         tree: Tree,
         positions: Tensor | None,
         blocks: list[Block] | None = None,
+        keep: Keep | None = None,
     ) -> "Layout":
         """Each node of `tree` once. By default, a row's positions count from 0."""
         at = torch.arange(ids.shape[1]).expand_as(ids)
@@ -51,7 +56,27 @@ class Layout:
         )
         inputs = _inputs(model, tokens) | {"position_ids": upload(position_ids, model.device)}
         blocks = blocks or blocks_of(tree, model.device.type == "cpu", model.has_flash_attention)
-        return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.device))
+        return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.device, keep))
+
+    @classmethod
+    def step(cls, model: Model, tokens: Tensor, positions: Tensor, maker: MaskMaker) -> "Layout":
+        """One token for each row, whose earlier tokens are in a cache that `maker` attends to."""
+        inputs = _inputs(model, tokens[:, None]) | {"position_ids": positions[:, None]}
+        return cls(inputs, torch.arange(len(tokens))[:, None], maker)
+
+    @classmethod
+    def cached(
+        cls,
+        model: Model,
+        ids: Tensor,
+        seen: Tensor,
+        positions: Tensor | None,
+        cache: dict[str, Any] | None,
+    ) -> "Layout":
+        """`ids` after those in the model's own `cache`, if any. The mask `seen` covers both."""
+        inputs = _inputs(model, ids) | {"attention_mask": seen, "use_cache": cache is not None}
+        inputs |= {} if positions is None else {"position_ids": positions}
+        return cls(inputs, torch.arange(ids.numel()).view_as(ids), None, cache)
 
     @property
     def has_attended(self) -> bool:
@@ -66,7 +91,9 @@ class Layout:
     def run(self, model: Model) -> Tensor:
         """Calls the model, and returns its logits, or without a head its last hidden states."""
         with masking(self.maker), model.running():
-            output = model.module(**self.inputs)
+            output = model.module(**self.inputs, **self.cache or {})
+        if self.cache is not None:
+            self.cache.update({name: x for name, x in output.items() if name in _CACHES})
         return output.logits if hasattr(output, "logits") else output[0]
 
 

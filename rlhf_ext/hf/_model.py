@@ -99,6 +99,11 @@ class Model:
     def is_compiled(self) -> bool:
         return any(map(is_compiled, self.parts))
 
+    @property
+    def is_on_one_gpu(self) -> bool:
+        devices = {weight.device for weight in self.module.parameters()}
+        return self.device.type == "cuda" and devices == {self.device}
+
     def local(self) -> "Model":
         """The model without DDP, which takes each call for a part of a step."""
         return Model(self._replicated[-1].module) if self._replicated else self
@@ -139,7 +144,8 @@ class Model:
     def running(self) -> Iterator[None]:
         """`conditions`, also for the layers that gradient checkpointing runs again in backward."""
         with self.conditions(), contextlib.ExitStack() as stack:
-            for attributes in (part.__dict__ for part in self.parts):
+            for part in self.parts if torch.is_grad_enabled() else ():
+                attributes = vars(part)
                 for name in attributes.keys() & _CHECKPOINTERS:
                     if callable(usual := attributes[name]) and type(usual) is not _Checkpointer:
                         stack.callback(attributes.__setitem__, name, usual)

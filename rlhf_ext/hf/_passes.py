@@ -45,7 +45,12 @@ def read(
         distinct, inverse = (sources * model.vocabulary + tokens).unique(return_inverse=True)
         one = torch.empty_like(distinct).scatter_(0, inverse, torch.arange(len(inverse)))
         indices = upload(torch.stack([sources[one], tokens[one], scored[one]]), model.device)
-        parts.append(_one_pass(model, path, layout, indices, formula, wide_head))
+
+        def apply(head: Head, arguments: Tensor = indices[1:]) -> Sequence[Tensor]:
+            device = (head.hidden if head.logits is None else head.logits).device
+            return formula(head, *arguments.to(device))
+
+        parts.append(one_pass(model, path, layout, indices[0], apply, wide_head))
         slots[scored], done = done + inverse, done + len(distinct)
     joined = (torch.cat(column) for column in zip(*parts, strict=True))
     return [take(results, upload(slots, results.device)) for results in joined]
@@ -81,15 +86,18 @@ def _layouts(model: Model, path: Path, batch: Batch, share: bool) -> list[tuple[
     return passes
 
 
-def _one_pass(
-    model: Model, path: Path, layout: Layout, indices: Tensor, formula: Formula, wide_head: bool
+def one_pass(
+    model: Model,
+    path: Path,
+    layout: Layout,
+    positions: Tensor,
+    apply: Callable[[Head], Sequence[Tensor]],
+    wide_head: bool,
 ) -> Sequence[Tensor]:
-    def apply(head: Head) -> Sequence[Tensor]:
-        device = (head.hidden if head.logits is None else head.logits).device
-        return formula(head, *indices[1:].to(device))
+    """Runs the model, and gives `apply` its output layer at `positions` of the flattened layout."""
 
     def scored(states: Tensor) -> Tensor:
-        return take(layout.flattened(states), indices[0])
+        return take(layout.flattened(states), positions)
 
     if path.logits is Logits.ALL and not path.width:
         return apply(Head(None, scored(layout.run(model))))
@@ -115,7 +123,7 @@ def _one_pass(
 
     def after(_: object, output: Tensor | None) -> Tensor | None:
         precision.close()
-        if not fused or output is None:  # It is None if the layer raised.
+        if not fused or output is None or not torch.is_grad_enabled():  # None if it raised.
             return None
         # DDP and FSDP find the weights that are used, and hook into backward, through the outputs.
         # So the empty logits are made to depend on our results, and below the other way round.
@@ -128,6 +136,8 @@ def _one_pass(
         logits = layout.run(model)
     if not found:
         raise UserValueError(f"{type(model.core).__name__} did not call its own output layer")
+    if fused and not torch.is_grad_enabled():
+        return found
     if fused:
         nothing = logits.sum()
         return [result + nothing.to(result) for result in found]

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -23,20 +23,26 @@ from rlhf_ext.hf._trial import Trial
 _KEPT = 16  # Verdicts for one model. A program may change a rate at every step.
 _NOT_FINITE = "its results are not finite"
 
-_paths: "weakref.WeakKeyDictionary[nn.Module, dict[object, Path]]" = weakref.WeakKeyDictionary()
+_T = TypeVar("_T")
+_verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[object, Any]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 
 
-def path_of(model: Model) -> Path:
-    """The path of a model, or of its backbone. It is probed once, and again if it has changed."""
+def remembered(model: Model, question: object, probe: Callable[[], _T]) -> _T:
+    """The answer of `probe`, which runs once, and again if the model or its mode has changed."""
     with _lock:
-        known, key = _paths.setdefault(model.core, {}), model.signature()
-        path = known.pop(key, None) or _probe(model.local())
-        if path.reason != _NOT_FINITE:  # The weights may yet be mended.
-            known[key] = path
+        known, key = _verdicts.setdefault(model.core, {}), (question, model.signature())
+        verdict = known.pop(key) if key in known else probe()
+        if getattr(verdict, "reason", None) != _NOT_FINITE:  # The weights may yet be mended.
+            known[key] = verdict
         if len(known) > _KEPT:
             del known[next(iter(known))]
-        return path
+        return verdict
+
+
+def path_of(model: Model) -> Path:
+    """The path of a model, or of its backbone."""
+    return remembered(model, "path", lambda: _probe(model.local()))
 
 
 def path_of_lm(module: Any, name: str = "model") -> Path:

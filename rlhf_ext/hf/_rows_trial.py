@@ -72,7 +72,8 @@ def _flat(trial: Trial, ids: Tensor, blocks: list[Block]) -> Layout:
     return Layout.flat(trial.model, ids, tree_of(trial.ids, trial.lengths, True), None, blocks)
 
 
-def _with_inputs(layout: Layout, **inputs: Tensor) -> Layout:
+def with_inputs(layout: Layout, **inputs: Tensor) -> Layout:
+    """The layout with some of the model's arguments replaced."""
     device = layout.inputs["input_ids"].device
     moved = {name: upload(x, device) for name, x in inputs.items()}
     return dataclasses.replace(layout, inputs=layout.inputs | moved)
@@ -104,7 +105,7 @@ def _goes_by_position_ids(trial: Trial) -> bool:
     """Whether the model counts from 0, and takes a token's position from `position_ids`."""
     at = torch.arange(int(trial.lengths[0]))[None]
     own = trial.own(trial.ids[0, : trial.lengths[0]])
-    counted, spread = (trial.outputs(_with_inputs(own, position_ids=x)) for x in (at, 2 * at))
+    counted, spread = (trial.outputs(with_inputs(own, position_ids=x)) for x in (at, 2 * at))
     if not trial.same(counted, trial.expected[0]):
         return False
     if not torch.equal(spread, counted):
@@ -130,7 +131,7 @@ def own_numbering(trial: Trial) -> Numbering | None:
     left_padded, with_hole = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [0, 0, 1, 1, 0, 1, 1]]).bool()
 
     def attended_outputs(mask: Tensor, **positions: Tensor) -> Tensor:
-        layout = _with_inputs(trial.own(ids), attention_mask=mask[None].long(), **positions)
+        layout = with_inputs(trial.own(ids), attention_mask=mask[None].long(), **positions)
         return trial.outputs(layout)[mask]
 
     own = attended_outputs(with_hole)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rlhf_ext import _lm, _runs
+from rlhf_ext import _lm, _runs, hf
 from rlhf_ext._settings import FORMAT, check_continues, former_defaults
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._estimators import ESTIMATORS, Critic
@@ -54,10 +54,10 @@ class Models:
         with contextlib.ExitStack() as stack:
             stack.callback(self._frozen.share)
             if policy or self._frozen.shares:
-                stack.enter_context(_runs.gathered(self.engine.module))
+                stack.enter_context(hf.gathered(self.engine.module))
                 self._frozen.share()
             if reference:
-                stack.enter_context(_runs.gathered(self._frozen.model))
+                stack.enter_context(hf.gathered(self._frozen.model))
             yield
 
     def policy_is_reference(self) -> bool:

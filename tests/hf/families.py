@@ -1,12 +1,14 @@
 """Tiny models of every causal type of transformers, and their results for each row alone.
 
 python -m tests.hf.families [TYPE ...] checks each type, and counts the paths that they take.
+Its output for all types is kept in paths.txt.
 """
 
 import collections
 import contextlib
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, logging
@@ -14,6 +16,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from rlhf_ext import hf
 
+RECORD = Path(__file__).with_name("paths.txt")
+# Of two words for the same choice, the earlier is the faster path.
+SPEEDS = ["shared", "packed", "padded", "whole", "alone", "fused", "scored", "all", "our_cache"]
+SPEEDS += ["own_cache", "no_cache", "under_trl", "not_under_trl", "refused", "not_run"]
 VOCABULARY = 61
 # Windows and chunks are longer than the probe's rows, and shorter than those of `batch`.
 _SIZES = {
@@ -123,6 +129,22 @@ def batch(seed=0, device="cpu"):
     return ids.to(device), attended.to(device), scored.to(device)
 
 
+def prompts(device="cpu"):
+    """Ids and their mask: prompts that begin alike and one that repeats, padded on both sides."""
+    rows = [
+        [20, 21, 22, *range(30, 41)],
+        [20, 21, 22, 50],
+        [44],
+        [20, 21, 22, 50],
+        [45, 46, 47, 48],
+    ]
+    ids, attended = torch.zeros(2, len(rows), 15, dtype=torch.long)
+    for at, (row, start) in enumerate(zip(rows, (1, 11, 0, 3, 11), strict=True)):
+        ids[at, start : start + len(row)] = torch.tensor(row)
+        attended[at, start : start + len(row)] = 1
+    return ids.to(device), attended.to(device)
+
+
 def own_logprobs(model, ids, attended, scored, temperature=1.0):
     """`[B, T, V]`: the log-softmax that predicts each scored token, from each row alone."""
     rows = []
@@ -157,8 +179,8 @@ def verdict(model):
         path = hf.path_of_lm(model)
     except ValueError as error:
         assert "must be causal" in str(error)  # noqa: PT017
-        return "refused", "", ""
-    return path.rows.name.lower(), path.logits.name.lower(), path.reason
+        return ["refused"]
+    return [path.rows.name.lower(), path.logits.name.lower()]
 
 
 def check_sharing(model):
@@ -175,32 +197,51 @@ def check_sharing(model):
     return reports == [None]
 
 
+def cache_checked(model):
+    """The cache that sampling takes. Its rows run past the tiny models' windows."""
+    samples = hf.sample(model, *prompts(), max_new_tokens=6, num_samples=2, eos_token_id=[], seed=0)
+    torch.testing.assert_close(samples.logprobs, alone(model, *samples[:3]), rtol=1e-4, atol=1e-4)
+    return cache_of(model)
+
+
+def cache_of(model):
+    sentence = hf.explain(model).partition("Sampling")[2]
+    return next((x for x in ("own", "no") if f"{x} cache," in sentence), "our") + "_cache"
+
+
 @torch.no_grad()
 def paths_checked(kind):
-    """That type's paths in float32 and in bfloat16, and whether it shares under TRL's padding."""
+    """That type's paths in float32 and in bfloat16. Each is None if no tiny model runs so."""
     if not (found := built(kind)):
-        return ("not built", "", ""), ("not built", "", ""), False
+        return None, None
     model, expected = found
-    wide, shares = verdict(model), False
-    if wide[0] != "refused":
+    if (wide := verdict(model)) != ["refused"]:
         torch.testing.assert_close(hf.logprobs(model, *batch()), expected, rtol=1e-4, atol=1e-4)
-        shares = wide[0] == "shared" and check_sharing(model)
+        wide.append(cache_checked(model))
+        wide.append(
+            "under_trl" if wide[0] == "shared" and check_sharing(model) else "not_under_trl"
+        )
     try:
         own = alone(model.bfloat16(), *batch())
     except RuntimeError:
-        return wide, ("does not run", "", ""), shares
+        return wide, None
     narrow = verdict(model)
-    assert narrow[0] == wide[0], f"{narrow} in bfloat16, and {wide} in float32"
-    if narrow[0] != "refused":
+    assert narrow == wide[:2], f"{narrow} in bfloat16, and {wide} in float32"
+    if narrow != ["refused"]:
         # Rounding may send a token to another expert, so the typical error is what counts.
-        scored = expected != 0
-        ours, theirs = (
-            (x - expected)[scored].abs().median() for x in (hf.logprobs(model, *batch()), own)
-        )
-        assert ours < 2 * theirs + 1e-3, (
-            f"off by {ours} in bfloat16, and its own logits by {theirs}"
-        )
-    return wide, narrow, shares
+        errors = (x - expected for x in (hf.logprobs(model, *batch()), own))
+        ours, theirs = (error[expected != 0].abs().median() for error in errors)
+        assert ours < 2 * theirs + 1e-3, f"off by {ours} in bfloat16, its own logits by {theirs}"
+        narrow.append(cache_of(model))
+        assert SPEEDS.index(narrow[2]) >= SPEEDS.index(wide[2]), f"{narrow[2]} only in bfloat16"
+    return wide, narrow
+
+
+def recorded():
+    """Each type's paths in float32, as `python -m tests.hf.families` last printed them."""
+    lines = (line.partition(":") for line in RECORD.read_text().splitlines())
+    tables = [(head.split()[1:], kinds.split()) for head, _, kinds in lines]
+    return {kind: path[1:] for path, kinds in tables if path[0] == "float32" for kind in kinds}
 
 
 if __name__ == "__main__":
@@ -209,14 +250,12 @@ if __name__ == "__main__":
     found = collections.defaultdict(list)
     for kind in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
-            wide, narrow, shares = paths_checked(kind)
+            paths = paths_checked(kind)
         except Exception as error:
             found["FAILED", repr(error)[:300]].append(kind)
             continue
-        found[("float32", *wide)].append(kind)
-        found[("bfloat16", *narrow)].append(kind)
-        if wide[0] == "shared":
-            found["padded on the left", "shared" if shares else "not shared"].append(kind)
+        for dtype, path in zip(("float32", "bfloat16"), paths, strict=True):
+            found[(dtype, *(path or ["not_run"]))].append(kind)
     for path, kinds in sorted(found.items()):
-        print(f"{len(kinds)} {', '.join(filter(None, path))}: {' '.join(kinds)}")
+        print(f"{len(kinds)} {' '.join(path)}: {' '.join(kinds)}")
     sys.exit(any(path[0] == "FAILED" for path in found))

@@ -324,9 +324,8 @@ def test_threads_that_are_inside_the_model_at_once():
     hf.explain(model)
     for part in (model.model.embed_tokens, model.model.norm, model.lm_head):
         part.register_forward_pre_hook(trusted(lambda *_: (meeting.wait() and None) or None))
-    _probe._paths[model][_probe.Model(model).signature()] = next(
-        iter(_probe._paths[model].values())
-    )
+    known = _probe._verdicts[model]
+    known["path", _probe.Model(model).signature()] = next(iter(known.values()))
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(hf.logprobs, model, *batch(seed)) for seed in (0, 1)]
         calls.append(pool.submit(lambda: model(ids).logits))

@@ -9,18 +9,27 @@ from rlhf_ext import hf
 from rlhf_ext._lm import Classifier, by_length
 from rlhf_ext._settings import ComputeSettings
 from tests import launching
-from tests.hf.families import batch, paths_checked, tiny
+from tests.hf.families import SPEEDS, batch, paths_checked, recorded, tiny
 from tests.hf.test_logprobs import assert_close, with_gradients
 from tests.hf.watching import trusted
 from tests.train import toys
 
+# A type for each path, and for each mechanism that has misled the probe.
+TYPICAL = "gpt2 opt gemma2 mixtral ergo lfm2 mamba bloom roberta bart reformer cpmant"
 
-@pytest.mark.slow
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", range(4))
-def test_every_type_that_builds_gives_its_own_logprobs(part):
-    paths = [paths_checked(kind)[0] for kind in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[part::4]]
-    assert sum(path[0] == "shared" for path in paths) > len(paths) / 3
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[] if kind in TYPICAL.split() else [pytest.mark.slow])
+        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    ],
+)
+def test_each_type_gives_its_own_logprobs_on_a_path_no_slower_than_before(kind):
+    found, earlier = paths_checked(kind)[0] or ["not_run"], recorded().get(kind, [])
+    slower = [x for x, y in zip(found, earlier, strict=False) if SPEEDS.index(x) > SPEEDS.index(y)]
+    assert not slower, f"it took {earlier}"
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from rlhf_ext._lm import StopRule, TextCodec
+from rlhf_ext._lm import TextCodec, stop_rule
 from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
@@ -63,7 +63,7 @@ def test_a_stop_string_after_an_emoji_ends_the_response(monkeypatch, model):
 @pytest.mark.parametrize("before", ["é", "漢字", "🙃", "🙃é🙃"])
 def test_a_stop_string_after_any_run_of_bytes(model, before, stop):
     tokenizer, config = byte_fallback_tokenizer(), PPOConfig(stop_strings=(stop, "abcde"))
-    rule = StopRule(TextCodec(model, tokenizer, config), config)
+    rule = stop_rule(TextCodec(model, tokenizer, config), config)
     found = rule.length(ids_of(tokenizer, f"a{before}{stop}🙃b"))
     assert found == len(ids_of(tokenizer, f"a{before}{stop}"))
 
@@ -71,7 +71,7 @@ def test_a_stop_string_after_any_run_of_bytes(model, before, stop):
 def test_an_emoji_does_not_revive_a_stop_string_that_came_too_early(model):
     tokenizer = byte_fallback_tokenizer()
     config = PPOConfig(stop_strings=("\n\n", "abcdefgh"), stop_from=3)
-    rule = StopRule(TextCodec(model, tokenizer, config), config)
+    rule = stop_rule(TextCodec(model, tokenizer, config), config)
     assert rule.length(ids_of(tokenizer, "a\n\n🙂b")) is None
 
 

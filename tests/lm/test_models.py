@@ -50,9 +50,10 @@ def test_a_batch_that_crosses_longropes_switch_is_refused():
         trainer_of(model, max_response_tokens=5).train(PROMPTS)
 
 
-def test_a_model_that_counts_positions_in_its_own_way_is_refused():
-    with pytest.raises(ValueError, match="from 0, but RobertaForCausalLM does not"):
-        trainer_of(toys.of_family("roberta", is_decoder=True, pad_token_id=1))
+def test_a_model_that_counts_positions_in_its_own_way():
+    model = toys.of_family("roberta", is_decoder=True, pad_token_id=1)
+    (metrics,) = trainer_of(model, steps=1, batch_size=4, max_response_tokens=5).train(PROMPTS)
+    assert metrics["sampler_gap"] < 1e-5
 
 
 def test_a_compiled_forward_is_refused():

@@ -1,16 +1,16 @@
-"""Rows that have ended leave the batch, and the host seldom waits, with the same responses."""
+"""The trainer's sampling: its responses, the critic's values, and where a response ends."""
 
 import warnings
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 from rlhf_ext import _backend
+from rlhf_ext.hf.sampling import _shared
 from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.lm.templates import tokenizer_of
 from tests.train import toys
-from tests.train.toys import EOS, PROMPTS, A, script_samples, trainer_of
+from tests.train.toys import PROMPTS, script_samples, trainer_of
 
 
 @pytest.fixture(params=["on the host", "as on a device"])
@@ -21,25 +21,6 @@ def waits(request, monkeypatch):
     return request.param == "as on a device"
 
 
-def batch_sizes(model):
-    sizes = []
-    model.get_input_embeddings().register_forward_hook(lambda _, __, y: sizes.append(len(y)))
-    return sizes
-
-
-def test_rows_that_have_ended_leave_the_batch(monkeypatch, waits):
-    lengths = [1, 6, 2, 5]
-    script_samples(monkeypatch, [[A] * (n - 1) + [EOS] * (13 - n) for n in lengths])
-    model = toys.model()
-    sampler = trainer_of(model, max_response_tokens=12)._sampler
-    sizes = batch_sizes(model)
-    sample = sampler(PROMPTS, 0)
-    assert sizes == ([4, 4, 4, 4, 2, 2, 2, 2] if waits else [4, 3, 2, 2, 2, 1])
-    assert sample.episodes.mask.sum(-1).tolist() == lengths
-    assert sample.episodes.mask.shape == (4, 6)
-
-
-@pytest.mark.filterwarnings("ignore:Padding changes")
 @pytest.mark.parametrize(
     ("family", "options"),
     [("llama", {}), ("mistral", {"sliding_window": 3}), ("openai-gpt", {}), ("mamba", {})],
@@ -59,33 +40,28 @@ def test_a_row_gets_the_response_that_it_would_get_alone(waits, family, options)
     torch.testing.assert_close(together.generated.logprobs, alone.generated.logprobs)
 
 
-def test_a_cut_off_row_keeps_its_own_last_value(waits):
-    trainer = trainer_of(toys.model(0.3), temperature=4.0, max_response_tokens=10)
-    torch.nn.init.normal_(trainer._models.critic.weight)
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_a_cut_off_row_keeps_its_own_last_value(waits, family):
+    model = toys.model(0.3) if family == "gpt2" else toys.of_family(family)
+    trainer = trainer_of(model, temperature=4.0, max_response_tokens=10)
+    torch.nn.init.normal_((critic := trainer._models.critic).weight)
     sample = trainer._sampler(PROMPTS * 5, 0)
-    episodes, sample = sample.episodes, sample.generated
-    cut_off = sample.truncated
-    assert 0 < cut_off.sum() < len(cut_off)
-    tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
-    seen = torch.cat([episodes.prompt_mask, episodes.mask], -1)
-    values = trainer._models.critic(trainer._models.policy.run(tokens, seen, 11)[0]).detach()
-    close = {"rtol": 1e-4, "atol": 1e-4}
-    torch.testing.assert_close(sample.final_values[cut_off], values[cut_off, -1], **close)
-    torch.testing.assert_close(sample.values[episodes.mask], values[:, :-1][episodes.mask], **close)
-
-
-def test_a_cache_that_cannot_drop_rows_keeps_them(monkeypatch):
-    model = toys.model(0.3)
-    expected = trainer_of(model).rollout(PROMPTS * 3).responses
-    monkeypatch.setattr(DynamicCache, "reorder_cache", None)
-    trainer = trainer_of(model)
-    sizes = batch_sizes(model)
-    assert trainer.rollout(PROMPTS * 3).responses == expected
-    assert set(sizes) == {12}
+    drawn = sample.generated
+    assert 0 < drawn.truncated.sum() < len(drawn.truncated)
+    for row, (prompt, completion) in enumerate(
+        zip(sample.prompt_ids, sample.completions, strict=True)
+    ):
+        states = model.base_model(torch.tensor([prompt + completion.ids]))[0]
+        values = critic(states[0, len(prompt) - 1 :]).detach()
+        found = torch.cat([drawn.values[row, drawn.mask[row]], drawn.final_values[row, None]])
+        values[-1] *= drawn.truncated[row]
+        torch.testing.assert_close(found, values, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.gpu
-def test_the_host_waits_once_in_four_tokens():
+def test_the_host_waits_once_in_eight_tokens(monkeypatch):
+    monkeypatch.setattr(_shared, "FEWEST_STEPS", 100)  # A graph's check waits too.
+
     def count_waits(tokens):
         settings = {"max_response_tokens": tokens, "stop_at_eos": False}
         sampler = trainer_of(toys.model().cuda(), **settings)._sampler
@@ -101,7 +77,7 @@ def test_the_host_waits_once_in_four_tokens():
     count_waits(8)  # The first calls load kernels.
     if not (few := count_waits(8)):
         pytest.skip("this torch reports no waits, not even those for the results")
-    assert count_waits(40) - few == 8
+    assert count_waits(40) - few == 4
 
 
 def stopped(monkeypatch, texts, template="", **settings):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from rlhf_ext import hf
+from rlhf_ext.hf.sampling._runner import Runner
 from rlhf_ext.train._estimators._gae import PaperGAE
 from tests.batches import assert_is, assert_within
-from tests.hf.watching import trusted
 from tests.train import toys
 from tests.train.toys import (
     BAD,
@@ -24,22 +24,21 @@ from tests.train.toys import (
 )
 
 
-def critic_by_position(trainer, values):
-    """Makes the critic give values[p] at position p, whatever the tokens, and never be fitted."""
-    seen, models = {}, trainer._models
+def critic_by_position(monkeypatch, trainer, values):
+    """Makes the critic give values[p] at position p while sampling, and never be fitted."""
+    models, usual = trainer._models, Runner._run
     models.estimator = PaperGAE(trainer.config, trainer._ranks, models.critic)
 
-    def note(_, __, kwargs):
-        seen["positions"] = kwargs.get("position_ids")
+    def with_positions(run, layout, at):
+        prediction = usual(run, layout, at)
+        positions = layout.inputs.get("position_ids", torch.zeros_like(layout.inputs["input_ids"]))
+        return prediction._replace(hidden=0 * prediction.hidden + positions.flatten()[at, None])
 
-    def answer(_, __, output):
-        # The model reads prompts that are alike once, and the critic is asked about each.
-        return torch.tensor(values)[seen["positions"][:, -output.shape[1] :]].expand_as(output)
+    def answer(_, args, output):
+        return torch.tensor(values)[args[0][:, 0].long()] if output.dim() == 1 else output
 
-    trainer._models.policy.model.base_model.register_forward_pre_hook(
-        trusted(note), with_kwargs=True
-    )
-    trainer._models.critic.register_forward_hook(answer)
+    monkeypatch.setattr(Runner, "_run", with_positions)
+    models.critic.register_forward_hook(answer)
 
 
 def test_padding_that_is_eos_and_the_reasons_for_stopping(monkeypatch):
@@ -86,7 +85,7 @@ def test_the_metrics_of_a_step(monkeypatch):
     script_samples(monkeypatch, [[A, EOS], [A, A], [STOP, A]])
     settings = {"max_response_tokens": 2, "stop_strings": (".",), "max_prompt_tokens": 2}
     trainer = trainer_of(reward=lambda *_: [1, 2, 6], cut_off="score", lam=1.0, **settings)
-    critic_by_position(trainer, [0.0, 1.0, 2.0, 3.0])
+    critic_by_position(monkeypatch, trainer, [0.0, 1.0, 2.0, 3.0])
     rollout = trainer.rollout(["the cat", "the bad cat", "a dog"])
     metrics = trainer.update(rollout)
     # The returns are 1, 1, 2, 2, 6 and the values 1, 2, 1, 2, 1.
@@ -110,7 +109,7 @@ def test_an_entropy_bonus_flattens_the_policy():
 def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
     script_samples(monkeypatch, [[A, EOS]])
     trainer = trainer_of(reward=lambda *_: [1.0], lam=1.0)
-    critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
+    critic_by_position(monkeypatch, trainer, [0.1, 0.2, 0.3, 0.4])
     rollout = trainer.rollout(["the the"])
     assert_is(rollout.advantages, [[0.8, 0.7]])
     policy, ids = trainer._models.policy, torch.tensor([[THE, THE, A]])
@@ -124,7 +123,7 @@ def test_a_value_comes_from_the_position_before_its_token(monkeypatch):
 def test_the_three_treatments_of_a_cut_off_response(monkeypatch, cut_off, outcome):
     script_samples(monkeypatch, [[A, A], [A, EOS]])
     trainer = trainer_of(reward=lambda *_: [5, 2], max_response_tokens=2, lam=1.0, cut_off=cut_off)
-    critic_by_position(trainer, [0.1, 0.2, 0.3, 0.4])
+    critic_by_position(monkeypatch, trainer, [0.1, 0.2, 0.3, 0.4])
     rollout = trainer.rollout(["the the"] * 2)
     assert_is(rollout.returns, [[outcome, outcome], [2, 2]])
     assert_is(rollout.scores, [5, 2])

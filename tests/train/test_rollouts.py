@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from examples import calculator, dapo, top_p
+from rlhf_ext import hf
 from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
 from tests.batches import assert_within
 from tests.hf.watching import trusted
@@ -243,8 +244,13 @@ def test_top_p_learns_from_responses_that_the_policy_would_not_draw_so():
 
 def test_the_calculators_output_is_masked(monkeypatch):
     tokenizer, model = tokenizer_of(""), toys.of_family("llama", vocab_size=300)
-    written = iter(tokenizer("[6*7= 42.")["input_ids"])
-    monkeypatch.setattr(torch, "multinomial", lambda *_: next(written))
+    turns, sample = iter(["[6*7=", " 42."]), hf.sample
+
+    def scripted(*args, **options):
+        toys.script_samples(monkeypatch, [tokenizer(next(turns) + "xx")["input_ids"]])
+        return sample(*args, **options)
+
+    monkeypatch.setattr(hf, "sample", scripted)
     generate = calculator.with_calculator(model, tokenizer, 20)
     config = PPOConfig(epochs=1)
     trainer = PPOTrainer(model, tokenizer, calculator.correct, config, generate=generate)

@@ -15,14 +15,14 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rlhf_ext._lm.generation import _decode, _generator
+from rlhf_ext import ops
 from rlhf_ext._runs._sharding import whole
+from rlhf_ext.hf.sampling import _drawing
 from rlhf_ext.train import PPOConfig, PPOTrainer
 
 WORDS = ["<eos>", ".", "good", "bad", "the", "a", "cat", "dog"]
 EOS, STOP, GOOD, BAD, THE, A, CAT, DOG = range(len(WORDS))
 PROMPTS = ["the cat", "a dog", "the bad bad dog", "cat"]
-_BATCH = _generator.ModelGenerator._batch
 
 
 def tokenizer():
@@ -70,11 +70,15 @@ def goodness(prompts, responses):
 def script_samples(monkeypatch, rows):
     """Makes the sampler draw `rows`: they take the place of its random numbers."""
 
-    def scripted(self, prompts, uniforms):
-        return _BATCH(self, prompts, torch.tensor(rows, device=uniforms.device))
+    def uniforms(request, count, width, device):
+        return torch.tensor([[*row, *[0] * width][:width] for row in rows], device=device).double()
 
-    monkeypatch.setattr(_generator.ModelGenerator, "_batch", scripted)
-    monkeypatch.setattr(_decode, "draw", lambda logits, temperature, tokens: tokens)
+    def sample_tokens(logits, numbers, temperature, **filters):
+        logprobs = ops.token_logprobs(logits, numbers.long(), temperature=temperature)
+        return numbers.long(), logprobs, logprobs
+
+    monkeypatch.setattr(_drawing, "_uniforms", uniforms)
+    monkeypatch.setattr(ops, "sample_tokens", sample_tokens)
 
 
 def trainer_of(start=None, reward=goodness, **settings):

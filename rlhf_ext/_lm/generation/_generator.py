@@ -1,24 +1,26 @@
-"""Our own `Generator`, which samples from exactly softmax(logits / temperature).
+"""Our own `Generator`, which draws as `hf.sample` does, and also keeps a critic's values."""
 
-It avoids `generate`: a top-k or minimum length in the model's generation config would sample from
-another distribution than the one whose log-probs PPO uses, and make the KL negative.
-"""
-
-import itertools
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_ext._lm.generation._decode import decode
+from rlhf_ext import hf
 from rlhf_ext._lm.generation._interface import Generated
-from rlhf_ext._lm.generation._prefill import prefill
-from rlhf_ext._lm.generation._stopping import StopRule
-from rlhf_ext._lm.models._episodes import by_length, padded
+from rlhf_ext._lm.models._episodes import padded
 from rlhf_ext._lm.models._model import LanguageModel
+from rlhf_ext._lm.models._running import running
+from rlhf_ext._lm.text._codec import TextCodec
+from rlhf_ext._settings import SamplingSettings
+
+
+def stop_rule(text: TextCodec, config: SamplingSettings) -> hf.StopRule:
+    """Where a response ends: at EOS, at the template's end of a turn, or at a stop string."""
+    strings = dict.fromkeys(config.stop_strings, config.stop_from)
+    if config.stop_at_eos and text.template and text.template.stop_string:
+        strings[text.template.stop_string] = 0
+    return hf.StopRule(text.eos if config.stop_at_eos else (), strings, text.tokenizer)
 
 
 @dataclass(frozen=True)
@@ -26,34 +28,20 @@ class ModelGenerator:
     """Samples from `policy`, and keeps the log-probs and a critic's values from the same pass."""
 
     policy: LanguageModel
-    rule: StopRule
+    rule: hf.StopRule
     critic: Callable[[Tensor], Tensor] | None
 
-    @torch.no_grad()
     def __call__(self, prompts: Sequence[list[int]], seeds: Sequence[str]) -> Generated:
-        policy, config, device = self.policy, self.policy.config, self.policy.model.device
-        streams = map(random.Random, seeds)
-        uniforms = torch.tensor(
-            [[stream.random() for _ in range(config.max_response_tokens)] for stream in streams],
-            dtype=torch.float32 if device.type == "mps" else torch.float64,
-            device=device,
+        model, config = self.policy.model, self.policy.config
+        request = hf.Request(
+            max_new_tokens=config.max_response_tokens,
+            rule=self.rule,
+            temperature=config.temperature,
+            seeds=seeds,
+            max_rows=config.sampling_batch_size,
+            value_head=self.critic,
         )
-        drawn: dict[int, tuple[Tensor, ...]] = {}
-        size = config.sampling_batch_size if policy.takes_padding else 1
-        with policy.sampling():
-            for group in by_length(list(map(len, prompts)), size, list(map(tuple, prompts))):
-                some = self._batch([prompts[i] for i in group], uniforms[group])
-                drawn.update(zip(group, zip(*some, strict=True), strict=True))
-        columns = zip(*(drawn[i] for i in range(len(prompts))), strict=True)
-        return Generated._make(
-            pad_sequence(list(rows), batch_first=True) if rows[0].dim() else torch.stack(rows)
-            for rows in columns
-        )
-
-    def _batch(self, prompts: list[list[int]], uniforms: Tensor) -> Generated:
-        tokens, seen = padded(prompts, uniforms.device, "left")
-        cached = self.policy.has_cache(tokens.shape[1] + uniforms.shape[1])
-        repeats = any(a == b for a, b in itertools.pairwise(prompts))
-        first = prefill(self.policy, tokens, seen, cached, repeats)
-        critic = self.critic or (lambda hidden: hidden.new_zeros(hidden.shape[:-1]))
-        return decode(self.policy, critic, self.rule, (tokens, seen), first, uniforms, cached)
+        batch = hf.Batch(*padded(prompts, torch.device("cpu"), "right"), None)
+        with running(model, config.bf16):
+            drawn = hf.draw(hf.Model(model), batch, request)
+        return Generated(attended=drawn.mask, **drawn._asdict())

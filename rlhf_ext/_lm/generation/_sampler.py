@@ -10,9 +10,8 @@ from torch import Tensor
 from rlhf_ext._errors import NotFiniteError
 from rlhf_ext._lm.generation._completion import Completion, completion_of
 from rlhf_ext._lm.generation._external import ExternalGenerator, Generate
-from rlhf_ext._lm.generation._generator import ModelGenerator
+from rlhf_ext._lm.generation._generator import ModelGenerator, stop_rule
 from rlhf_ext._lm.generation._interface import Generated, Generator
-from rlhf_ext._lm.generation._stopping import StopRule
 from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._model import LanguageModel
 from rlhf_ext._lm.text._codec import TextCodec
@@ -52,7 +51,7 @@ class Sampler:
             TextCodec(policy.model, tokenizer, policy.config),
             policy.config.seed,
         )
-        self._rule = StopRule(self.text, policy.config)
+        self._rule = stop_rule(self.text, policy.config)
         own = ModelGenerator(policy, self._rule, critic)
         self.generator: Generator = ExternalGenerator(generate, policy, critic) if generate else own
 
@@ -75,9 +74,14 @@ class Sampler:
                 "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
                 stacklevel=1,
             )
-        stops = list(map(self._rule.reason, ids, generated.truncated.tolist()))
+        stops = list(map(self._why_stopped, ids, generated.truncated.tolist()))
         completions = [
             completion_of(self.text, prompt, own, written[: len(own)])
             for prompt, own, written in zip(rows, ids, generated.mask.tolist(), strict=True)
         ]
         return Sample([*rows], [*cuts], generated, completions, stops)
+
+    def _why_stopped(self, response: list[int], truncated: bool) -> str:
+        if truncated:
+            return "length"
+        return "eos" if response[-1] in self._rule.eos else "stop_token"

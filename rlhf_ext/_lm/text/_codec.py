@@ -25,8 +25,7 @@ _TURN_TOKENS = 16  # More than a chat template adds to a turn, beyond what it ad
 
 def context_of(model: Any) -> int | None:
     """The model's context length in tokens, or None if its config gives none."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return context if context and context > 0 else None
+    return hf.context_of(model.config.get_text_config())
 
 
 def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
@@ -57,6 +56,8 @@ class TextCodec:
     ) -> None:
         """`sampled` says that responses will be drawn a token at a time."""
         self.tokenizer, self._config = tokenizer, config
+        self._tokens_text = hf.TokenText(tokenizer)
+        self.shown = self._tokens_text.shown
         self.chat = uses_chat(tokenizer, config)
         self.template = ChatTemplate(tokenizer) if self.chat else None
         self.ending = self.template and self.template.ending
@@ -303,10 +304,6 @@ class TextCodec:
         hidden = {token for token in self.eos if token in added and added[token].special}
         return [self.shown(row[:-1] if row and row[-1] in hidden else row) for row in rows]
 
-    def shown(self, ids: list[int]) -> str:
-        """Decodes every token."""
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
     def continuations(self, prompts: Sequence[list[int]], rows: list[list[int]]) -> list[str]:
         """Decodes the text that each row adds to its prompt.
 
@@ -315,39 +312,7 @@ class TextCodec:
         alone = self.decode(rows)
         if self.template:  # Its ending is no part of a response, also where that is plain text.
             return [text.removesuffix(self.template.stop_string or "") for text in alone]
-        ends = [self.from_a_character(prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
+        ends = [self._tokens_text.from_a_character(prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
         joined = self.decode([end + row for end, row in zip(ends, rows, strict=True)])
         parts = zip(map(self.shown, ends), joined, alone, strict=True)
         return [both[len(end) :] if both.startswith(end) else own for end, both, own in parts]
-
-    def within_text(self, ids: Sequence[int]) -> str:
-        """Decodes tokens as they read after others. At a text's start, one may lose its space."""
-        first, text = self._letter
-        return self.shown([*first, *ids])[len(text) :]
-
-    def from_a_character(self, ids: Sequence[int]) -> list[int]:
-        """The tokens, less any at their start that hold the rest of an earlier character.
-
-        A byte-fallback tokenizer decodes a run of bytes as a whole. One stray byte turns the whole
-        run into U+FFFD, with any newline in it.
-        """
-        return list(itertools.dropwhile(self.continuation_bytes.__contains__, ids))
-
-    @functools.cached_property
-    def continuation_bytes(self) -> set[int]:
-        """A byte-fallback tokenizer's tokens for the bytes that follow a character's first."""
-        vocabulary = self.tokenizer.get_vocab()
-        names = (f"<0x{byte:02X}>" for byte in range(0x80, 0xC0))
-        return {vocabulary[name] for name in names if name in vocabulary}
-
-    def pieces(self) -> list[str]:
-        """Each token's text, as `within_text` gives it."""
-        first, text = self._letter
-        rows = [[*first, token] for token in range(len(self.tokenizer))]
-        decoded = self.tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
-        return [piece[len(text) :] for piece in decoded]
-
-    @functools.cached_property
-    def _letter(self) -> tuple[list[int], str]:
-        ids = self.tokenizer("a", add_special_tokens=False)["input_ids"]
-        return ids, self.shown(ids)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from rlhf_ext import _data
-from rlhf_ext._lm import StopRule, TextCodec
+from rlhf_ext._lm import TextCodec, stop_rule
 from rlhf_ext._settings import SamplingSettings
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -19,7 +19,7 @@ def _sentences(text: str) -> list[str]:
 
 def lead_3(sources: Sequence[str], text: TextCodec, config: SamplingSettings) -> list[str]:
     """The lead-3 baseline: each source's first three sentences, ended as a response would be."""
-    rule, rows = StopRule(text, config), []
+    rule, rows = stop_rule(text, config), []
     for source in sources:
         ids = text.tokenizer(
             " ".join(_sentences(source)[:3]), add_special_tokens=False, verbose=False
