@@ -15,7 +15,14 @@ from rlhf_ext.ops.vocabulary import Divergence, Partial
 from tests import oracle
 from tests.batches import NAN, REALS, Batch, assert_is, assert_within, case_id, tolerance
 from tests.calls import KINDS, arguments, assert_same_bits, results
-from tests.ops.test_linear import VOCABULARY, exact_sums, products_of, shrink, with_mean_0
+from tests.ops.test_linear import (
+    VOCABULARY,
+    exact_sums,
+    products_of,
+    rows_multiplied,
+    shrink,
+    with_mean_0,
+)
 from tests.ops.test_vocabulary import SHAPES, assert_gradient, draw_logits, kept_rows, spread
 
 INF = math.inf
@@ -263,6 +270,18 @@ def test_idle_and_kept_positions_are_left_out_of_the_products(
         rlhf_ext.linear_divergence, given | {"kind": kind}, kept, trained, monkeypatch
     )
     assert found == products
+
+
+@pytest.mark.parametrize(("columns", "products"), [(VOCABULARY, 4), (8, 5)])
+def test_in_float16_only_a_call_of_one_tile_keeps_the_teachers_logits(
+    kernels, monkeypatch, columns, products
+):
+    shrink(monkeypatch, 100, columns)
+    layers = [torch.randn(rows, 4).to(kernels.device).half() for rows in (27, VOCABULARY) * 2]
+    leaves = [x.requires_grad_() for x in layers[:2]]
+    assert (
+        rows_multiplied(lambda: rlhf_ext.linear_divergence(*layers).sum(), leaves) == 27 * products
+    )
 
 
 @pytest.mark.parametrize("kept", [0, 9, 100])

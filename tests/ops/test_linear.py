@@ -37,9 +37,14 @@ def products_of(function, given, kept, trained, monkeypatch):
     positions = torch.arange(30, device=given["hidden"].device).view(3, 10)
     given |= {"mask": positions % 3 == 0, "allow_sync": True, "keep_bytes": kept * VOCABULARY * 4}
     leaves = [given[key].requires_grad_() for key in ("hidden", "weight", "bias")[:trained]]
+    return rows_multiplied(lambda: function(**given), leaves, positions % 2.0)
+
+
+def rows_multiplied(forward, leaves, upstream=None):
+    """The rows of all matrix products with the weight, in forward and backward."""
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        torch.autograd.grad(function(**given), leaves, positions % 2.0)
+        torch.autograd.grad(forward(), leaves, upstream)
     return counter.get_total_flops() / (2 * VOCABULARY * WIDTH)
 
 

@@ -1,8 +1,8 @@
 """Ops over the vocabulary, from hidden states, that never hold all the logits.
 
 `_tiles` is the driver, which applies a formula to each tile of logits, in the sizes that `_plan`
-gives. `_ways` has a class for each way to the gradients, and `_run` joins them to autograd. An op,
-such as `_logprobs`, is a formula and a public function.
+gives. `_ways` has a class for each way to the gradients. `_run` joins them to autograd, and
+`_traced` to torch.compile. An op, such as `_logprobs`, is a formula and a public function.
 """
 
 from rlhf_ext.ops.output_layer._centring import logits_function

@@ -76,6 +76,10 @@ class Layer(NamedTuple):
     def positions(self) -> int:
         return self.hidden.numel() // self.hidden.shape[-1]
 
+    def flattened(self) -> "Layer":
+        """The same, with the hidden states as a matrix. That may copy them."""
+        return self._replace(hidden=self.hidden.reshape(-1, self.hidden.shape[-1]))
+
     def cast(self) -> "Layer":
         """The same, with the weight and the bias in the product's dtype."""
         bias = None if self.bias is None else self.bias.to(self.product)
@@ -95,11 +99,34 @@ class Call(NamedTuple):
     def layers(self) -> tuple[Layer, ...]:
         return (self.layer,) if self.teacher is None else (self.layer, self.teacher)
 
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """The student's hidden, weight and bias, then any teacher's. `layers_from` undoes this."""
+        inputs = self.layer.inputs()
+        return inputs if self.teacher is None else (*inputs, *self.teacher.inputs())
+
     def no_logits(self, count: int) -> Tensor:
         """The logits of `count` positions for no ids, in the dtype that the formula computes in."""
         wide = any(layer.logits == torch.float64 for layer in self.layers())
         dtype = torch.float64 if wide else torch.float32
         return self.layer.hidden.new_empty((count, 0), dtype=dtype)
+
+
+def shaped(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`x.view(shape).to(dtype)`, without the microseconds of a step that changes nothing."""
+    if x.shape != shape:
+        x = x.view(tuple(shape))
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def layers_from(tensors: Sequence[Any], dtypes: Sequence[Any]) -> tuple[Layer, Layer | None, Any]:
+    """Rebuilds the student and any teacher from the first `tensors`, and also returns the rest.
+
+    `dtypes` has a pair for each layer: the product's dtype, and the logits'.
+    """
+    layer = Layer(*tensors[:3], *dtypes[0])
+    if len(dtypes) == 1:
+        return layer, None, tensors[3:]
+    return layer, Layer(*tensors[3:6], *dtypes[1]), tensors[6:]
 
 
 def check_layer(

@@ -12,7 +12,8 @@ from rlhf_ext._backend import serves
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.ops.losses import check_not_swapped
 from rlhf_ext.ops.output_layer._call import Call, Layer, check_call, check_layer, local_inputs
-from rlhf_ext.ops.output_layer._run import register, run
+from rlhf_ext.ops.output_layer._run import run
+from rlhf_ext.ops.output_layer._traced import register
 from rlhf_ext.ops.vocabulary import (
     Divergence,
     LogProbs,

@@ -10,7 +10,8 @@ from rlhf_ext._backend import serves
 from rlhf_ext.ops.output_layer._call import Layer, check_call, check_layer, local_inputs
 from rlhf_ext.ops.output_layer._centring import narrows
 from rlhf_ext.ops.output_layer._named_rows import NamedRows
-from rlhf_ext.ops.output_layer._run import register, run
+from rlhf_ext.ops.output_layer._run import run
+from rlhf_ext.ops.output_layer._traced import register
 from rlhf_ext.ops.vocabulary import (
     LogProbs,
     check_positions,

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf_ext import _backend
 from rlhf_ext._arguments import result_dtype
 from rlhf_ext.ops.output_layer._call import Call, Layer
-from rlhf_ext.ops.output_layer._ways import Found, Recompute
+from rlhf_ext.ops.output_layer._ways import Found, Recompute, Way
 from rlhf_ext.ops.vocabulary import PADDING, Gradients, Partial, check_sharded_ids, named_ids
 
 _NAMED_ONLY = -1  # As a `start`: column i of the logits is a position's i-th id.
@@ -37,11 +37,11 @@ def _operands(layer: Layer, ids: Tensor) -> tuple[Tensor, Tensor | None, Tensor]
     return *named.cast()[1:3], places.view(ids.shape)
 
 
-class NamedRows:
+class NamedRows(Way):
     """The way that needs no matrix product. Only the entropy, and its gradient, take the tiles."""
 
-    @staticmethod
-    def forward(call: Any) -> Partial:
+    @classmethod
+    def forward(cls, call: Any) -> Partial:
         if call.formula.with_entropy:
             return Recompute.forward(call)
         layer, (hidden, ids) = call.layer, _inputs(call)
@@ -53,8 +53,8 @@ class NamedRows:
             dist.all_reduce(logits, group=call.shard.group)
         return call.formula.forward(logits.mul_(validity.unsqueeze(1)), _NAMED_ONLY)
 
-    @staticmethod
-    def backward(call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
+    @classmethod
+    def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
         if len(grads) > 1 and grads[1] is not None:
             return Recompute.backward(call, saved, grads, wanted)
         (hidden, ids), (_, picked), add_up = _inputs(call), saved, _backend.ops.row_sums

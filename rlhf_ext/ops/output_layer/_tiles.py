@@ -40,6 +40,18 @@ class Chunk(NamedTuple):
     tiles: list[Tile]
 
 
+class Upstream(NamedTuple):
+    """What a formula's backward needs beside the logits, with a row for each position."""
+
+    state: Sequence[Any]
+    grads: Sequence[Any]
+
+    def at(self, index: Index) -> "Upstream":
+        """The same for only those positions."""
+        state = [_part(x, index) for x in self.state]
+        return Upstream(state, [_part(x, index) for x in self.grads])
+
+
 class Walk:
     """One pass over the tiles of some positions. A tile is as wide as suits `rows` of them."""
 
@@ -143,11 +155,11 @@ class Walk:
         state: Sequence[Tensor],
         grads: Gradients,
         wanted: Sequence[bool],
-        gradient_of: Callable[[Chunk, Tile, Any, Any], Tensor],
+        gradient_of: Callable[[Chunk, Tile, Upstream], Tensor],
     ) -> list[Tensor | None]:
         """The wanted gradients of hidden, weight and bias.
 
-        `gradient_of(chunk, tile, state, grads)` gives a tile's gradient, from the chunk's parts.
+        `gradient_of` gives the gradient to a tile's logits, from the chunk's state and grads.
         """
         (hidden, weight, _, product, _), (total, count, _, mask) = self.layer, self.positions
         size, width = weight.shape
@@ -158,14 +170,14 @@ class Walk:
         if grad_weight is not None and not count:
             grad_weight.zero_()
         for chunk in self.chunks(0, count):
-            own = [[_part(x, chunk.at) for x in tensors] for tensors in (state, grads)]
+            upstream = Upstream(state, grads).at(chunk.at)
             # An idle position's NaN must not reach the weight's gradient, nor the weight's its own.
             idle = None if mask is None else ~mask[chunk.at].unsqueeze(1)
             if idle is not None:
                 chunk = chunk._replace(hidden=chunk.hidden.masked_fill(idle, 0))
             summed = self.new_sum(chunk) if wanted[0] else None
             for tile in chunk.tiles:
-                span, grad_logits = tile.span, gradient_of(chunk, tile, *own).to(product)
+                span, grad_logits = tile.span, gradient_of(chunk, tile, upstream).to(product)
                 if summed is not None:
                     multiply(summed, grad_logits, weight[span], span.start > 0)
                 if grad_weight is not None:

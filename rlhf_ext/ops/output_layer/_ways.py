@@ -1,54 +1,99 @@
 """The ways to the output layer's gradients, which differ in what forward keeps for backward.
 
-The gradients take two products, or one under a frozen weight. What is not kept takes forward's
-products a second time.
+A call's time goes into matrix products of the weight's size. Forward takes one for each layer, and
+the gradients of hidden and weight take one each. Logits that were not kept take forward's products
+again. These are the products for a position, with every input trained unless the way says not:
+
+    way                 keeps                      log-probs  divergence  chosen for
+    Recompute           only the formula's sums        4          6       what does not fit
+    KeepLogits          the student's logits           3          5       what fits in keep_bytes
+    KeepLogitGradient   the gradient to the logits                4       the same, with a teacher
+    KeepHiddenGradient  the gradient to hidden         2          3       a frozen weight
+    AtOnce              both layers' logits            3          4       a call of one tile
 """
 
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf_ext import _backend
 from rlhf_ext.ops.output_layer import _plan
-from rlhf_ext.ops.output_layer._call import Call, Index
+from rlhf_ext.ops.output_layer._call import Call, Index, shaped
 from rlhf_ext.ops.output_layer._positions import Positions, positions_in
 from rlhf_ext.ops.output_layer._products import multiply
-from rlhf_ext.ops.output_layer._tiles import Chunk, Tile, Walk, bound, tile_of
-from rlhf_ext.ops.vocabulary import Gradients, Partial, outcome_of, over_logits
+from rlhf_ext.ops.output_layer._tiles import Chunk, Tile, Upstream, Walk, bound, tile_of
+from rlhf_ext.ops.vocabulary import Gradients, Partial, outcome_of
 
 Found = Sequence[Tensor | None]  # The gradients of hidden, weight and bias; None where not wanted.
 
 
-class Recompute:
+class Way:
+    """A forward and its backward, for a call whose formula has one axis of positions."""
+
+    keeps_cast_weight = False  # Whether the weight is cast once, and kept for backward.
+
+    @classmethod
+    def forward(cls, call: Call) -> Partial:
+        """The results, and as their state all that `backward` gets as `saved`."""
+        raise NotImplementedError
+
+    @classmethod
+    def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
+        """This rank's gradients, in any dtype. That of hidden is `[positions, width]`."""
+        raise NotImplementedError
+
+
+def input_gradients(
+    call: Call, way: type[Way], saved: Sequence[Tensor], grads: Gradients, wanted: Sequence[bool]
+) -> list[Tensor]:
+    """The wanted gradients among hidden, weight and bias, each in its input's shape and dtype."""
+    found = way.backward(call, saved, grads, wanted)
+    if call.shard is not None and found[0] is not None:
+        dist.all_reduce(found[0], group=call.shard.group)
+    # Detached, as autograd will not add to a view in place: with tied embeddings, that would cost
+    # a third tensor of the weight's size.
+    pairs: Any = zip(found, call.layer.inputs(), strict=True)
+    return [shaped(g, x.shape, x.dtype).detach() for g, x in pairs if g is not None]
+
+
+class Recompute(Way):
     """Keeps no logits, so backward computes them all again."""
 
-    @staticmethod
-    def forward(call: Call) -> Partial:
-        """The results, and as their state all that `backward` gets as `saved`."""
+    @classmethod
+    def forward(cls, call: Call) -> Partial:
         positions = positions_in(call, call.formula.mask)
         held = _plan.held_rows(call) if call.formula.reads_twice() else 0
         walk = Walk(call, positions, min(positions.count, held) if held else None)
         return walk.forward(walk.chunks(0, positions.count, held))
 
-    @staticmethod
-    def backward(call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
+    @classmethod
+    def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
         walk = Walk(call, positions_in(call, call.formula.active(grads, 1)))
 
-        def gradient_of(chunk: Chunk, tile: Tile, *rest: Any) -> Tensor:
+        def gradient_of(chunk: Chunk, tile: Tile, upstream: Upstream) -> Tensor:
             walk.compute(chunk, tile)
-            return walk.teach(chunk, tile).backward_(tile.logits, tile.start, *rest)
+            return walk.teach(chunk, tile).backward_(tile.logits, tile.start, *upstream)
 
         return walk.backward(saved, grads, wanted, gradient_of)
 
 
-class KeepLogits:
+class _Kept(NamedTuple):
+    """What forward kept of a tile: nothing of its first `missing` rows, then `memory[among]`."""
+
+    memory: Tensor
+    among: Index
+    missing: int
+
+
+class KeepLogits(Way):
     """Keeps the student's logits for the last positions, as many as fit in `keep_bytes`."""
 
+    keeps_cast_weight = True
     holds = False  # Whether `keep` needs all of a chunk's tiles together.
 
     @classmethod
@@ -79,14 +124,13 @@ class KeepLogits:
         positions, fresh, places = _find_kept(call, call.formula.active(grads, 1), rows)
         walk = _walk_keeping(call, positions, rows)
 
-        def gradient_of(chunk: Chunk, tile: Tile, *rest: Any) -> Tensor:
+        def gradient_of(chunk: Chunk, tile: Tile, upstream: Upstream) -> Tensor:
             begin, end = chunk.begin - fresh, chunk.begin - fresh + len(chunk.hidden)
             span = slice(max(begin, 0), max(end, 0))
             among = span if places is None else places[span]
             missing = len(chunk.hidden) - (span.stop - span.start)
-            return cls.restore(
-                walk, chunk, tile, missing, tile_of(kept, rows, tile.span), among, *rest
-            )
+            own = _Kept(tile_of(kept, rows, tile.span), among, missing)
+            return cls.restore(walk, chunk, tile, own, upstream)
 
         return walk.backward(state, grads, wanted, gradient_of)
 
@@ -95,25 +139,24 @@ class KeepLogits:
         """Turns a chunk's logits into what is kept."""
 
     @staticmethod
-    def restore(
-        walk: Walk, chunk: Chunk, tile: Tile, missing: int, kept: Tensor, among: Index, *rest: Any
-    ) -> Tensor:
-        """A tile's gradient. Its first `missing` rows were not kept; the rest is `kept[among]`."""
+    def restore(walk: Walk, chunk: Chunk, tile: Tile, kept: _Kept, upstream: Upstream) -> Tensor:
+        """The gradient to a tile's logits."""
+        memory, among, missing = kept
         formula = walk.teach(chunk, tile)
-        if not missing and isinstance(among, slice) and not _backend.on_host(kept):
+        if not missing and isinstance(among, slice) and not _backend.on_host(memory):
             # Out of place, as backward may run again. On a CPU new memory costs more than a copy.
-            return formula.backward(kept[among], tile.start, *rest)
+            return formula.backward(memory[among], tile.start, *upstream)
         if missing:
             walk.compute(chunk, tile, missing)
         if isinstance(among, slice):
-            tile.logits[missing:] = kept[among]
+            tile.logits[missing:] = memory[among]
         else:
-            torch.index_select(kept, 0, among, out=tile.logits[missing:])
-        return formula.backward_(tile.logits, tile.start, *rest)
+            torch.index_select(memory, 0, among, out=tile.logits[missing:])
+        return formula.backward_(tile.logits, tile.start, *upstream)
 
 
 class KeepLogitGradient(KeepLogits):
-    """Keeps each result's gradient to its logits in their place, which spares the teacher's too."""
+    """Keeps each result's gradient in place of its logits, so backward needs no teacher."""
 
     holds = True
 
@@ -123,28 +166,28 @@ class KeepLogitGradient(KeepLogits):
             _differentiate(chunk, tile, own)
 
     @staticmethod
-    def restore(
-        walk: Walk, chunk: Chunk, tile: Tile, missing: int, kept: Tensor, among: Index, *rest: Any
-    ) -> Tensor:
-        out, upstream = tile.logits[missing:], rest[1][0]
+    def restore(walk: Walk, chunk: Chunk, tile: Tile, kept: _Kept, upstream: Upstream) -> Tensor:
+        memory, among, missing = kept
         if missing:
             walk.compute(chunk, tile, missing)
-            first: Any = [[x if x is None else x[:missing] for x in tensors] for tensors in rest]
-            walk.teach(chunk, tile, missing).backward_(tile.logits[:missing], tile.start, *first)
-        kept = (
-            kept[among] if isinstance(among, slice) else torch.index_select(kept, 0, among, out=out)
-        )
-        torch.mul(kept, upstream[missing:, None], out=out)
+            formula = walk.teach(chunk, tile, missing)
+            formula.backward_(tile.logits[:missing], tile.start, *upstream.at(slice(missing)))
+        out = tile.logits[missing:]
+        if isinstance(among, slice):
+            unscaled = memory[among]
+        else:
+            unscaled = torch.index_select(memory, 0, among, out=out)
+        torch.mul(unscaled, upstream.grads[0][missing:, None], out=out)
         if chunk.formula.mask is not None:  # An idle position's 0 times a NaN.
             out.masked_fill_(~chunk.formula.mask[missing:, None], 0)
         return tile.logits
 
 
-class KeepHiddenGradient:
+class KeepHiddenGradient(Way):
     """Under a frozen weight, keeps each result's gradient to its hidden state."""
 
-    @staticmethod
-    def forward(call: Call) -> Partial:
+    @classmethod
+    def forward(cls, call: Call) -> Partial:
         positions, hidden = positions_in(call, call.formula.mask), call.layer.hidden
         held = _plan.held_rows(call)
         walk = Walk(call, positions, min(positions.count, held))
@@ -159,102 +202,97 @@ class KeepHiddenGradient:
 
         return Partial(walk.forward(walk.chunks(0, positions.count, held), keep).results, (kept,))
 
-    @staticmethod
-    def backward(call: Call, saved: Sequence[Tensor], grads: Any, wanted: Any) -> Found:
+    @classmethod
+    def backward(cls, call: Call, saved: Sequence[Tensor], grads: Any, wanted: Any) -> Found:
         grad_hidden = torch.mul(saved[0], grads[0].unsqueeze(1), out=torch.empty_like(saved[0]))
         return grad_hidden.masked_fill_(~call.formula.active(grads, 1).unsqueeze(1), 0), None, None
 
 
-class AtOnce:
-    """Keeps all logits, from one product: for calls so small that Python's own time counts."""
+class AtOnce(Way):
+    """Keeps all logits, from one product a layer, with no loop over tiles.
 
-    @staticmethod
-    def _logits(call: Call) -> tuple[list[Tensor], Any]:
-        logits = [F.linear(x.hidden.contiguous(), x.weight, x.bias) for x in call.layers()]
-        return logits, call.formula if call.teacher is None else call.formula.against(logits[1])
+    That saves about half of the time in Python, which a GPU waits for in so small a call. On a CPU
+    it gains only with a toy vocabulary.
+    """
 
-    @staticmethod
-    def by_autograd(call: Call) -> Any:
-        """The results, with torch's own backward for the product, which is quicker than ours.
-
-        That would multiply an idle position's 0 by any NaN, so it gives None unless all is finite.
-        """
-        if call.layer.hidden.is_inference() or call.layer.weight.is_inference():
-            return None  # Autograd cannot save these.
-        (logits, *_), formula = AtOnce._logits(call)
-        return (
-            over_logits(formula, logits, None, True)
-            if math.isfinite(logits.detach().sum())
-            else None
-        )
-
-    @staticmethod
-    def forward(call: Call) -> Partial:
-        logits, formula = AtOnce._logits(call)
+    @classmethod
+    def forward(cls, call: Call) -> Partial:
+        logits = [F.linear(_matrix(x.hidden), x.weight, x.bias) for x in call.layers()]
+        formula = call.formula if call.teacher is None else call.formula.against(logits[1])
         results, state = outcome_of(formula, logits[0], None)
         return Partial(results, (*logits, *state))
 
-    @staticmethod
-    def backward(call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
-        (logits, *state), (hidden, weight, *_), formula = saved, call.layer, call.formula
-        if call.teacher is not None:
-            formula = formula.against(state.pop(0))
-        grad_logits = formula.backward(logits, None, state, grads).view(-1, weight.shape[0])
-        keep = formula.active(grads, hidden.dim() - 1).unsqueeze(-1)
+    @classmethod
+    def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
+        logits, *state = saved
+        formula = call.formula if call.teacher is None else call.formula.against(state.pop(0))
+        grad_logits, weight = formula.backward(logits, None, state, grads), call.layer.weight
+        # An idle position's NaN must not reach the weight's gradient, nor the weight's its own.
+        active = formula.active(grads, 1).unsqueeze(1)
         found: list[Tensor | None] = [None] * 3
         if wanted[0]:  # `out=` keeps autocast out of the products.
-            grad_hidden = torch.mm(grad_logits, weight, out=hidden.new_empty(0))
-            found[0] = grad_hidden.view_as(hidden).where(keep, 0)
+            found[0] = torch.mm(grad_logits, weight, out=weight.new_empty(0)).where(active, 0)
         if wanted[1]:
-            states = hidden.where(keep, 0).reshape(-1, weight.shape[1])
-            found[1] = torch.mm(grad_logits.T, states, out=weight.new_empty(weight.shape))
+            hidden = _matrix(call.layer.hidden).where(active, 0)
+            found[1] = torch.mm(grad_logits.T, hidden, out=weight.new_empty(weight.shape))
         if wanted[2]:
             found[2] = grad_logits.sum(0, dtype=weight.dtype)
         return found
 
 
-def choose(call: Call, trained: bool) -> type:
+def choose(call: Call, trained: bool) -> type[Way]:
     """The way with the fewest products among those that fit in memory."""
-    layer, mask = call.layer, call.formula.mask
-    hidden, weight, bias = layer.inputs()
-    count, eager = layer.positions(), _backend.has_values(hidden)
-    if eager and _is_simple(call, count, trained):
+    hidden, weight, bias = call.layer.inputs()
+    eager = _backend.has_values(hidden)
+    if eager and _is_one_tile(call, trained):
         return AtOnce
     if not trained:
         return Recompute
-    # Forward does not know the loss scale, without which small gradients underflow in float16.
-    ahead = torch.float16 not in (layer.product, hidden.dtype)
-    ahead = ahead and call.formula.is_scalar(hidden.dim() - 1)
-    frozen = ahead and not (weight.requires_grad or (bias is not None and bias.requires_grad))
     fitting = _plan.kept_rows(call) if eager else 0
-    if frozen:
-        # Where all logits fit, backward can leave out the positions that get no gradient.
-        if fitting == 0 or call.teacher is not None:
-            return KeepHiddenGradient
-        if count > fitting and mask is not None and _backend.on_host(mask) and _plan.drops(call):
-            count = int(mask.bool().count_nonzero())
-        return KeepLogits if count <= fitting else KeepHiddenGradient
+    # Forward can make the gradient of one number a position, for backward to scale. Not in float16:
+    # forward does not know the loss scale, without which small gradients underflow.
+    in_float16 = torch.float16 in (call.layer.product, hidden.dtype)
+    gradient_in_forward = not in_float16 and call.formula.is_scalar(hidden.dim() - 1)
+    frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    if gradient_in_forward and frozen:
+        # Log-probs take two products either way. From kept logits, backward can also leave out the
+        # positions that get no gradient.
+        if call.teacher is None and fitting > 0 and _all_fit(call, fitting):
+            return KeepLogits
+        return KeepHiddenGradient
     if fitting == 0:
         return Recompute
-    return KeepLogitGradient if ahead and call.teacher is not None else KeepLogits
+    return KeepLogitGradient if gradient_in_forward and call.teacher is not None else KeepLogits
 
 
-def _is_simple(call: Call, count: int, trained: bool) -> bool:
+def _all_fit(call: Call, rows: int) -> bool:
+    """Whether forward computes at most `rows` positions, as far as is known without a wait."""
+    count, mask = call.layer.positions(), call.formula.mask
+    if count > rows and mask is not None and _backend.on_host(mask) and _plan.drops(call):
+        count = int(mask.bool().count_nonzero())
+    return count <= rows
+
+
+def _is_one_tile(call: Call, trained: bool) -> bool:
     """Whether a call is one tile, with nothing to drop, cast or merge."""
-    held = 0
+    if call.shard is not None:
+        return False
+    if (trained or call.formula.mask is not None) and _plan.drops(call):
+        return False
+    count, held = call.layer.positions(), 0
     for hidden, weight, bias, product, logits in call.layers():
         if not hidden.dtype == weight.dtype == product == logits:
             return False
         if bias is not None and bias.dtype != logits:
             return False
         held += count * weight.shape[0] * logits.itemsize
-    return (
-        call.shard is None
-        and held <= _plan.tile_bytes(call)
-        and (held <= call.keep_bytes or not trained)
-        and not ((trained or call.formula.mask is not None) and _plan.drops(call))
-        and not _plan.is_unaligned(call, count)
-    )
+    if trained and held > call.keep_bytes:
+        return False
+    return held <= _plan.tile_bytes(call) and not _plan.is_unaligned(call, count)
+
+
+def _matrix(hidden: Tensor) -> Tensor:
+    return (hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])).contiguous()
 
 
 def _differentiate(chunk: Chunk, tile: Tile, own: Partial) -> Tensor:
