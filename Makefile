@@ -13,37 +13,45 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-quick test-integrations test-verl test-torchrl test-trl test-releases lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-slow test-all test-integrations test-verl test-torchrl test-trl test-old-hosts lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
 
 # Two processes of one thread each. Tests of the kernels' threads set their own number.
-test: $(VENV)/.test-tools
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# Which tests of the adapters run, by their marks.
+SIZE := not slow
 
-# For use while working: no downloads, no extra builds, and of the CPU kernels the portable ones.
-test-quick: $(VENV)/.test-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto -m 'not slow and not download' \
-	  -k 'not cpu-avx and not test_compile' $(ARGS)
+test: $(VENV)/.test-tools
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.test-tools
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
+	$(MAKE) -j2 --output-sync=target SIZE= test-integrations test-old-hosts
 
 # verl and TorchRL need different releases of tensordict. With -j2, the venvs run side by side.
-test-integrations: export OMP_NUM_THREADS := 1
-test-integrations: test-verl test-torchrl test-trl test-releases
+test-integrations test-old-hosts: export OMP_NUM_THREADS := 1
+test-integrations: test-verl test-torchrl test-trl
+hosted = $(PEERS)/$(1)/bin/python -m pytest -q -m '$(SIZE)' $(patsubst %,$(HOSTED)/test_%.py,$(2))
 
 test-verl: $(PEERS)/verl/.installed
-	$(PEERS)/verl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,verl verl_patch verl_objectives trl trl_ppo)
-	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_openrlhf.py
+	$(call hosted,verl,verl verl_patch verl_objectives)
+	$(STAND_INS) $(call hosted,verl,openrlhf)
 
 test-torchrl: $(PEERS)/torchrl/.installed
-	$(PEERS)/torchrl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,torchrl torchrl_scans sb3 rsl_rl trl trl_layer trl_objectives)
-	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
+	$(call hosted,torchrl,torchrl torchrl_scans sb3 rsl_rl)
 
 test-trl: $(PEERS)/trl/.installed
-	$(PEERS)/trl/bin/python -m pytest -q $(patsubst %,$(HOSTED)/test_%.py,trl trl_layer trl_grpo trl_distillation)
+	$(call hosted,trl,trl trl_layer trl_grpo trl_distillation)
 
-test-releases: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
+test-old-hosts: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
+	$(call hosted,verl,trl trl_ppo)
+	$(call hosted,torchrl,trl trl_layer trl_objectives)
 	$(STAND_INS) $(PEERS)/verl/bin/python -m pytest -q $(HOSTED)/test_releases.py
+	$(PEERS)/torchrl/bin/python -m pytest -q benchmarks --benchmark-disable
 
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check .

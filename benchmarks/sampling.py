@@ -156,8 +156,8 @@ def measure(case: Case, ways: dict[str, Callable[..., list[int]]], rounds: int) 
 
 def main() -> None:
     cases = ON_GPU if DEVICE.type == "cuda" else ON_CPU
-    ways = {OURS: by_sample, "generate": by_generate, "generate_batch": by_generate_batch}
-    ways |= {"no graphs": without_graphs} if DEVICE.type == "cuda" else {}
+    ways = {OURS: by_sample} | ({"no graphs": without_graphs} if DEVICE.type == "cuda" else {})
+    ways |= {"generate": by_generate, "generate_batch": by_generate_batch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, nargs="+", choices=range(len(cases)))
     parser.add_argument("--ways", nargs="+", choices=ways, default=list(ways))

@@ -130,6 +130,22 @@ def prefixes() -> str:
     return f"{_described('prefixes-cpu')}\n\n{table}"
 
 
+def sampling() -> str:
+    def row(run: Result) -> list[str]:
+        seconds = _layer_seconds(run)
+
+        def beside(name: str) -> str:
+            own = run["contenders"][name]
+            return f"{figure(own['linear_share'] * seconds[name], 2)} s, {own['peak_mb']:,} MB"
+
+        rivals = (f"{figure(seconds[k] / seconds[OURS], 2)} ({beside(k)})" for k in [*seconds][1:])
+        return [run["case"], f"{figure(seconds[OURS], 2)} ({beside(OURS)})", *rivals]
+
+    headings = ["case", "seconds", "`generate`", "`generate_batch`"]
+    table = _markdown(headings, map(row, load("sampling-cpu")["results"]), 1)
+    return f"{_described('sampling-cpu')}\n\n{table}"
+
+
 def _episodes_a_second(side: Result) -> float:
     return side["batch_size"] / statistics.median(side["seconds"])
 

@@ -18,6 +18,7 @@ WIDE = {
     r"scan_rows_kernelIf.*Lb0EEEv": ("ld", "st"),
     r"(whiten_rows|kl_rewards|\dloss|loss_backward)_kernelIf": ("ld", "st"),
     r"vocabulary_kernel.*Float(16|32)": ("ld",),
+    r"sample_tokens_kernelIf": ("ld",),
     r"vocabulary_backward_kernel.*Float(16|32)": ("ld", "st"),
 }
 
@@ -32,9 +33,9 @@ __global__ void __launch_bounds__(1024, 1) spill(volatile double* data) {
 """
 
 
-def compile_strictly(describe, directory):
+def compile_strictly(describe, directory, architectures="9.0"):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+        patch.setenv("TORCH_CUDA_ARCH_LIST", architectures)
         patch.setenv("NVCCFLAGS", STRICT)
         try:
             nvcc = find_nvcc()
@@ -48,15 +49,20 @@ def compile_strictly(describe, directory):
 
 
 @pytest.mark.slow
-def test_no_kernel_spills_and_rows_move_in_128_bits():
+def test_the_module_builds_for_every_default_architecture_with_no_spill():
     directory = ROOT / "build" / "strict"
 
     def whole_module(graph, nvcc):
         cuda_module(graph, bindings(graph), directory / "_cuda.so", nvcc)
 
-    compile_strictly(whole_module, directory)
+    compile_strictly(whole_module, directory, architectures="")
 
-    ptx = "".join((directory / f"{s.stem}.compute_90.ptx").read_text() for s in CUDA_SOURCES)
+
+def test_no_kernel_spills_on_an_h100_and_rows_move_in_128_bits():
+    directory = ROOT / "build" / "strict-90"
+    compile_strictly(lambda graph, nvcc: graph.compile_cuda(nvcc, CUDA_SOURCES), directory)
+
+    ptx = "".join((directory / f"{s.stem}.ptx").read_text() for s in CUDA_SOURCES)
     kernels = {body.split("(")[0]: body for body in ptx.split(".entry ")[1:]}
     for pattern, accesses in WIDE.items():
         matching = [name for name in kernels if re.search(pattern, name)]

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rlhf_ext.hf._foreign import Foreign, is_library
 
-_LARGEST = 2**20  # A larger tensor is a weight or a table, and a larger list is data.
+_LARGEST = 2**20  # A larger tensor is a weight or a table.
+_LONGEST = 2**12  # A longer list or dict is data.
 _DEPTH = 3  # How far the state of the user's code is followed: hook, dict, list, tensor.
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -49,10 +50,10 @@ class SavedState:
         """Notes how to restore `value` itself, and returns what it holds."""
         if _is_small_tensor(value):
             self._undo.append(functools.partial(_put_back, value, value.detach().clone()))
-        elif isinstance(value, list) and len(value) <= _LARGEST:
+        elif isinstance(value, list) and len(value) <= _LONGEST:
             self._undo.append(functools.partial(value.__setitem__, slice(None), list(value)))
             return value
-        elif isinstance(value, dict) and len(value) <= _LARGEST:
+        elif isinstance(value, dict) and len(value) <= _LONGEST:
             return self._save_entries(value, lambda _: True)
         elif isinstance(value, nn.Module):
             self._undo.append(_SavedBuffers(value).restore)

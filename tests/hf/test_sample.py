@@ -138,7 +138,7 @@ def test_the_tokens_are_those_of_each_rows_seed_under_the_filters():
 def test_a_rows_draws_do_not_depend_on_its_batch(waits, monkeypatch, kind, max_rows):
     model, (ids, attended) = tiny(kind), prompts()
     together = hf.sample(model, ids, attended, **USUAL | {"seed": range(15)})
-    monkeypatch.setattr(_shared, "_PREFILL_TOKENS", 20)
+    monkeypatch.setattr(_shared, "_PREFILL_TOKENS", 2)
     order = torch.randperm(15)
     options = USUAL | {"num_samples": 1, "seed": order, "max_rows": max_rows}
     with watching(model) as shapes:
@@ -210,6 +210,7 @@ def test_the_cache_holds_each_prefix_once_and_as_many_rows_as_fit(monkeypatch):
     model, pools, usual = tiny("llama"), [], _shared.Pool
     hf.explain(model)
     monkeypatch.setattr(_shared, "Pool", lambda size: pools.append(size) or usual(size))
+    monkeypatch.setattr(_shared, "_PREFILL_TOKENS", 50)
     ids = torch.cat([torch.full((4, 100), 20), torch.arange(4)[:, None]], 1)
     options = {"max_new_tokens": 10, "num_samples": 8, "seed": 0}
     expected = hf.sample(model, ids, **options)
@@ -380,6 +381,7 @@ def test_a_graph_that_fails_leaves_the_eager_step(request, monkeypatch, fault):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])
 def test_a_captured_graph_or_else_the_eager_step(monkeypatch, kind):
+    torch.cuda.CUDAGraph()  # A device with no graphs fails here, and not below.
     made = []
     monkeypatch.setattr(
         _shared, "Replayed", lambda *x: made.append(_graph.Replayed(*x)) or made[-1]

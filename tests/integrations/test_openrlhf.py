@@ -224,6 +224,7 @@ def test_nothing_is_patched_over_someone_else_s_patch(monkeypatch):
     assert Maker.get_advantages_and_returns is before
 
 
+@pytest.mark.slow
 def test_ray_workers_patch_when_they_import_openrlhf_and_no_sooner():
     done = run_python("-m", "tests.integrations.openrlhf_job")
     reports = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("[{")))
@@ -244,6 +245,7 @@ def test_a_hook_that_cannot_be_chained_is_left_alone_with_a_warning(monkeypatch,
         assert ray.init(runtime_env=given) == given
 
 
+@pytest.mark.slow
 def test_the_launcher_patches_and_runs_openrlhf_s_command():
     done = run_python("-m", "rlhf_ext.integrations.openrlhf", "--help")
     assert done.stderr.count("rlhf_ext: patched openrlhf") == 1

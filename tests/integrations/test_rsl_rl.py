@@ -72,6 +72,7 @@ def test_returns_advantages_and_the_critic_s_memory(model, options):
     assert_agrees(PPO, TheirPPO, call, served="gamma" not in options)
 
 
+@pytest.mark.slow
 def test_it_learns():
     made = runner(PPO, learning_rate=0.01)
     assert with_ops_seen(lambda: made.learn(1))[1] == {"rollout_gae"}

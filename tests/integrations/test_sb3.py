@@ -33,6 +33,7 @@ def test_advantages_and_returns(name, shape, gamma, lam):
     assert_agrees(getattr(ours, name), getattr(buffers, name), call, served=gamma <= 1)
 
 
+@pytest.mark.slow
 def test_ppo_solves_cartpole(tmp_path):
     torch.set_num_threads(1)
     model = PPO(

@@ -124,6 +124,7 @@ def test_the_probes():
     assert_probes_hold(_HOST.probes)
 
 
+@pytest.mark.slow
 def test_it_compiles():
     data, module = rollout((2, 5)), GAE(gamma=0.99, lmbda=0.95, value_network=None)
     compiled = torch.compile(module, backend="eager")
@@ -131,6 +132,7 @@ def test_it_compiles():
     assert call_counts()["torchrl.GAE.forward"]["left"] == {"it runs under torch.compile": 0}
 
 
+@pytest.mark.slow
 def test_ppo_learns_cartpole_with_it():
     def network(outputs):
         return nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, outputs))

@@ -213,6 +213,7 @@ def test_nothing_is_patched_over_someone_else_s_patch(monkeypatch):
     assert verl_steps.patched_names() == []
 
 
+@pytest.mark.slow
 def test_patching_after_ray_has_started_warns(monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: True)
     with pytest.warns(RuntimeWarning, match=r"before ray\.init"):
@@ -248,6 +249,7 @@ except ImportError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_changed_verl_is_not_patched_and_says_why():
     done = run_python("-c", CHANGED, RLHF_EXT_PATCH="1")
     assert theirs.__name__ in done.stdout
@@ -255,6 +257,7 @@ def test_a_changed_verl_is_not_patched_and_says_why():
         assert "verl 0.9.1 does not have the compute_policy_loss_vanilla (it raised" in stream
 
 
+@pytest.mark.slow
 def test_an_rlhf_ext_that_does_not_import_is_reported_and_breaks_nothing():
     code = "from verl.trainer.ppo.core_algos import kl_penalty as f; print(f.__module__)"
     done = run_python("-c", code, RLHF_EXT_PATCH="1", RLHF_EXT_CPU="abacus")
@@ -262,11 +265,13 @@ def test_an_rlhf_ext_that_does_not_import_is_reported_and_breaks_nothing():
     assert "has not patched verl: RLHF_EXT_CPU is 'abacus'" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_variable_alone_warns_if_ray_came_first():
     code = "from tests.integrations.processes import *\nwith local_ray(): import verl"
     assert "Ray's workers may not be" in run_python("-c", code, RLHF_EXT_PATCH="1").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["patch", "environment"])
 def test_a_ray_worker_runs_patched(tmp_path, how):
     environment = {"RLHF_EXT_PATCH": "1"} if how == "environment" else {}

@@ -24,17 +24,18 @@ def contents(out):
     }
 
 
-@pytest.mark.slow
+SWEEPS = [("train", 5), ("online", 23), ("train-reward", 9), ("sft", 13), ("evaluate", 7)]
+
+
 @pytest.mark.parametrize(
-    ("kind", "stride"),
-    [("train", 5), ("online", 23), ("train-reward", 9), ("sft", 13), ("evaluate", 7)],
+    ("kind", "stride"), [("train", 17), *(pytest.param(*x, marks=pytest.mark.slow) for x in SWEEPS)]
 )
 def test_killed_at_any_moment(tmp_path, kind, stride):
-    stride = os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
+    usual, stride = stride, os.environ.get("RLHF_EXT_KILL_STRIDE", str(stride))
     done = run_on_cpu("tests.runs.killing", tmp_path, stride, kind, timeout=3000)
     assert done.returncode == 0, done.stderr[-3000:]
     runs, expected = list((tmp_path / "runs").iterdir()), contents(tmp_path / "runs" / "unbroken")
-    assert len(runs) > (20 if kind == "train" else 10)
+    assert len(runs) > {("train", 5): 20, ("train", 17): 6}.get((kind, usual), 10)
     if kind in ("train", "online"):
         assert len(expected["metrics.jsonl"]) == 5
     assert len(expected) > 3

@@ -24,7 +24,7 @@ from rlhf_ext.hf.sampling._runner import Prediction, Runner
 
 # On a device, ended rows are looked for only once in this many tokens, as each look waits for it.
 TOKENS_BETWEEN_WAITS = 8
-_PREFILL_TOKENS = 8192  # In one pass, unless one prompt has more. It bounds the activations.
+_PREFILL_TOKENS = 8192  # In one pass, beyond its first prompt. It bounds the activations.
 _SMALLEST_GRAPH = 64  # Rows. With fewer, a step takes as long: it reads the same weights.
 
 
@@ -33,8 +33,10 @@ def prefill_batches(prompts: Prompts, places: int, most_tokens: float) -> list[t
     tree = tree_of(prompts.ids, prompts.lengths, True)
     batches: list[tuple[range, int]] = []
     first = size = rows = 0
-    for at, (start, end) in enumerate(zip(tree.starts.tolist(), tree.ends.tolist(), strict=True)):
-        is_full = rows >= places or size + end - start > min(most_tokens, _PREFILL_TOKENS)
+    ends = tree.ends.tolist()
+    for at, (start, end) in enumerate(zip(tree.starts.tolist(), ends, strict=True)):
+        most = min(most_tokens, ends[first] + _PREFILL_TOKENS)
+        is_full = rows >= places or size + end - start > most
         if at > first and is_full:
             batches.append((range(first, at), size))
             first, size, rows = at, 0, 0
