@@ -73,7 +73,7 @@ class Layout:
         positions: Tensor | None,
         cache: dict[str, Any] | None,
     ) -> "Layout":
-        """`ids` after those in the model's own `cache`, if any. The mask `seen` covers both."""
+        """`ids` after those in the model's own `cache`, if any. `seen` is the attention mask."""
         inputs = _inputs(model, ids) | {"attention_mask": seen, "use_cache": cache is not None}
         inputs |= {} if positions is None else {"position_ids": positions}
         return cls(inputs, torch.arange(ids.numel()).view_as(ids), None, cache)

@@ -78,7 +78,7 @@ class Trial:
         self._is_exact = is_coarse and torch.equal(first, self.expected[0])
         # An expert's product has a row for each token that it is sent, and quantisation may scale
         # by the largest of all activations.
-        self._rounds_by_content = getattr(model.core, "is_quantized", False) or any(
+        self.rounds_by_content = getattr(model.core, "is_quantized", False) or any(
             _EXPERTS.search(type(part).__name__) for part in model.parts
         )
 
@@ -107,7 +107,7 @@ class Trial:
 
     def same(self, found: Tensor, expected: Tensor, other_tokens: bool = False) -> bool:
         """Whether two runs of one shape gave the same. `other_tokens` says that some differed."""
-        if self._is_exact and not (other_tokens and self._rounds_by_content):
+        if self._is_exact and not (other_tokens and self.rounds_by_content):
             return torch.equal(found, expected)
         return agree(found, expected, self.dtype)
 

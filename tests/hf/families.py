@@ -23,7 +23,7 @@ SPEEDS += ["own_cache", "no_cache", "under_trl", "not_under_trl", "refused", "no
 VOCABULARY = 61
 # Windows and chunks are longer than the probe's rows, and shorter than those of `batch`.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     32: "hidden_size d_model n_embd emb_dim embedding_size word_embed_proj_dim "
     "attention_hidden_size lru_width input_embedding_size output_embedding_size mamba_d_ssm",
     24: "intermediate_size ffn_dim ffn_hidden_size n_inner d_ff dff d_inner decoder_ffn_dim dim_ff "
@@ -233,7 +233,7 @@ def paths_checked(kind):
         ours, theirs = (error[expected != 0].abs().median() for error in errors)
         assert ours < 2 * theirs + 1e-3, f"off by {ours} in bfloat16, its own logits by {theirs}"
         narrow.append(cache_of(model))
-        assert SPEEDS.index(narrow[2]) >= SPEEDS.index(wide[2]), f"{narrow[2]} only in bfloat16"
+        assert narrow[2] == wide[2], f"{narrow[2]} in bfloat16, and {wide[2]} in float32"
     return wide, narrow
 
 

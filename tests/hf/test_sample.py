@@ -52,6 +52,7 @@ def assert_as_alone(model, device="cpu", **options):
         ("llama4_text", {"floor_scale": 1000}, OURS),  # Chunks.
         ("deepseek_v3", {}, OURS),  # Keys that are wider than the values.
         ("bloom", {}, "own cache"),
+        ("mamba", {}, "own cache"),
         ("roberta", {}, "no cache"),
         ("openai-gpt", {}, "no cache"),
     ],
@@ -66,7 +67,6 @@ def test_each_row_gets_its_own_logprobs(device, kind, options, cache):
     ("kind", "options"),
     [
         ("lfm2", {}),
-        ("mamba", {}),
         ("moshi", {}),  # It has a window only with its cache.
         ("llama4_text", {"floor_scale": 20, "attn_scale": 5.0}),
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 18}),

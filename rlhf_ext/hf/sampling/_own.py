@@ -23,6 +23,7 @@ class Shortcuts:
     takes_positions: bool = False
     takes_padding: bool = False
     has_cache: bool = False
+    mask_covers_cache: bool = True  # Mamba's mask is for the new tokens alone.
     reorders_cache: bool = False
 
 
@@ -46,7 +47,8 @@ class OwnCache:
         ids, positions = self._ids[:, new], None
         if self._shortcuts.takes_positions:  # Padding must not shift them.
             positions = (self._seen.cumsum(1) - 1).clamp(min=0)[:, new]
-        layout = Layout.cached(self._run.model, ids, self._seen, positions, self._cache)
+        seen = self._seen if self._shortcuts.mask_covers_cache else self._seen[:, new]
+        layout = Layout.cached(self._run.model, ids, seen, positions, self._cache)
         ends = torch.arange(1, len(ids) + 1, device=ids.device) * ids.shape[1]
         return self._run(layout, ends - 1)
 

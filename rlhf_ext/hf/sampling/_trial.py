@@ -88,7 +88,10 @@ def _same_distributions(trial: Trial, found: Tensor, expected: Tensor) -> bool:
     """Whether logits agree. A fused head's may be off by a constant for each position."""
     allowed = expected > -1e18
     offset = (expected - found).where(allowed, 0).sum(-1, keepdim=True) / allowed.sum(-1, True)
-    return agree(found + offset, expected, trial.dtype)
+    alike = [agree(*pair, trial.dtype) for pair in zip(found + offset, expected, strict=True)]
+    # In 16 bits, rounding may send a token to another expert.
+    may_differ = len(alike) // 2 if trial.rounds_by_content and trial.dtype.itemsize < 4 else 0
+    return alike.count(False) <= may_differ
 
 
 def _shortcuts(trial: Trial, run: Runner) -> Shortcuts:
@@ -105,12 +108,15 @@ def _shortcuts(trial: Trial, run: Runner) -> Shortcuts:
     if not holds(_counts_from_0):  # RoBERTa counts by the ids, which its cache does not keep.
         return Shortcuts()
     found = Shortcuts(takes_positions=True)
-    for name in ("takes_padding", "has_cache", "reorders_cache"):
-        tried = dataclasses.replace(found, **{name: True})
-        if name == "takes_padding" and not holds(_ignores_padding):
-            continue
-        found = tried if holds(_continues_rows, run, tried) else found
-    return found
+
+    def tried(**changes: bool) -> Shortcuts:
+        changed = dataclasses.replace(found, **changes)
+        return changed if holds(_continues_rows, run, changed) else found
+
+    found = tried(takes_padding=True) if holds(_ignores_padding) else found
+    found = tried(has_cache=True)
+    found = found if found.has_cache else tried(has_cache=True, mask_covers_cache=False)
+    return tried(reorders_cache=True) if found.has_cache else found
 
 
 def _counts_from_0(trial: Trial) -> bool:
@@ -170,8 +176,12 @@ def _on_our_cache(trial: Trial, run: Runner) -> tuple[tuple[Reach, ...], int]:
     seats = upload(cache.seats(prompts.of_row.tolist(), range(4), 4), model.device)
     tokens = upload(trial.ids[:, SHARED + 1], model.device)
     second = cache.decode(seats, tokens, torch.ones_like(tokens)).logits
-    expected = [x[SHARED] for x in trial.expected[::2]] + [x[SHARED + 1] for x in trial.expected]
-    if not _same_distributions(trial, torch.cat([first, second]), torch.stack(expected)):
+    after_prompts = torch.stack([x[SHARED] for x in trial.expected[::2]])
+    after_tokens = torch.stack([x[SHARED + 1] for x in trial.expected])
+    if not (
+        _same_distributions(trial, first, after_prompts)
+        and _same_distributions(trial, second, after_tokens)
+    ):
         raise NotSharedError("its results differ when it reads one token at a time")
     return tuple(inspector.reaches), sum(x[:, 0].nbytes for pair in cache.pool.layers for x in pair)
 
