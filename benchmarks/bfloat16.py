@@ -34,7 +34,8 @@ def stand_in(folder: Path) -> tuple[Any, Any]:
 @torch.no_grad()
 def layer_errors(model: Any, tokenizer: Any) -> Iterator[Figure]:
     """The rms error of `linear_logprobs` under autocast, against float64."""
-    ids = tokenizer(" ".join(read_prompts(OPENINGS)), verbose=False)["input_ids"]
+    text = " ".join(prompt.text for prompt in read_prompts(OPENINGS))
+    ids = tokenizer(text, verbose=False)["input_ids"]
     tokens = torch.tensor(ids[:1024], device=DEVICE).view(8, 128)
     hidden, weight = model.transformer(tokens).last_hidden_state[:, :-1], model.lm_head.weight
     exact = rlhf_ext.reference.linear_logprobs(hidden.double(), weight.double(), tokens[:, 1:])

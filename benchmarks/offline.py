@@ -32,7 +32,8 @@ def early_words(prompts: Sequence[str], responses: Sequence[str]) -> list[int]:
 
 def save_model(folder: Path, vocabulary: int = 0, **sizes: int) -> str:
     """Saves a random GPT-2, whose tokens are the built-in prompts' words and then fillers."""
-    words = ["<eos>", *sorted({word for line in read_prompts(OPENINGS) for word in line.split()})]
+    known = {word for prompt in read_prompts(OPENINGS) for word in prompt.text.split()}
+    words = ["<eos>", *sorted(known)]
     words += [f"#{number}" for number in range(len(words), vocabulary)]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<eos>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

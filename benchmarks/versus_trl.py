@@ -45,7 +45,8 @@ def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
     reward = AutoModelForSequenceClassification.from_pretrained(
         args.model, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
     )
-    ids = tokenizer(" ".join(read_prompts(OPENINGS)), verbose=False)["input_ids"]
+    text = " ".join(prompt.text for prompt in read_prompts(OPENINGS))
+    ids = tokenizer(text, verbose=False)["input_ids"]
     prompts = [ids[start : start + args.prompt_tokens] for start in range(args.batch_size)]
     return policy.to(DEVICE), tokenizer, reward.to(DEVICE), prompts
 

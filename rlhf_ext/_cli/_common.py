@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlhf_ext._data import PromptLike
 from rlhf_ext._lm import Rewards, default_model
 from rlhf_ext._runs import CONFIG, Ranks, StoppedError, saved_settings, without_launcher_config
 from rlhf_ext._settings import (
@@ -46,7 +47,9 @@ def models_in(rewards: Rewards | None) -> dict[str, Any]:
     return {"reward" + f"_{at + 1}" * bool(at): model for at, model in enumerate(models)}
 
 
-def check_readable(rewards: Rewards | None, prompts: Sequence[str], task: SamplingSettings) -> None:
+def check_readable(
+    rewards: Rewards | None, prompts: Sequence[PromptLike], task: SamplingSettings
+) -> None:
     """Refuses prompts that a classifier would cut, unless cutting was asked for."""
     if rewards and task.strict and task.max_prompt_tokens is None:
         for classifier, (index, prompt) in itertools.product(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import check_readable, models_in, run_command
 from rlhf_ext._cli._train import TrainSettings
+from rlhf_ext._data import PromptLike, text_of
 from rlhf_ext._errors import UserValueError, require
 from rlhf_ext._runs import MODEL, Ranks
 from rlhf_ext._settings import (
@@ -22,6 +24,7 @@ from rlhf_ext._settings import (
     SamplingSettings,
     add_flags,
     group,
+    read_toml,
     reward_weights_setting,
     setting,
     settings_in,
@@ -42,11 +45,13 @@ class EvaluateSettings(CommandSettings):
     against: str | None = setting(
         None,
         "the model to compare with, which is also the KL's reference (default: as for --model)",
+        holds="source",
         metavar="M",
     )
     from_run: str | None = setting(
         None,
         "take both models, the task, the labeler and the held-out prompts from this run of `train`",
+        holds="source",
         metavar="RUN",
     )
     held_out_only: bool | None = setting(
@@ -93,11 +98,6 @@ class EvaluateSettings(CommandSettings):
         instructions = _labelers.PRESET_INSTRUCTIONS[name]
         return task_of(name) | {"summaries": name in SUMMARY_PRESETS, "instructions": instructions}
 
-    @classmethod
-    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        former = {"labeler": "mock"} if format < 3 and not values.get("summaries") else {}
-        return super().defaults(format, values) | former
-
 
 def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
     """Samples from both models and compares them. Returns the signal that stopped it, or 0."""
@@ -105,7 +105,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
     names = str(settings.run.model), settings.against or _lm.default_model()
     reward_name = " + ".join(settings.reward.reward) or _lm.SENTIMENT
     with ranks.together():
-        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset, sampling.text_only)
+        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
         true_summaries = _true_summaries(settings)
 
     with _runs.claimed(settings, ranks, [_labels.STORE_FILE, _SAMPLES]) as run:
@@ -119,9 +119,13 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
             if settings.reward.reward or not settings.summaries:
                 loaded = _reward.named_reward(settings.reward, ranks.device, sampling, chat)
                 reward = _lm.Rewards(loaded, settings.reward_weights)
-            run.check_same("prompts", all_prompts := read_prompts(pair.text.tokenizer))
+            all_prompts = list(read_prompts(pair.text.tokenizer))
+            run.check_same("prompts", all_prompts, settings.source.prompts)
             used = [settings.completion_column or "", *_data.COMPLETIONS] * bool(true_summaries)
-            (reward.prepare if reward else _data.warn_of_unused)(all_prompts, used)
+            if reward:
+                all_prompts = reward.prepared(all_prompts, used)
+            else:
+                _data.warn_of_unused(all_prompts, used)
             pair.check(usable := _usable_prompts(settings, all_prompts, ranks))
             # A query has two samples of each model. No text is summarised in two queries.
             count = min(settings.queries, len(usable)) if settings.summaries else settings.queries
@@ -146,25 +150,29 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
         texts = [[one.text for one in some] for some in sampled]
         scores = [pair.scores(reward, twice, some) for some in sampled] if reward else []
 
-        summary: dict[str, Any] = {"prompts": len(set(prompts)), "samples": len(twice)}
+        sources, sources_twice = list(map(text_of, prompts)), list(map(text_of, twice))
+        summary: dict[str, Any] = {"prompts": len(set(sources)), "samples": len(twice)}
         if reward:
             summary["reward"] = reward_name
         for at, side in enumerate(_SIDES):
             measures = pair.measures(sampled[at], scores[at] if scores else None)
             summary[side] = {"name": names[at], **measures}
             if settings.summaries:
-                summary[side] |= _evaluation.summary_measures(twice, texts[at], true_summaries)
+                summary[side] |= _evaluation.summary_measures(
+                    sources_twice, texts[at], true_summaries
+                )
         if settings.summaries:
-            lead = _evaluation.lead_3(prompts, pair.text, sampling)
-            summary["lead_3"] = _evaluation.summary_measures(prompts, lead, true_summaries)
+            lead = _evaluation.lead_3(sources, pair.text, sampling)
+            summary["lead_3"] = _evaluation.summary_measures(sources, lead, true_summaries)
         if reward and pair.share_tokens and settings.frontier_prompts:
-            few = list(dict.fromkeys(prompts))[: settings.frontier_prompts]
+            few = _data.distinct(prompts)[: settings.frontier_prompts]
             if frontier := _evaluation.frontier(pair, reward, few, settings.frontier_samples):
                 summary["frontier"] = frontier
 
         run.write_config()
         rows = (
-            dict(zip(("prompt", *_SIDES), r, strict=True)) for r in zip(twice, *texts, strict=True)
+            dict(zip(("prompt", *_SIDES), r, strict=True))
+            for r in zip(sources_twice, *texts, strict=True)
         )
         run.write(_SAMPLES, "".join(json.dumps(row) + "\n" for row in rows))
         if judge:
@@ -193,7 +201,7 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> int:
 def _finish_queries(
     labeler: _labelers.Labeler,
     pair: _evaluation.ModelPair,
-    prompts: list[str],
+    prompts: list[PromptLike],
     count: int,
     settings: EvaluateSettings,
 ) -> int:
@@ -246,16 +254,18 @@ def _true_summaries(settings: EvaluateSettings) -> dict[str, str]:
         raise UserValueError("summaries need --prompts: the texts to summarise")
     if not _data.is_table(path := Path(source.prompts)):
         return {}
-    reader = _data.RowReader(source.prompt_column, source.verbatim, settings.sampling.text_only)
+    reader = _data.RowReader(source.prompt_column)
     pairs = _data.read_completions(
         path, reader, settings.completion_column, required=False, learn_all=True
     )
     if pairs:
         require("feedback", "rouge_score")
-    return dict(pairs)
+    return {prompt.text: summary.text for prompt, summary in pairs}
 
 
-def _usable_prompts(settings: EvaluateSettings, prompts: list[str], ranks: Ranks) -> list[str]:
+def _usable_prompts(
+    settings: EvaluateSettings, prompts: list[PromptLike], ranks: Ranks
+) -> list[PromptLike]:
     """All the prompts, or only those that training holds out."""
     only = settings.held_out_only
     if not (settings.source.prompts is None if only is None else only):
@@ -265,16 +275,24 @@ def _usable_prompts(settings: EvaluateSettings, prompts: list[str], ranks: Ranks
     return held_out or prompts
 
 
-def _hold_out(settings: EvaluateSettings, prompts: list[str]) -> _data.HoldOut:
+def _hold_out(settings: EvaluateSettings, prompts: list[PromptLike]) -> _data.HoldOut:
     """The rule of the run of `train` that made the model, if that is known, or else the default."""
     folder = Path(settings.from_run or str(settings.run.model))
     folder = folder.parent if folder.name == MODEL and not settings.from_run else folder
     if (facts := _runs.saved_facts(folder)).get("command") != TrainSettings.command:
         return _data.HoldOut(_data.HELD_OUT)
-    saved = _runs.saved_settings(TrainSettings, folder)
-    rule = _runs.hold_out_of(facts, saved.get("held_out", _data.HELD_OUT), saved["seed"])
+    stored, source = read_toml(folder / _runs.CONFIG), settings.source.prompts
+    rule = _runs.hold_out_of(facts, stored.get("held_out", _data.HELD_OUT), stored["seed"])
     is_same = facts.get("prompts_sha256") == _runs.digest_of(prompts)
     if is_same or not isinstance(rule, _data.SeededSplit):
+        return rule
+    is_its_own = settings.from_run and source and source == stored.get("prompts")
+    if is_its_own and _runs.may_read_differently(stored, Path(str(source)), prompts):
+        warnings.warn(
+            f"The prompts read differently than when an earlier release began the run in {folder}, "
+            "so it may have trained on some that count as held out here.",
+            stacklevel=1,
+        )
         return rule
     if settings.from_run:
         raise UserValueError(

@@ -5,10 +5,8 @@ import functools
 import itertools
 import math
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import run_command, say_example
@@ -23,7 +21,6 @@ from rlhf_ext._settings import (
     prompt_column_setting,
     setting,
     settings_in,
-    verbatim_setting,
 )
 
 _CHECKPOINTS = "checkpoints"
@@ -35,20 +32,18 @@ class SftSettings(CommandSettings):
     """The data."""
 
     command = "sft"
-    # Stored runs hold `example_per_reply`, which is no longer a setting.
-    ignored = (*settings_in(SamplingSettings), "example_per_reply")
+    ignored = tuple(settings_in(SamplingSettings))
 
     data: str = setting(
         "",
         "what to learn from: conversations, prompts with completions, or a book (required)",
         may_change=True,
-        metavar="FILE",
+        holds="data",
     )
     prompt_column: str | None = prompt_column_setting()
     completion_column: str | None = setting(
         None, "the column that holds the completions, if it has an unusual name"
     )
-    verbatim: bool = verbatim_setting()
     learn_all: bool = setting(
         False, "also learn replies with a weight of 0, and rows whose label is false"
     )
@@ -59,11 +54,6 @@ class SftSettings(CommandSettings):
     training: _lm.SupervisedSettings = group()
     format: _lm.ExampleFormat = group()
     compute: ComputeSettings = group()
-
-    @classmethod
-    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        former = {"max_response_tokens": 256} if format < 3 else {}
-        return super().defaults(format, values) | former
 
 
 def _remove_checkpoints(folder: Path) -> None:
@@ -79,18 +69,14 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
     if not settings.data:
         raise UserValueError("--data is required: prompts with completions, or a book")
     with ranks.together():
-        reader = _data.RowReader(
-            settings.prompt_column, settings.verbatim, settings.format.text_only
-        )
+        reader = _data.RowReader(settings.prompt_column)
         options = settings.completion_column, True, settings.learn_all
         pairs = _data.read_completions(path, reader, *options) if _data.is_table(path) else []
         _data.warn_of_unused(prompt for prompt, _ in pairs)
-        book = (
-            "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path, settings.verbatim)))
-        )
+        book = "" if pairs else "\n".join(_data.paragraphs(_data.read_prose(path)))
 
     with _runs.claimed(settings, ranks, [_CHECKPOINTS]) as run:
-        run.check_same("data", pairs or [book])
+        run.check_same("data", pairs or [book], settings.data)
         folder = run.out / _CHECKPOINTS
         if run.is_finished():
             ranks.on_main(lambda: _remove_checkpoints(folder))

@@ -19,6 +19,7 @@ from rlhf_ext._cli._common import (
     say_example,
 )
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
+from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
 from rlhf_ext._settings import (
@@ -90,13 +91,10 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
     with ranks.together():
         _check_no_forgotten_labeler(settings)
         _runs.check_trackers_installed(settings.log_with)
-        read_prompts = _lm.prompt_reader(
-            settings.source, settings.run.preset, settings.ppo.text_only
-        )
+        read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
         for function in filter(_runs.names_function, settings.reward.reward):
             _runs.import_function(function)
-        reading = config.text_only, settings.source.prompt_column, settings.source.verbatim
-        unseen = _data.read_eval_prompts(config.eval_prompts, *reading)
+        eval_prompts = _data.read_eval_prompts(config.eval_prompts, settings.source.prompt_column)
 
     with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
         saved_step = ranks.on_main(lambda: _saved_step(run.out, config))
@@ -104,20 +102,20 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             ranks.say(f"Training {name} on {ranks.device.type}.")
             seed_all(config, 0, ranks)
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
-            run.check_same("prompts", all_prompts := read_prompts(tokenizer))
-            hold_out = _runs.hold_out_of(run.facts, settings.held_out, config.seed)
-            prompts, held_out = _split(run, hold_out, all_prompts, unseen)
+            all_prompts = read_prompts(tokenizer)
+            run.check_same("prompts", all_prompts, settings.source.prompts)
             chat, online = _lm.uses_chat(tokenizer, config), None
             if labeling.labeler:
                 online = _online.OnlineReward(run, settings.online, config, chat)
             reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
             rewards = _lm.Rewards(reward, config.reward_weights)
-            columns = rewards.prepare(all_prompts)
-            if unseen:
-                rewards.prepare(unseen)
+            columns, all_prompts = rewards.columns(all_prompts), rewards.prepared(all_prompts)
+            unseen = rewards.prepared(eval_prompts) if eval_prompts else []
+            hold_out = _runs.hold_out_of(run.facts, settings.held_out, config.seed)
+            prompts, held_out = _split(run, hold_out, all_prompts, unseen)
             check_readable(online.judge.scorer if online else rewards, all_prompts + unseen, config)
             run.check_same_weights(model=model, **models_in(rewards))
-        if columns and not settings.source.verbatim:
+        if columns:
             run.check_same("columns", columns.items())
 
         # `Outputs` evaluates, on prompts that were read with the command's own settings.
@@ -172,12 +170,12 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
 
 
 def _split(
-    run: Run, hold_out: _data.HoldOut, prompts: list[str], unseen: list[str]
-) -> tuple[list[str], list[str]]:
+    run: Run, hold_out: _data.HoldOut, prompts: list[PromptLike], unseen: list[PromptLike]
+) -> tuple[list[PromptLike], list[PromptLike]]:
     """Returns the prompts to train on, which are none of `unseen`, and those held out."""
     training, held_out = hold_out.split(prompts)
     if isinstance(hold_out, _data.SeededSplit):  # Its batches and labels depend on this very list.
-        if _data.without(training, unseen) != training:
+        if len(_data.without(training, unseen)) < len(training):
             warnings.warn("This run trains on some of --eval-prompts.", stacklevel=1)
         return training, held_out
     training = _data.left_for_training(training, unseen)
@@ -233,7 +231,7 @@ def _take_steps(
     settings: TrainSettings,
     run: Run,
     trainer: PPOTrainer,
-    batches: Iterator[Sequence[str]],
+    batches: Iterator[Sequence[PromptLike]],
     prepare: Callable[[], dict[str, float]],
     outputs: Outputs,
     stop: Stop,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
+from rlhf_ext._data import PromptLike, text_of
 from rlhf_ext._lm import Completion, Rewards, export, uses_chat
 from rlhf_ext._runs import (
     AFTER,
@@ -42,11 +43,11 @@ class Outputs:
         trainer: PPOTrainer,
         model: Any,
         tokenizer: Any,
-        prompts: Sequence[str],
-        held_out: Sequence[str],
+        prompts: Sequence[PromptLike],
+        held_out: Sequence[PromptLike],
         episodes: int,
         learned: OnlineReward | None,
-        unseen: Sequence[str],
+        unseen: Sequence[PromptLike],
     ) -> None:
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
@@ -106,7 +107,7 @@ class Outputs:
         """Scores the untrained model's responses by the last reward model, as the others are."""
         if not (reward := self._learned):
             return
-        whole = {str(prompt): prompt for prompt in self._prompts}  # The file keeps only text.
+        whole = {text_of(prompt): prompt for prompt in self._prompts}  # The file keeps only text.
 
         def score(prompts: list[str], responses: list[str]) -> list[float]:
             completions = [Completion.stored(text) for text in responses]
@@ -153,7 +154,7 @@ def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Re
             continue
         cut_off = rollout.stops[row] == "length"
         response: Response = {
-            "prompt": rollout.prompts[row],
+            "prompt": str(rollout.prompts[row]),
             "response": rollout.responses[row],
             "score": rollout.scores[row].item(),
             # A KL just below 0 would be shown as -0.0.

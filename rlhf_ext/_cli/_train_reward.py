@@ -18,7 +18,6 @@ from rlhf_ext._settings import (
     prompt_column_setting,
     setting,
     task_of,
-    verbatim_setting,
 )
 from rlhf_ext.feedback import _labels, _reward
 
@@ -33,13 +32,9 @@ class TrainRewardSettings(CommandSettings):
         "",
         "the file of labels: JSON, JSONL, CSV, TSV or Parquet (required)",
         may_change=True,
-        metavar="FILE",
+        holds="data",
     )
     prompt_column: str | None = prompt_column_setting()
-    cut_repeated_prompts: bool | None = setting(
-        None, "cut the prompt from two replies that start with it (default: if all in the file do)"
-    )
-    verbatim: bool = verbatim_setting()
     save_every: int = setting(500, "the number of steps between checkpoints", ge=1, may_change=True)
     training: _reward.RewardSettings = group()
     sampling: SamplingSettings = group()
@@ -55,14 +50,14 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
     if not settings.labels:
         raise UserValueError("--labels is required: the file of preferences")
     with ranks.together():
-        reader = _data.RowReader(settings.prompt_column, settings.verbatim, sampling.text_only)
-        options = _gpt2_decoder(name), reader, settings.cut_repeated_prompts
-        labels = _labels.read_labels(Path(settings.labels), *options)
+        reader = _data.RowReader(settings.prompt_column)
+        labels = _labels.read_labels(Path(settings.labels), _gpt2_decoder(name), reader)
         prompts = [label.prompt for label in labels]
         data = _reward.SplitLabels.of(labels, _hold_out(settings, prompts))
 
     with _runs.claimed(settings, ranks) as run:
-        run.check_same("labels", ((x.prompt, x.responses, x.best, x.kind) for x in labels))
+        choices = ((x.prompt, x.responses, x.best, x.kind) for x in labels)
+        run.check_same("labels", choices, settings.labels)
         checkpoint = run.out / CHECKPOINT
         if run.is_finished():
             ranks.on_main(lambda: checkpoint.unlink(missing_ok=True))
@@ -102,7 +97,7 @@ def train_reward(settings: TrainRewardSettings, ranks: Ranks) -> int:
     return 0
 
 
-def _hold_out(settings: TrainRewardSettings, prompts: list[str]) -> _data.HoldOut:
+def _hold_out(settings: TrainRewardSettings, prompts: list[_data.PromptLike]) -> _data.HoldOut:
     facts = _runs.saved_facts(Path(settings.run.out)) if settings.run.resume else {}
     share, seed = settings.training.held_out, settings.sampling.seed
     if (usual := _runs.hold_out_of(facts, share, seed)).rows(prompts):

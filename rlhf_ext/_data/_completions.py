@@ -1,11 +1,13 @@
 """Reads prompts with their completions from a table."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
-from rlhf_ext._data._conversations import Prompt, Turn, turn
+from rlhf_ext._data._conversations import Turn, turn
 from rlhf_ext._data._prompts import filled_rows
 from rlhf_ext._data._reader import CONVERSATIONS, RowReader
+from rlhf_ext._data._record import Prompt
 from rlhf_ext._data._rows import Row, column_name
 from rlhf_ext._data._weights import LOSS_FIELDS, is_learned, row_labels, row_weights
 
@@ -58,7 +60,7 @@ def read_completions(
         *earlier, last = (
             _weighted(one, at in learned) for at, one in enumerate(turns[: learned[-1] + 1])
         )
-        pairs.append((Prompt.of(earlier, prompt), Prompt.of([last])))
+        pairs.append((replace(prompt, turns=earlier), Prompt([last])))
     if unwanted:
         if not pairs:
             raise first.error("every reply in the file is marked as not to be learned")

@@ -6,22 +6,23 @@ from pathlib import Path
 
 from rlhf_ext._data._held_out import without
 from rlhf_ext._data._prompts import read_prompts
+from rlhf_ext._data._record import AnyPrompt, Prompt, PromptLike
 from rlhf_ext._data._tables import is_table
 from rlhf_ext._errors import UserValueError
 
 
-def read_eval_prompts(
-    name: str | None, text_only: bool, column: str | None = None, verbatim: bool = False
-) -> list[str]:
+def read_eval_prompts(name: str | None, column: str | None = None) -> list[Prompt]:
     """Reads the prompts that the setting `eval_prompts` names, as those to train on are read."""
     if not name:
         return []
     path = Path(name)
     column = column if is_table(path) else None
-    return read_prompts(path, column, verbatim=verbatim, text_only=text_only)
+    return read_prompts(path, column)
 
 
-def left_for_training(prompts: Sequence[str], eval_prompts: Sequence[str]) -> list[str]:
+def left_for_training(
+    prompts: Sequence[AnyPrompt], eval_prompts: Sequence[PromptLike]
+) -> list[AnyPrompt]:
     """The prompts that are not also evaluated on."""
     if not (left := without(prompts, eval_prompts)):
         raise UserValueError(

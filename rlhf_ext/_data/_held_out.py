@@ -10,25 +10,25 @@ import hashlib
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from rlhf_ext._data._conversations import Prompt, turns_of
+from rlhf_ext._data._record import AnyPrompt, Prompt, PromptLike, distinct, turns_of
 
 HELD_OUT = 0.1  # Every command's default share, so that none learns what another holds out.
 
 
-def opening_of(prompt: str) -> str:
+def opening_of(prompt: PromptLike) -> Prompt:
     """A conversation up to its first user turn, which all of its later turns share."""
     turns = turns_of(prompt)
     asked = next((at for at, one in enumerate(turns) if one["role"] == "user"), len(turns))
-    return Prompt.of(turns[: asked + 1])
+    return Prompt(turns[: asked + 1])
 
 
-def _wording(prompt: str) -> str:
+def _wording(prompt: PromptLike) -> str:
     """What a prompt says, whichever way a file spells its roles, spaces and accents."""
     words = (word for one in turns_of(prompt) for word in one["content"].split())
     return unicodedata.normalize("NFC", " ".join(words))
 
 
-def _position(prompt: str) -> float:
+def _position(prompt: PromptLike) -> float:
     text = _wording(opening_of(prompt)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.sha256(text).digest()[:6], "big") / 2**48
 
@@ -39,7 +39,7 @@ class HoldOut:
 
     share: float
 
-    def rows(self, prompts: Iterable[str]) -> set[int]:
+    def rows(self, prompts: Iterable[PromptLike]) -> set[int]:
         """The rows to hold out, given each row's prompt.
 
         Something must be left to train on, so an opening that most rows share is never held out,
@@ -54,18 +54,18 @@ class HoldOut:
         }
         return held if len(held) < len(positions) else set()
 
-    def split(self, prompts: Sequence[str]) -> tuple[list[str], list[str]]:
+    def split(self, prompts: Sequence[AnyPrompt]) -> tuple[list[AnyPrompt], list[AnyPrompt]]:
         """Returns the prompts to train on, and the distinct ones held out, in no file's order."""
         held = self.rows(prompts)
         training = [prompt for row, prompt in enumerate(prompts) if row not in held]
-        return training, sorted(dict.fromkeys(prompts[row] for row in sorted(held)), key=_position)
+        return training, sorted(distinct(prompts[row] for row in sorted(held)), key=_position)
 
     def among_the_rest(self, share: float) -> "HoldOut":
         """The rule that holds out `share` of the prompts that this one leaves for training."""
         return HoldOut(self.share + (1 - self.share) * share if share else 0)
 
 
-def without(prompts: Sequence[str], others: Iterable[str]) -> list[str]:
+def without(prompts: Sequence[AnyPrompt], others: Iterable[PromptLike]) -> list[AnyPrompt]:
     """The prompts that are not among `others`, however they are spelled."""
     excluded = set(map(_wording, others))
     return [prompt for prompt in prompts if not excluded or _wording(prompt) not in excluded]

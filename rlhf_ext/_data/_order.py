@@ -4,8 +4,10 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
+from rlhf_ext._data._record import AnyPrompt
 
-def shuffled(prompts: Sequence[str], key: object, start: int = 0) -> Iterator[str]:
+
+def shuffled(prompts: Sequence[AnyPrompt], key: object, start: int = 0) -> Iterator[AnyPrompt]:
     """Yields the prompts in random order for ever, going through all before any repeats.
 
     `key` seeds the order, and the first `start` are skipped.

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from rlhf_ext._data._conversations import Prompt, Turn, as_tool, structured, text_or_turns, turn
+from rlhf_ext._data._conversations import Turn, as_tool, structured, text_or_turns, turn
+from rlhf_ext._data._record import Prompt, PromptLike
 from rlhf_ext._data._rows import Row, column_name, is_blank, parsed
 
 USUAL = ("prompt", "prompts")
@@ -32,16 +33,10 @@ class RowReader:
 
     Args:
         column: the column that holds the prompts, if the user named one.
-        verbatim: read that column alone, and a spreadsheet's cell as the text that it is.
-        text_only: the setting of that name.
     """
 
-    def __init__(
-        self, column: str | None = None, verbatim: bool = False, text_only: bool = False
-    ) -> None:
-        self.verbatim, self.text_only = verbatim, text_only
-        usual = (*USUAL, *_TEXTS) if verbatim else PROMPT_COLUMNS
-        self.known = usual if column is None else (column_name(column),)
+    def __init__(self, column: str | None = None) -> None:
+        self.known = PROMPT_COLUMNS if column is None else (column_name(column),)
 
     def candidates(self, row: Row) -> list[str]:
         """The columns that may hold the row's prompt. It is clear which if there is just one."""
@@ -73,7 +68,7 @@ class RowReader:
             turns = parsed(turns) if isinstance(turns, str) else turns
             if isinstance(turns, list) and turns and isinstance(turns[0], str):
                 return row.checked_text(name, turns[0])
-        cell = text_or_turns(row, name, parse=not self.verbatim)
+        cell = text_or_turns(row, name)
         return cell.strip() if isinstance(cell, str) and row.source == "text" else cell
 
     def prompt(
@@ -94,22 +89,21 @@ class RowReader:
         others = {key: x for key, x in row.cells.items() if key not in (name, "")}
         left = [key for key, x in others.items() if key not in used and not is_blank(x)]
         options: dict[str, Any] = {}
-        if not self.verbatim:
-            turns = _with_the_row(row, name, turns, isinstance(cell, str))
-            for key in (key for key in _OPTIONS if key in left and _is_option(others[key])):
-                found = structured(row, key, row.unpadded(key), _OPTIONS[key])
-                if key == "functions":  # OpenAI's former name, for tools with no wrapping.
-                    tools = options.get("tools", [])
-                    found = {"tools": tools + [x for x in map(as_tool, found) if x not in tools]}
-                options |= found if isinstance(found, dict) else {key: found}
-                left.remove(key)
-        parts = [] if self.verbatim else [key for key in left if key in _OF_THE_PROMPT]
+        turns = _with_the_row(row, name, turns, isinstance(cell, str))
+        for key in (key for key in _OPTIONS if key in left and _is_option(others[key])):
+            found = structured(row, key, row.unpadded(key), _OPTIONS[key])
+            if key == "functions":  # OpenAI's former name, for tools with no wrapping.
+                tools = options.get("tools", [])
+                found = {"tools": tools + [x for x in map(as_tool, found) if x not in tools]}
+            options |= found if isinstance(found, dict) else {key: found}
+            left.remove(key)
+        parts = [key for key in left if key in _OF_THE_PROMPT]
         unread = [key for key in parts if not _is_within(row, key, turns)]
         if turns[-1]["role"] == "assistant" and name in USUAL and not whole:
             raise row.error(f"{name} ends with the assistant's turn, so there is nothing to answer")
         while turns[1:] and turns[-1]["role"] == "assistant" and not whole:
             turns.pop()
-        return Prompt.of(
+        return Prompt(
             turns,
             given=turns[-1]["content"] if isinstance(cell, str) else turns,
             as_messages=not isinstance(cell, str) or len(turns) > 1,
@@ -121,9 +115,9 @@ class RowReader:
         )
 
 
-def warn_of_unused(prompts: Iterable[str], used: Collection[str] = ()) -> None:
-    """Names the columns that neither the model reads nor are `used`. It does so once a prompt."""
-    names = {n: 1 for p in prompts if isinstance(p, Prompt) for n in vars(p).pop("unused", ())}
+def warn_of_unused(prompts: Iterable[PromptLike], used: Collection[str] = ()) -> None:
+    """Names the columns that neither the model reads nor are `used`."""
+    names = dict.fromkeys(n for p in prompts if isinstance(p, Prompt) for n in p.unused)
     if unused := [name for name in names if column_name(name) not in map(column_name, used)]:
         warnings.warn(f"These columns are not used: {', '.join(unused)}.", stacklevel=2)
 

@@ -22,7 +22,6 @@ class Row(NamedTuple):
     cells: dict[str, Any]
     names: dict[str, str]  # Each column's name as it was written.
     source: str  # "text" if all cells are, as in CSV; "arrow" if objects are padded with nulls.
-    text_only: bool = False  # Whether its messages are read under the setting of that name.
     types: Mapping[str, Any] = {}  # Each column's type in Arrow, by its name as written, if known.
 
     def unpadded(self, name: str) -> Any:

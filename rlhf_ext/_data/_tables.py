@@ -28,13 +28,13 @@ def is_table(path: Path) -> bool:
     return _suffix(path) in _SUFFIXES or path.is_dir() or (":" in path.name and not path.exists())
 
 
-def read_rows(path: Path, known: Sequence[str], text_only: bool = False) -> list[Row]:
+def read_rows(path: Path, known: Sequence[str]) -> list[Row]:
     """Reads the rows that are not blank. A header has one of the `known` columns."""
-    rows = (row._replace(text_only=text_only) for row in _rows(path, known, text_only))
+    rows = _rows(path, known)
     return [row for row in rows if any(cell not in ("", None) for cell in row.cells.values())]
 
 
-def _rows(path: Path, known: Sequence[str], text_only: bool = False) -> Iterable[Row]:
+def _rows(path: Path, known: Sequence[str]) -> Iterable[Row]:
     if not is_table(path):
         read_text(path)  # It names a missing file, or a spreadsheet.
         raise UserValueError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
@@ -44,7 +44,7 @@ def _rows(path: Path, known: Sequence[str], text_only: bool = False) -> Iterable
         return _arrow.parquet_rows(path, known)
     if _suffix(path) in (".csv", ".tsv"):
         return csv_rows(path, read_text(path), known, _suffix(path) == ".tsv")
-    return _json_rows(path, read_text(path), known, text_only)
+    return _json_rows(path, read_text(path), known)
 
 
 def _data_set_rows(path: Path, known: Sequence[str]) -> Iterator[Row]:
@@ -81,11 +81,11 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         yield f"{path}, line {line}", value
 
 
-def _json_rows(path: Path, text: str, known: Sequence[str], text_only: bool) -> Iterator[Row]:
+def _json_rows(path: Path, text: str, known: Sequence[str]) -> Iterator[Row]:
     found, common = list(_json_values(path, text)), dict[str, Any]()
     items = found[0][1] if len(found) == 1 else None
     if isinstance(items, dict):
-        items, common = _unwrapped(items, known, _suffix(path) == ".json", text_only)
+        items, common = _unwrapped(items, known, _suffix(path) == ".json")
     if isinstance(items, list):
         found = [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
     for place, value in found:
@@ -93,9 +93,7 @@ def _json_rows(path: Path, text: str, known: Sequence[str], text_only: bool) -> 
         yield named_row(place, (common | cells).items(), known)
 
 
-def _unwrapped(
-    whole: dict[str, Any], known: Sequence[str], may_wrap: bool, text_only: bool
-) -> tuple[Any, Any]:
+def _unwrapped(whole: dict[str, Any], known: Sequence[str], may_wrap: bool) -> tuple[Any, Any]:
     """The rows in a file's only object, or None if it is itself one, and the cells of them all."""
 
     def is_column(cells: Any) -> bool:  # A list of messages is one cell.
@@ -109,8 +107,7 @@ def _unwrapped(
     named = [value for name, value in whole.items() if column_name(name) in {*known} - _LISTS]
     if may_wrap and len(lists) == 1 and (not named or are_rows(whole[lists[0]])):
         rows, theirs = whole.pop(lists[0]), {*known} - {"instruction"}  # {"data": [row, row]}
-        beside = {} if text_only else whole
-        return rows, {"the file's " * (column_name(n) in theirs) + n: x for n, x in beside.items()}
+        return rows, {"the file's " * (column_name(n) in theirs) + n: x for n, x in whole.items()}
     if not (named and all(map(is_column, named))):
         return None, {}
     # {"prompt": [cell, cell]}, or as pandas writes it, {"prompt": {"0": cell, "1": cell}}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rlhf_ext._data._rows import Row, is_blank
+from rlhf_ext._data._rows import Row, column_name, is_blank
 
 # Each tool has its own name for a turn's weight. In all of these, 0 or false means "do not learn".
 _WEIGHTS: tuple[str, ...] = (
@@ -47,9 +47,14 @@ def is_learned(row: Row, reply: dict[str, Any]) -> bool:
     return all(wanted)
 
 
+def is_row_weight(column: str) -> bool:
+    """Whether a column of that name may give its whole row a weight."""
+    return bool(_ROW_WEIGHT.fullmatch(column_name(column)))
+
+
 def row_weights(row: Row) -> dict[str, bool]:
     """The columns that give the whole row a weight of 0 or 1, and whether each gives it 1."""
-    flags = {name: _flag(cell) for name, cell in row.cells.items() if _ROW_WEIGHT.fullmatch(name)}
+    flags = {name: _flag(cell) for name, cell in row.cells.items() if is_row_weight(name)}
     return {name: flag for name, flag in flags.items() if flag is not None}
 
 

@@ -8,6 +8,7 @@ from rlhf_ext._runs._checkpoint import (
     save_checkpoint,
 )
 from rlhf_ext._runs._checksums import check_seal, seal
+from rlhf_ext._runs._digests import digest_of, may_read_differently
 from rlhf_ext._runs._engine import Engine, Pass
 from rlhf_ext._runs._folder import (
     AFTER,
@@ -24,7 +25,7 @@ from rlhf_ext._runs._functions import import_function, names_function, users_cod
 from rlhf_ext._runs._launcher import without_launcher_config
 from rlhf_ext._runs._locks import is_running
 from rlhf_ext._runs._ranks import Ranks
-from rlhf_ext._runs._run import Run, claimed, digest_of, hold_out_of, saved_facts, saved_settings
+from rlhf_ext._runs._run import Run, claimed, hold_out_of, saved_facts, saved_settings
 from rlhf_ext._runs._samples import (
     KEPT_RESPONSES,
     Response,

@@ -1,21 +1,22 @@
 """A run in progress: its locked folder, its saved settings and the digests of its data."""
 
 import contextlib
-import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf_ext._data import HoldOut, SeededSplit, fields_of, write_text
+from rlhf_ext._data import HoldOut, SeededSplit, write_text
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs._checkpoint import fingerprint
+from rlhf_ext._runs._digests import digests_of, may_read_differently
 from rlhf_ext._runs._folder import CONFIG, SUMMARY, check_unused
 from rlhf_ext._runs._locks import locked
 from rlhf_ext._runs._ranks import Ranks
-from rlhf_ext._settings import FORMAT, CommandSettings, from_toml, read_toml, to_toml
+from rlhf_ext._settings import CommandSettings, from_toml, migrated, read_toml, to_toml
 
 
 def saved_facts(folder: Path) -> dict[str, str]:
@@ -30,20 +31,11 @@ def hold_out_of(facts: Mapping[str, str], share: float, seed: int) -> HoldOut:
     return SeededSplit(share, seed) if facts and "held_out_by" not in facts else HoldOut(share)
 
 
-def digest_of(values: Sequence[Any]) -> str:
-    """The hash by which a run knows its data again."""
-    digest = hashlib.sha256()
-    for part in json.JSONEncoder(default=str).iterencode(values):
-        digest.update(part.encode())
-    return digest.hexdigest()
-
-
 def saved_settings(kind: type[CommandSettings], folder: Path) -> dict[str, Any]:
     """Reads the settings of the run in `folder` as flat values. It must be of this command."""
     if saved_facts(folder).get("command") != kind.command:
         raise UserValueError(f"{folder} holds no run of `rlhf-ext {kind.command}`")
-    values = {"format": FORMAT} | from_toml(kind, folder / CONFIG)
-    return kind.defaults(values["format"], values) | values
+    return migrated(from_toml(kind, folder / CONFIG), kind.command)
 
 
 @dataclass(frozen=True)
@@ -54,18 +46,29 @@ class Run:
     ranks: Ranks
     out: Path
     facts: dict[str, str]  # Saved with the settings: the command, an id, and the data's digests.
+    stored: Mapping[str, Any]  # A resumed run's config.toml, as it was found. Empty for a new run.
 
-    def check_same(self, what: str, data: Iterable[Any]) -> None:
-        """Refuses to resume on other data, in which the saved place would mean nothing."""
+    def check_same(self, what: str, data: Iterable[Any], source: str | None = None) -> None:
+        """Refuses to resume on other data, in which the saved place would mean nothing.
+
+        `source` names what the data were read from. If an earlier release began the run and may
+        have read that differently, the run warns, and goes on with the data as they read today.
+        """
         items = list(data)
-        texts = (x for item in items for x in (item if isinstance(item, tuple) else [item]))
-        fields = [fields_of(text) for text in texts if isinstance(text, str)]
-        for name, values in [(what, items), (f"{what}_fields", fields)][: 1 + any(fields)]:
-            digest = digest_of(values)
-            if self.facts.setdefault(f"{name}_sha256", digest) != digest:
-                raise UserValueError(
-                    f"the {what} are not those that the run in {self.out} began with"
-                )
+        today = digests_of(what, items)
+        names = f"{what}_sha256", f"{what}_fields_sha256"
+        then = {name: self.facts.pop(name) for name in names if name in self.facts}
+        self.facts.update(today)
+        if not then or then == today:
+            return
+        if not (source and may_read_differently(self.stored, Path(source), items)):
+            raise UserValueError(f"the {what} are not those that the run in {self.out} began with")
+        warnings.warn(
+            f"The {what} read differently than when an earlier release began the run in "
+            f"{self.out}. It goes on with them as they read now, and cannot check that {source} "
+            "is unchanged.",
+            stacklevel=1,
+        )
 
     def check_same_weights(self, **models: Any) -> None:
         """Refuses to resume if a model's weights have changed. Each keyword names its flag."""
@@ -106,11 +109,16 @@ def claimed(settings: CommandSettings, ranks: Ranks, files: Iterable[str] = ()) 
     out, resume = Path(settings.run.out), settings.run.resume
     with contextlib.ExitStack() as stack:
 
-        def facts() -> dict[str, str]:
+        def stored_config() -> dict[str, Any]:
             stack.enter_context(locked(out))
             if resume and (out / CONFIG).exists():
-                return read_toml(out / CONFIG)["run"]
+                return read_toml(out / CONFIG)
             check_unused(out, files, "" if resume else ", or add --resume")
+            return {}
+
+        def new_facts() -> dict[str, str]:
             return {"command": settings.command, "id": uuid.uuid4().hex, "held_out_by": "prompt"}
 
-        yield Run(settings, ranks, out, ranks.on_main(facts))
+        stored = ranks.on_main(stored_config)
+        facts = dict(stored["run"]) if stored else ranks.on_main(new_facts)
+        yield Run(settings, ranks, out, facts, stored)

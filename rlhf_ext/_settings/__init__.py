@@ -10,7 +10,7 @@ from rlhf_ext._settings._fields import (
     settings_in,
 )
 from rlhf_ext._settings._flags import add_flags, given_values
-from rlhf_ext._settings._formats import FORMAT, former_defaults
+from rlhf_ext._settings._formats import FORMAT, migrated, removed_in_use
 from rlhf_ext._settings._groups import (
     MOST_ROWS,
     MOST_WEIGHT,
@@ -23,7 +23,6 @@ from rlhf_ext._settings._groups import (
     lora_rank_setting,
     prompt_column_setting,
     reward_weights_setting,
-    verbatim_setting,
 )
 from rlhf_ext._settings._presets import (
     BOOK_PRESETS,

@@ -17,6 +17,7 @@ from rlhf_ext._errors import UserTypeError, UserValueError
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound="Settings")
+Holds = Literal["text", "data", "source"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Setting:
     help: str
     choices: Sequence[str]
     may_change: bool
+    holds: Holds | None
+    one_or_more: bool
     metavar: str | None
     keywords: Sequence[str]
     limits: Mapping[str, Any]
@@ -48,9 +51,9 @@ class Setting:
 
     def checked(self, value: Any) -> Any:
         """Checks `value` against this setting's type and limits, and returns it in that type."""
-        if self.is_tuple and self.metavar == "R" and isinstance(value, str):
-            value = (value,)  # One reward needs no list.
-        if self.metavar == "FILE" and isinstance(value, os.PathLike):
+        if self.one_or_more and isinstance(value, str):
+            value = (value,)
+        if self.holds == "data" and isinstance(value, os.PathLike):
             value = os.fspath(value)
         try:
             return None if value is None and self.optional else self._adapter.validate_python(value)
@@ -67,19 +70,33 @@ def setting(
     *,
     choices: Sequence[str] = (),
     may_change: bool = False,
+    holds: Holds | None = None,
+    one_or_more: bool = False,
     metavar: str | None = None,
     keywords: Sequence[str] = (),
     **limits: float,
 ) -> _T:
     """Declares a field that is one setting. `limits` are pydantic's `ge`, `gt` and `le`.
 
-    `may_change` lets a resumed run have another value than it began with. `metavar` names a flag's
-    value: "TEXT" takes escapes, and any other may be a path, unless it is one of `keywords`.
+    Args:
+        may_change: a resumed run may have another value than it began with.
+        holds: what a string stands for. A flag for "text" takes escapes. "data" names rows or a
+            book, and "source" a model, a run or a function: a command makes their paths absolute.
+        one_or_more: of a tuple, that its flag needs a value and that one value needs no list.
+        metavar: the name of the flag's value in `--help`.
+        keywords: values that are never paths.
     """
-    flag = {"help": help, "choices": choices, "metavar": metavar, "keywords": keywords}
-    return dataclasses.field(
-        default=default, metadata={**flag, "may_change": may_change, "limits": limits}
-    )
+    described = {
+        "help": help,
+        "choices": choices,
+        "may_change": may_change,
+        "holds": holds,
+        "one_or_more": one_or_more,
+        "metavar": metavar,
+        "keywords": keywords,
+        "limits": limits,
+    }
+    return dataclasses.field(default=default, metadata=described)
 
 
 def group(prefix: str = "") -> Any:

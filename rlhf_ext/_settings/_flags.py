@@ -10,10 +10,16 @@ from typing import Any
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._settings._fields import Setting, settings_in
+from rlhf_ext._settings._formats import REMOVED
 from rlhf_ext._settings._groups import CommandSettings
 from rlhf_ext._settings._toml import NONE, from_toml
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_METAVARS = {"text": "TEXT", "data": "FILE", int: "N", float: "X", dict: "JSON"}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _unescaped(text: str) -> str:
@@ -52,8 +58,8 @@ def _paths(setting: Setting, value: Any) -> Any:
     if not isinstance(value, str):
         return [_paths(setting, one) for one in value]
     if not value:  # As from a shell's variable that is not set.
-        raise UserValueError(f"--{setting.name.replace('_', '-')} must not be empty")
-    return value if value in setting.keywords else _anchored(value, setting.metavar == "FILE")
+        raise UserValueError(f"{_flag(setting.name)} must not be empty")
+    return value if value in setting.keywords else _anchored(value, setting.holds == "data")
 
 
 def _flag_options(setting: Setting) -> dict[str, Any]:
@@ -61,15 +67,15 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
     kind, choices = setting.kind, setting.choices or None
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    usual = None if choices else {int: "N", float: "X", dict: "JSON"}.get(kind, "NAME")
+    usual = None if choices else _METAVARS.get(setting.holds or kind, "NAME")
     options: dict[str, Any] = {"choices": choices, "metavar": setting.metavar or usual}
     if setting.is_tuple:
-        options |= {"nargs": "+" if setting.metavar == "R" else "*", "action": "extend"}
+        options |= {"nargs": "+" if setting.one_or_more else "*", "action": "extend"}
     if kind in (int, float):
         options["type"] = _or_none(kind) if setting.optional else kind
     elif kind is dict:
         options["type"] = _json_object
-    elif setting.metavar == "TEXT":
+    elif setting.holds == "text":
         options["type"] = _unescaped
     return options
 
@@ -86,20 +92,25 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[CommandSettings]) -> N
         help = setting.help + f" (default: {shown})" * (shown not in (None, ""))
         help += " †" * setting.may_change
         section(setting.section).add_argument(
-            "--" + name.replace("_", "-"),
+            _flag(name),
             default=argparse.SUPPRESS,
             help=help.replace("%", "%%"),
             **_flag_options(setting),
         )
+    for name in REMOVED:
+        parser.add_argument(_flag(name), action="store_true", help=argparse.SUPPRESS)
 
 
 def given_values(kind: type[CommandSettings], args: argparse.Namespace) -> dict[str, Any]:
     """The flat values that the user set. A flag overrides the file."""
+    for name, advice in REMOVED.items():
+        if getattr(args, name):
+            raise UserValueError(f"{_flag(name)} was removed: {advice}")
     values = from_toml(kind, args.config) if args.config else {}
     for name, setting in settings_in(kind).items():
         if name in args:
             values[name] = getattr(args, name)
-        if setting.metavar not in (None, "TEXT", "DIR") and values.get(name) is not None:
+        if setting.holds not in (None, "text") and values.get(name) is not None:
             values[name] = _paths(setting, values[name])
     if not values.get("out"):
         raise UserValueError("--out is required: the folder for the results")

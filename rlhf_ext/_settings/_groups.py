@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._settings._fields import Settings, composed, flattened, group, setting, settings_in
-from rlhf_ext._settings._formats import FORMAT, SENTENCE_ENDS, former_defaults
+from rlhf_ext._settings._formats import SENTENCE_ENDS, migrated
 from rlhf_ext._settings._presets import PRESETS, task_of
 
 _C = TypeVar("_C", bound="CommandSettings")
@@ -33,14 +33,6 @@ def reward_weights_setting() -> tuple[float, ...]:
     )
 
 
-def verbatim_setting() -> bool:
-    return setting(
-        False,
-        "read the file as it stands: join no other column to a prompt, parse no CSV cell as a "
-        "conversation, and keep a book's licence",
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
     """The run."""
@@ -55,6 +47,7 @@ class RunSettings(Settings):
         None,
         "the causal language model: its name, its folder or the folder of a run "
         "(default: distilbert/distilgpt2 on CPU, openai-community/gpt2 on a GPU)",
+        holds="source",
         metavar="M",
     )
     preset: str | None = setting(
@@ -83,15 +76,15 @@ class PromptFormat(Settings):
         choices=("end", "start", "lines"),
     )
     prompt_prefix: str = setting(
-        "", "text to put before each prompt. The reward does not see it", metavar="TEXT"
+        "", "text to put before each prompt. The reward does not see it", holds="text"
     )
     prompt_suffix: str = setting(
-        "", "text to put after each prompt. The reward does not see it", metavar="TEXT"
+        "", "text to put after each prompt. The reward does not see it", holds="text"
     )
     system_prompt: str | None = setting(
         None,
         "the system's turn, for prompts that have none. The reward does not see it",
-        metavar="TEXT",
+        holds="text",
     )
     chat_template: bool | None = setting(
         None, "make each prompt a user's turn in a chat (default: if the tokenizer has a template)"
@@ -101,13 +94,11 @@ class PromptFormat(Settings):
         'keywords for the chat template, as in {"enable_thinking": false}. A column of this name '
         "overrides them",
     )
-    text_only: bool = setting(
-        False, "give the template each turn's role and text alone: no tools, reasoning or keywords"
-    )
     strict: bool = setting(
         True,
         "refuse prompts that a model would not see as written: with a column, a turn or a field "
         "left out, or too long for a classifier",
+        may_change=True,
     )
     max_response_tokens: int = setting(
         20, "the most tokens of a response. One that has not ended by then is cut off", ge=1
@@ -154,7 +145,7 @@ class SamplingSettings(ComputeSettings, PromptFormat):
         (),
         "the token that completes one of these texts ends the response "
         "(default: . ! ? for the built-in prompts, and otherwise none)",
-        metavar="TEXT",
+        holds="text",
     )
     stop_from: int = setting(
         0, "the first position in a response, from 0, at which a stop string ends it", ge=0
@@ -188,10 +179,9 @@ class PromptSource(Settings):
         "as NAME:SPLIT. On resuming they may have moved, "
         "but not changed (default: 300 short, model-written openings)",
         may_change=True,
-        metavar="FILE",
+        holds="data",
     )
     prompt_column: str | None = prompt_column_setting()
-    verbatim: bool = verbatim_setting()
     book: bool | None = setting(None, "take the text file for a book, and cut it into prompts")
     book_min_tokens: int = setting(32, "the fewest tokens of a prompt cut from a book", ge=1)
     book_max_tokens: int = setting(64, "the most tokens of a prompt cut from a book", ge=1)
@@ -205,6 +195,8 @@ class RewardSource(Settings):
         (),
         "what scores a response: a classifier's name or folder, or module:function. Several are "
         "added up (default: a sentiment classifier)",
+        holds="source",
+        one_or_more=True,
         metavar="R",
     )
     reward_label: str | None = setting(None, "the classifier's label whose log-odds are the score")
@@ -228,19 +220,14 @@ class CommandSettings(Settings):
     def of(cls: type[_C], values: Mapping[str, Any]) -> _C:
         """Builds the settings from flat values, which override those of the preset they name.
 
-        If they are from a file, `format` is its version, whose defaults then apply.
+        If they are from a file, `format` is its version, from which they are migrated.
         """
         preset = cls.preset_values(values["preset"]) if values.get("preset") else {}
-        values = {**preset, **values}
-        return composed(cls, cls.defaults(values.get("format", FORMAT), values) | values)
-
-    @classmethod
-    def defaults(cls, format: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that depend on the format's version, or on the other `values`."""
-        # The built-in prompts are sentences to finish, and a base model seldom writes EOS.
-        built_in = "prompts" in settings_in(cls) and not values.get("prompts")
-        stops = {"stop_strings": SENTENCE_ENDS} if built_in or format < 3 else {}
-        return former_defaults(format, values) | stops
+        today = migrated({**preset, **values}, cls.command)
+        if "prompts" in settings_in(cls) and not today.get("prompts"):
+            # The built-in prompts are sentences to finish, and a base model seldom writes EOS.
+            today.setdefault("stop_strings", SENTENCE_ENDS)
+        return composed(cls, today)
 
     def in_use(self) -> dict[str, Any]:
         """The flat values that the run depends on, and saves."""

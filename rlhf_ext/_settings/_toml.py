@@ -1,13 +1,14 @@
 """Reads and writes settings as TOML files."""
 
 import difflib
+import warnings
 from pathlib import Path
 from typing import Any
 
 from rlhf_ext._data import check_version, read_text
 from rlhf_ext._errors import UserError, UserValueError
 from rlhf_ext._settings._fields import settings_in
-from rlhf_ext._settings._formats import FORMAT
+from rlhf_ext._settings._formats import FORMAT, REMOVED, removed_in_use
 from rlhf_ext._settings._groups import CommandSettings
 
 NONE = "none"  # TOML has no null.
@@ -29,12 +30,15 @@ def read_toml(path: Path) -> dict[str, Any]:
 def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
     """Reads and checks a TOML file's settings for this command. Returns them by flat name.
 
-    Among them is the file's `format`, if it names one.
+    Among them are the file's `format`, if it names one, and any removed settings, for `migrated`.
     """
     known, found = settings_in(kind), read_toml(path)
     values = {"format": found.pop("format")} if "format" in found else {}
     for key, value in found.items():
         name = key.replace("-", "_")
+        if name in REMOVED:
+            values[name] = value
+            continue
         if name not in known and name in ("run", *kind.ignored):
             continue
         if name not in known:
@@ -50,6 +54,13 @@ def from_toml(kind: type[CommandSettings], path: Path) -> dict[str, Any]:
             values[name] = known[name].checked(value)
         except UserError as error:
             raise UserValueError(f"{path}: {error}") from error
+    for name in removed_in_use(values):
+        if values.get("format", FORMAT) == FORMAT:
+            raise UserValueError(f"{path}: {name} was removed: {REMOVED[name]}")
+        warnings.warn(
+            f"{path}: {name} was removed, so the data are read without it.",
+            stacklevel=1,
+        )
     return values
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rlhf_ext._data import PromptLike, text_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import SENTIMENT, Classifier, Completion, Rewards
 from rlhf_ext._runs import (
@@ -52,6 +53,7 @@ class LabelerSettings(Settings):
         None,
         "who picks the best response: mock, people, module:function, or a classifier's name or "
         "folder",
+        holds="source",
         metavar="L",
         keywords=("mock", "people"),
     )
@@ -60,7 +62,7 @@ class LabelerSettings(Settings):
         None,
         "what people should judge by. It is shown on the page, and kept with the labels "
         "(default: the preset's question)",
-        metavar="TEXT",
+        holds="text",
         may_change=True,
     )
     resample: bool | None = setting(
@@ -78,12 +80,17 @@ def shown_order(id: int, count: int, seed: int) -> list[int]:
 
 
 def shuffled_query(
-    id: int, prompt: str, policy: Sequence[str], reference: Sequence[str], wanted: int, seed: int
+    id: int,
+    prompt: PromptLike,
+    policy: Sequence[str],
+    reference: Sequence[str],
+    wanted: int,
+    seed: int,
 ) -> Query:
     """A query with its responses in their `shown_order`."""
     pairs = [(text, "policy") for text in policy] + [(text, "reference") for text in reference]
     responses, sources = zip(*(pairs[at] for at in shown_order(id, len(pairs), seed)), strict=True)
-    return Query(id, prompt, responses, sources, wanted)
+    return Query(id, text_of(prompt), responses, sources, wanted, whole=prompt)
 
 
 class Judge:
@@ -105,7 +112,7 @@ class Judge:
     ) -> None:
         self.name, self.instructions = settings.labeler or "mock", settings.instructions
         self.model, self.scorer = None, reward
-        self.prompts: Sequence[str] = ()  # Each query's, whole. The store keeps only their text.
+        self.prompts: Sequence[PromptLike] = ()  # Each query's, whole: the store gives only text.
         if reward:
             self.kind = "mock" if reward.classifiers else "function"
         elif self.name == "people":

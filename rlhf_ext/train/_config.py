@@ -134,7 +134,7 @@ class PPOConfig(SamplingSettings):
     )
 
     eval_prompts: str | None = setting(
-        None, "prompts to evaluate on while training", may_change=True, metavar="FILE"
+        None, "prompts to evaluate on while training", may_change=True, holds="data"
     )
     eval_every: int | None = setting(
         None,

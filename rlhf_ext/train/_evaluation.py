@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from rlhf_ext import _lm, _runs
+from rlhf_ext._data import PromptLike
 from rlhf_ext.train._metrics import means_of
 
 _GREEDY = 1e-30  # At this temperature the likeliest token has all the probability.
@@ -34,7 +35,7 @@ def sampler_at(temperature: float, policy: _lm.LanguageModel, tokenizer: object)
 
 
 def evaluation(
-    prompts: Sequence[str],
+    prompts: Sequence[PromptLike],
     sampler: _lm.Sampler,
     rewards: _lm.Rewards,
     size: int,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rlhf_ext import _lm, _runs, hf
-from rlhf_ext._settings import FORMAT, check_continues, former_defaults
+from rlhf_ext._settings import FORMAT, check_continues, migrated
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._estimators import ESTIMATORS, Critic
 
@@ -19,7 +19,6 @@ class Models:
 
     def __init__(self, model: Any, config: PPOConfig, ranks: _runs.Ranks) -> None:
         self.config, self._ranks = config, ranks
-        self._defaults = FORMAT  # The version of those that the run began with.
         came_in_bf16 = getattr(_lm.trainable(model, ranks), "dtype", None) == torch.bfloat16
         if not config.lora_rank:
             _lm.widen(model)
@@ -76,29 +75,18 @@ class Models:
         """Writes a checkpoint, with the run's `progress`."""
         run = {"starting_model": self._fingerprints[0], "config": dataclasses.asdict(self.config)}
         _runs.save_checkpoint(
-            path, self.adam, self.estimator.state, defaults=self._defaults, **run, **progress
+            path, self.adam, self.estimator.state, defaults=FORMAT, **run, **progress
         )
 
     def load(self, path: Path) -> Mapping[str, Any]:
         """Restores a checkpoint, and returns the run's progress."""
-        config, defaults = self.config, FORMAT
 
         def check(saved: dict[str, Any]) -> None:
-            nonlocal config, defaults
-            defaults = saved.get("defaults", 2 if "critic" in saved["config"] else 1)
-            former = former_defaults(defaults, saved["config"])
-            earlier = former | saved["config"]
-            # The program that began the run may leave a setting to a default that has changed.
-            usual = PPOConfig(stop_strings=config.stop_strings)
-            for name in former.keys() & vars(config).keys():
-                if getattr(config, name) == getattr(usual, name) and earlier[name] == former[name]:
-                    config = dataclasses.replace(config, **{name: former[name]})
-            check_continues(config, earlier)
+            # `defaults` is the settings' format. The first two did not save it.
+            format = saved.get("defaults", 2 if "critic" in saved["config"] else 1)
+            check_continues(self.config, migrated(saved["config"] | {"format": format}, "train"))
 
         state = _runs.load_checkpoint(path, self.adam, self._fingerprints, check)
-        self.config, self._defaults = config, defaults
-        self.policy.config = dataclasses.replace(config, bf16=self.policy.config.bf16)
-        self.estimator = ESTIMATORS[config.advantage].of(config, self._ranks, self.critic)
         for name, tensor in state["others"].items():
             self.estimator.state[name].copy_(tensor)
         return state

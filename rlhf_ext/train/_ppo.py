@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlhf_ext import AdaptiveKL, _lm, _runs, kl_rewards
-from rlhf_ext._data import as_prompts, left_for_training, read_eval_prompts, shuffled
+from rlhf_ext._data import PromptLike, as_prompts, left_for_training, read_eval_prompts, shuffled
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.train._config import PPOConfig
 from rlhf_ext.train._evaluation import evaluation, sampler_at
@@ -60,8 +60,7 @@ class PPOTrainer:
         self.config = config = config or PPOConfig()
         self._rewards, self._ranks = _lm.Rewards(reward, config.reward_weights), _runs.Ranks()
         self._models = models = Models(model, config, self._ranks)
-        self._new_sampler = lambda: _lm.Sampler(models.policy, tokenizer, models.critic, generate)
-        self._sampler = self._new_sampler()
+        self._sampler = _lm.Sampler(models.policy, tokenizer, models.critic, generate)
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
         # The count of rollouts so far seeds the next one's sampling.
         self._step = self._rollouts = self._rollouts_at_update = 0
@@ -94,8 +93,7 @@ class PPOTrainer:
 
     def train(self, prompts: Sequence[Any]) -> Iterator[dict[str, float]]:
         """Takes the remaining steps as it is iterated, and gives each one's metrics."""
-        if unseen := self._eval_prompts():
-            unseen = self._checked(unseen)
+        unseen = self._checked(found) if (found := self._eval_prompts()) else []
         batches = self._batches(prompts, unseen)
         self._awaits_iteration = self._step < self.config.steps
 
@@ -108,17 +106,19 @@ class PPOTrainer:
 
         return steps()
 
-    def batches(self, prompts: Sequence[Any]) -> Iterator[Sequence[str]]:
+    def batches(self, prompts: Sequence[Any]) -> Iterator[Sequence[PromptLike]]:
         """Checks the prompts, and gives this process's share of them for each remaining step.
 
-        Those that are also in `eval_prompts` are left out.
+        Pass each batch to `rollout`. Prompts that are also in `eval_prompts` are left out.
         """
         return self._batches(prompts, self._eval_prompts())
 
-    def _eval_prompts(self) -> list[str]:
-        return read_eval_prompts(self.config.eval_prompts, self.config.text_only)
+    def _eval_prompts(self) -> Sequence[PromptLike]:
+        return read_eval_prompts(self.config.eval_prompts)
 
-    def _batches(self, prompts: Sequence[Any], unseen: Sequence[str]) -> Iterator[Sequence[str]]:
+    def _batches(
+        self, prompts: Sequence[Any], unseen: Sequence[PromptLike]
+    ) -> Iterator[Sequence[PromptLike]]:
         config, ranks = self.config, self._ranks
         prompts = left_for_training(self._checked(prompts), unseen)
         if (size := config.batch_size // config.samples_per_prompt) < ranks.count:
@@ -234,10 +234,9 @@ class PPOTrainer:
         with self._models.whole(reference=False):
             return evaluation(prompts, sampler, self._rewards, size, self._ranks)
 
-    def _checked(self, prompts: Sequence[Any]) -> list[str]:
+    def _checked(self, prompts: Sequence[Any]) -> list[PromptLike]:
         self._sampler.text.check(listed := as_prompts(prompts))
-        self._rewards.prepare(listed)
-        return listed
+        return self._rewards.prepared(listed)
 
     def _check_judged(self, any_judged: bool, episodes: int) -> None:
         """Stops a run that has nothing to learn from, as every score is None."""
@@ -282,11 +281,9 @@ class PPOTrainer:
         self._models.save(Path(path), **progress, unjudged_steps=self._unjudged_steps)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Resumes from a checkpoint. Build the trainer on the run's *starting* model first."""
-        models = self._models
-        state = models.load(Path(path))
-        self.config, self._step = models.config, state["step"]
-        self._sampler = self._new_sampler()
+        """Resumes from a checkpoint. Build the trainer on the run's *starting* model and config."""
+        state = self._models.load(Path(path))
+        self._step = state["step"]
         self._controller.beta = state["beta"]
         self._rollouts = self._rollouts_at_update = state["rollouts"]
         self._unjudged_steps = state.get("unjudged_steps", 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlhf_ext._data import PromptLike, for_rollout
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Episodes, Sample, Scores, padded
 
@@ -24,7 +25,7 @@ class Rollout:
     those were changed too. A narrower `mask` leaves tokens out of the loss.
     """
 
-    prompts: list[str]
+    prompts: list[str]  # Their texts. Given one of these, `rollout` uses the whole row again.
     responses: list[str]
     stops: list[str]  # Why each response stopped: "eos", "stop_token" or "length".
     scores: Tensor  # As the reward gave them, however cut-off responses are treated. NaN for None.
@@ -107,7 +108,7 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def unestimated(
-    prompts: list[str],
+    prompts: Sequence[PromptLike],
     sample: Sample,
     scores: Scores,
     ref_logprobs: Tensor,
@@ -117,7 +118,7 @@ def unestimated(
     """A new rollout, whose rewards, KL, advantages and returns are still 0."""
     drawn, zeros = sample.generated, torch.zeros_like(ref_logprobs)
     return Rollout(
-        prompts=prompts,
+        prompts=list(map(for_rollout, prompts)),
         responses=sample.responses,
         stops=sample.stops,
         scores=scores.total.float().to(zeros.device),

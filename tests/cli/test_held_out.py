@@ -57,7 +57,12 @@ def test_no_command_learns_what_train_holds_out(train, trained_on, monkeypatch):
     wanted, learned = set(some) - held, set()
     rows = [{"prompt": f"{p} ", "chosen": "good", "rejected": "bad"} for p in some]
     write_rows("labels.jsonl", rows)
-    spy(monkeypatch, SplitLabels, "of", lambda x, *_: learned.update(c.prompt for c in x.training))
+    spy(
+        monkeypatch,
+        SplitLabels,
+        "of",
+        lambda x, *_: learned.update(c.prompt.text for c in x.training),
+    )
     usual = ["--model=toy", "--batch-size=64", "--seed=2"]
     fit = ["train-reward", "--labels=labels.jsonl", "--normalization-samples=8", "--out=rm"]
     assert main([*fit, *usual]) == 0
@@ -104,7 +109,7 @@ def test_labels_from_a_run_still_give_an_accuracy(train, tmp_path, monkeypatch):
     assert main(["label", "run", "--export=l.jsonl"]) == 0
     fit = ["train-reward", "--labels=l.jsonl", "--model=toy", "--normalization-samples=8"]
     assert main([*fit, "--out=rm"]) == 0
-    online, offline = ({c.prompt for c in split.held_out} for split in splits)
+    online, offline = ({c.prompt.text for c in split.held_out} for split in splits)
     assert online == offline
     assert 2 < summary_of("rm")["held_out"] < 20
 
@@ -130,6 +135,18 @@ def test_a_run_whose_seed_drew_its_split_keeps_it(train, trained_on, monkeypatch
     assert "which it held out is not known" in capsys.readouterr().err
 
 
+def test_a_seeded_split_keeps_equal_prompts_on_one_side():
+    rule, prompts = _data.SeededSplit(0.1, seed=0), [str(i % 20) for i in range(60)]
+    training, held_out = rule.split(prompts)
+    assert (len(training), len(held_out)) == (48, 4)
+    assert not set(training) & set(held_out)
+    assert rule.split(["one"]) == (["one"], [])
+    held = rule.rows(prompts)
+    assert (len(held), len({prompts[row] for row in held})) == (6, 2)
+    assert len(rule.rows(["same"] * 30)) == 3
+    assert _data.SeededSplit(0.5, 0).rows(["one"]) == _data.SeededSplit(0, 0).rows(prompts) == set()
+
+
 @pytest.mark.filterwarnings("ignore:Prompts that are also in eval_prompts")
 def test_the_command_does_not_train_on_eval_prompts(train, trained_on, capsys):
     write_rows("test.jsonl", [{"messages": [turn("user", "a  dog")]}, {"messages": "dog"}])
@@ -152,11 +169,10 @@ def test_python_does_not_train_on_eval_prompts(tmp_path, trained_on):
 
 
 def test_python_and_the_command_read_eval_prompts_alike(train, monkeypatch):
-    # Under text_only the role "ai" stays as it is. Otherwise it is read as "assistant".
-    chat = [turn("user", "a"), turn("ai", "dog"), turn("user", "cat")]
+    chat = [turn("user", "a"), turn("assistant", "dog"), turn("user", "cat")]
     write_rows("test.jsonl", [{"messages": chat}])
     seen = []
     spy(monkeypatch, PPOTrainer, "evaluate", lambda _, __, given: seen.append(given[0].turns))
-    assert train("--eval-prompts=test.jsonl", "--text-only", "--steps=1") == 0
-    list(toys.trainer_of(steps=1, eval_prompts="test.jsonl", text_only=True).train(toys.PROMPTS))
+    assert train("--eval-prompts=test.jsonl", "--steps=1") == 0
+    list(toys.trainer_of(steps=1, eval_prompts="test.jsonl").train(toys.PROMPTS))
     assert seen == [chat] * 3

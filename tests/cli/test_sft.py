@@ -77,13 +77,6 @@ def test_earlier_replies_are_learned_with_their_reasoning(sft, monkeypatch):
     assert sorted(learned) == [f"<think>so {x}</think>{x}<|end|>" for x in "ab"]
 
 
-@pytest.mark.parametrize("value", ["true", "false"])
-def test_stored_settings_that_hold_example_per_reply_open(sft, value):
-    Path("stored.toml").write_text(f"format = 4\nexample_per_reply = {value}")
-    assert sft("--config=stored.toml") == 0
-    assert "example_per_reply" not in Path("tuned/config.toml").read_text()
-
-
 def test_stopped_and_resumed(sft, monkeypatch):
     assert sft("--out=unbroken", "--epochs=2") == 0
     collate, calls = _trainer._collate, []

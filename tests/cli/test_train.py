@@ -32,7 +32,7 @@ def test_a_run(train, tmp_path, capsys):
 def test_the_saved_config_repeats_the_run(train, tmp_path):
     assert train("--target-kl=none", "--prompt-suffix", r" the\n", "--seed=5") == 0
     saved = tomlkit.parse(Path("run/config.toml").read_text())
-    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 4)
+    assert (saved["target_kl"], saved["prompt_suffix"], saved["format"]) == ("none", " the\n", 5)
     assert main(["train", "--config=run/config.toml", "--out=again"]) == 0
     assert metrics_of(tmp_path / "again") == metrics_of(tmp_path / "run")
 

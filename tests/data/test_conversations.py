@@ -1,6 +1,7 @@
 """Rows as people have them, read as prompts, as supervised examples and as labels."""
 
 import json
+import pickle
 import warnings
 
 import datasets
@@ -9,6 +10,7 @@ import pytest
 
 from rlhf_ext._data import RowReader, as_prompts, read_completions, read_prompts, turn, turns_of
 from rlhf_ext.feedback._labels import comparisons_of, read_labels
+from tests.feedback.helpers import as_text
 from tests.train.toys import trainer_of
 
 SYSTEM, ASKED, REPLY = turn("system", "Be 'brief'."), turn("user", "Add\nthese."), "7"
@@ -23,6 +25,10 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 def whole_turns(prompt):
     assert not prompt.unread
     return [{key: x for key, x in one.items() if key != "weight"} for one in turns_of(prompt)]
+
+
+def texts(pairs):
+    return [(prompt.text, reply.text) for prompt, reply in pairs]
 
 
 def sharegpt(turns):
@@ -73,7 +79,7 @@ def test_a_row_is_the_same_conversation_to_every_reader(saved, row, turns):
     assert list(map(whole_turns, read_prompts(saved(row)))) == [turns]
     assert list(map(whole_turns, as_prompts([row]))) == [turns]
     ((prompt, completion),) = read_completions(saved(row | {"output": REPLY}), RowReader())
-    assert (whole_turns(prompt), completion) == (turns, REPLY)
+    assert (whole_turns(prompt), completion.text) == (turns, REPLY)
     (label,) = read_labels(saved(row | {"chosen": "the good cat", "rejected": "the cat"}), str)
     assert (whole_turns(label.prompt), label.responses) == (turns, ("the good cat", "the cat"))
 
@@ -83,7 +89,7 @@ def test_a_whole_conversation_holds_its_replies(saved, name, form):
     path = saved({name: form([*FIRST, ASKED, turn("assistant", REPLY)])})
     assert list(map(whole_turns, read_prompts(path))) == [[*FIRST, ASKED]]
     ((prompt, reply),) = read_completions(path, RowReader())
-    assert (turns_of(prompt)[1]["weight"], whole_turns(prompt), reply) == (
+    assert (turns_of(prompt)[1]["weight"], whole_turns(prompt), reply.text) == (
         1,
         [*FIRST, ASKED],
         REPLY,
@@ -106,9 +112,9 @@ def test_a_column_that_seems_part_of_the_prompt_is_not_dropped_without_a_word(sa
     path = saved({"problem": "2+2?", "chosen": "It is 4", "rejected": "It is 5"})
     with pytest.warns(UserWarning, match="not used: problem"):
         assert read_labels(path, str)[0].prompt.unread == ["problem"]
-    assert read_labels(path, str, RowReader("problem"))[0].prompt == "2+2?"
+    assert read_labels(path, str, RowReader("problem"))[0].prompt.text == "2+2?"
     (prompt,) = read_prompts(saved({"instruction": "Add.", "input": "2 and 5"}), "instruction")
-    assert prompt == "Add.\n\n2 and 5"
+    assert prompt.text == "Add.\n\n2 and 5"
 
 
 @pytest.mark.parametrize(
@@ -135,7 +141,7 @@ def test_a_damaged_parquet_file_is_refused_by_name(tmp_path):
 def test_a_gutenberg_book_loses_its_licence(tmp_path):
     marks = (f"*** {mark} OF THE PROJECT GUTENBERG EBOOK CATS ***" for mark in ("START", "END"))
     (tmp_path / "b.txt").write_text("Title: Cats.\n{}\nA cat.\n{}\nThe licence.".format(*marks))
-    assert read_prompts(tmp_path / "b.txt") == ["A cat."]
+    assert [prompt.text for prompt in read_prompts(tmp_path / "b.txt")] == ["A cat."]
 
 
 @pytest.mark.parametrize(("other", "best"), [("8.0", None), ('"8,0"', None), ("7.5", 0)])
@@ -209,14 +215,14 @@ def test_a_row_with_a_weight_of_0_is_not_learned(saved, name):
     path = saved(*({"prompt": "a", "completion": str(x), name: x} for x in (0.0, 1.0)))
     with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
         ((prompt, reply),) = read_completions(path, RowReader())
-    assert (reply, prompt.unused) == ("1.0", [])
+    assert (reply.text, prompt.unused) == ("1.0", [])
     assert len(read_completions(path, RowReader(), learn_all=True)) == 2
 
 
 def test_a_rows_weight_as_a_spreadsheet_writes_it(tmp_path):
     (path := tmp_path / "d.csv").write_text("Prompt;Completion;Loss Weight\na;b;0,0\na;c;1,0")
     with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
-        assert read_completions(path, RowReader()) == [("a", "c")]
+        assert texts(read_completions(path, RowReader())) == [("a", "c")]
 
 
 @pytest.mark.parametrize(
@@ -240,10 +246,10 @@ def test_replies_that_are_not_to_be_learned(saved):
         {"prompt": "a", "completion": text, "label": text == "good"} for text in ("good", "bad")
     ]
     with pytest.warns(UserWarning, match="not to be learned are left out: 1"):
-        assert read_completions(saved(*rows), RowReader()) == [("a", "good")]
+        assert texts(read_completions(saved(*rows), RowReader())) == [("a", "good")]
     assert len(read_completions(saved(*rows), RowReader(), learn_all=True)) == 2
     turns = [*FIRST, ASKED, turn("assistant", REPLY) | {"weight": 0}]
-    assert read_completions(saved({"messages": turns}), RowReader()) == [("Hi", "Yes?")]
+    assert texts(read_completions(saved({"messages": turns}), RowReader())) == [("Hi", "Yes?")]
     with pytest.raises(ValueError, match=r"weight must be 0 or 1, got 0\.5"):
         read_completions(saved({"messages": [ASKED, FIRST[1] | {"weight": 0.5}]}), RowReader())
 
@@ -253,14 +259,13 @@ def test_labels_as_messages_of_parts(saved):
         return [{"role": "assistant", "content": [{"type": "text", "value": text}]}]
 
     row = {"prompt": "a", "chosen_messages": side("good"), "rejected_messages": side("bad")}
-    assert read_labels(saved(row), str)[0].responses == ("good", "bad")
+    assert as_text(read_labels(saved(row), str)[0]).responses == ("good", "bad")
 
 
 def test_a_prompt_is_cut_from_replies_only_if_all_repeat_it(saved):
     hello = {"prompt": "Hello", "chosen": "Hello there", "rejected": "Hello you"}
     path = saved(hello, {"prompt": "Hi", "chosen": "a", "rejected": "b"})
     assert read_labels(path, str)[0].responses == ("Hello there", "Hello you")
-    assert read_labels(path, str, None, True)[0].responses == (" there", " you")
     assert read_labels(saved(hello, hello), str)[0].responses == (" there", " you")
 
 
@@ -287,19 +292,25 @@ def test_a_label_that_may_or_may_not_forbid_learning_is_refused(saved, labels):
 
 def test_a_completion_that_repeats_its_prompt(saved):
     ((prompt, reply),) = read_completions(saved({"prompt": "Hi", "completion": FIRST}), RowReader())
-    assert (whole_turns(prompt), reply) == (FIRST[:1], "Yes?")
+    assert (whole_turns(prompt), reply.text) == (FIRST[:1], "Yes?")
 
 
 def test_replies_that_share_only_the_systems_turn_keep_their_question(saved):
     sides = {side: [SYSTEM, turn("assistant", side)] for side in ("chosen", "rejected")}
     (label,) = read_labels(saved({"question": ASKED["content"], **sides}), str)
-    assert (whole_turns(label.prompt), label.responses) == ([SYSTEM, ASKED], tuple(sides))
+    assert (whole_turns(label.prompt), as_text(label).responses) == ([SYSTEM, ASKED], tuple(sides))
 
 
-def test_a_run_of_an_earlier_release_gets_the_prompts_that_it_began_with(tmp_path):
-    roles = ["human", "ai", "chatgpt", "function_call", "observation", "user"]
-    rows = [{"messages": [turn(role, "{}") for role in roles]}]
-    (path := tmp_path / "d.json").write_text(json.dumps({"system": "Be brief.", "data": rows}))
-    then, now = (turns_of(read_prompts(path, text_only=x)[0]) for x in (True, False))
-    assert then == [turn(role, "{}") for role in ["user", *roles[1:]]]
-    assert [one["role"] for one in now] == ["system", "user", *["assistant"] * 3, "tool", "user"]
+def test_a_prompt_from_a_batch_or_a_rollout_keeps_its_row():
+    seen = []
+
+    def reward(prompts, responses, answer):
+        seen.append((prompts, answer))
+        return [0.0] * len(responses)
+
+    turns = [turn("user", "the"), turn("assistant", "a"), turn("user", "cat")]
+    trainer = trainer_of(reward=reward, batch_size=1, max_response_tokens=2)
+    rollout = trainer.rollout(next(trainer.batches([{"prompt": turns, "answer": 7}])))
+    assert json.dumps(rollout.prompts) == json.dumps(["user: the\n\nassistant: a\n\nuser: cat"])
+    trainer.rollout(pickle.loads(pickle.dumps(rollout.prompts)))
+    assert seen == [([turns], [7])] * 2

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from rlhf_ext._data import OPENINGS, _prose, hold_out, read_prompts, shuffled
+from rlhf_ext._data import OPENINGS, _prose, read_prompts, shuffled, text_of
 from rlhf_ext._lm import prompt_reader
 from rlhf_ext._settings import PromptSource
 from tests.train import toys
@@ -18,7 +18,7 @@ LINES = "\n".join(map(json.dumps, ROWS))
 
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_prompts(tmp_path / name, **options)
+    return [prompt.text for prompt in read_prompts(tmp_path / name, **options)]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -144,7 +144,7 @@ def test_a_book(tmp_path):
 
     def prompts(preset=None, **settings):
         source = PromptSource(prompts=str(path), book_min_tokens=16, book_max_tokens=24, **settings)
-        return prompt_reader(source, preset)(toys.tokenizer())
+        return list(map(text_of, prompt_reader(source, preset)(toys.tokenizer())))
 
     with pytest.raises(ValueError, match=r"line \d: the sentence runs on .* Pass --book"):
         prompts()
@@ -158,7 +158,7 @@ def test_a_book(tmp_path):
 
 
 def test_the_openings():
-    openings = read_prompts(OPENINGS)
+    openings = [prompt.text for prompt in read_prompts(OPENINGS)]
     assert len(set(openings)) == len(openings) == 300
 
 
@@ -167,13 +167,6 @@ def test_the_order_can_be_taken_up_anywhere():
     assert sorted(order[:5]) == sorted(order[5:10]) == list("abcde")
     assert order[:5] != order[5:10]
     assert list(itertools.islice(shuffled("abcde", 0, 7), 13)) == order[7:]
-
-
-def test_no_held_out_prompt_is_trained_on_even_if_repeated():
-    training, held_out = hold_out([str(i) for i in range(20)] * 2, seed=0)
-    assert (len(training), len(held_out)) == (32, 4)
-    assert not set(training) & set(held_out)
-    assert hold_out(["one"], seed=0) == (["one"], [])
 
 
 def test_a_table_in_a_code_fence_is_refused(tmp_path):

@@ -19,7 +19,7 @@ ROWS = [{"prompt": text, "answer": len(text)} for text in ("the cat", "a dog")]
 
 
 def contents(path):
-    return [{"prompt": prompt, **prompt.columns} for prompt in read_prompts(path)]
+    return [{"prompt": prompt.text, **prompt.columns} for prompt in read_prompts(path)]
 
 
 def test_json_and_nanoseconds_in_parquet(tmp_path):
@@ -96,7 +96,7 @@ def test_a_slice_of_a_split(tmp_path, monkeypatch, split, numbers):
     # With a subset, a folder is read by `load_dataset`, as a name is.
     sources = [f"{name}:{split}" for name in ("files", "splits", "files:default")]
     for source in (*sources, f"one:{split.replace('train', '')}"):
-        assert read_prompts(tmp_path / source) == list(map(str, numbers)), source
+        assert [int(one.text) for one in read_prompts(tmp_path / source)] == list(numbers), source
     assert read_prompts(tmp_path / sources[1])[-1].place.endswith(f"row {numbers[-1] + 1}")
 
     def load_dataset(*names, split):

@@ -1,7 +1,9 @@
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
+from rlhf_ext._data import text_of
 from rlhf_ext.feedback._labels import Query, Store
 from tests.train import toys
 
@@ -13,6 +15,12 @@ def pick(prompt, responses):
     asked.append((prompt, responses))
     scores = toys.goodness([prompt] * len(responses), responses)
     return scores.index(max(scores))
+
+
+def as_text(label):
+    """The label with its prompt and its responses as plain text."""
+    responses = tuple(map(text_of, label.responses))
+    return replace(label, prompt=text_of(label.prompt), responses=responses)
 
 
 def preferences(count, size=4):

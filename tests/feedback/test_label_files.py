@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from rlhf_ext._data import held_out_rows
 from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of, read_labels
+from tests.feedback.helpers import as_text
 
 
 def read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_labels(tmp_path / name, lambda ids: "".join(map(chr, ids)))
+    return list(map(as_text, read_labels(tmp_path / name, lambda ids: "".join(map(chr, ids)))))
 
 
 def sheet(rows, delimiter, cell=str):
@@ -153,11 +153,3 @@ def test_ties_identical_responses_and_repeats():
         "partly_identical": 1,
         "repeats": 1,
     }
-
-
-def test_a_prompt_is_held_out_whole():
-    prompts = [str(i % 20) for i in range(60)]
-    held = held_out_rows(prompts, 0.1, 0)
-    assert (len(held), len({prompts[row] for row in held})) == (6, 2)
-    assert len(held_out_rows(["same"] * 30, 0.1, 0)) == 3
-    assert held_out_rows(["one"], 0.5, 0) == held_out_rows(prompts, 0, 0) == set()

@@ -10,9 +10,10 @@ import pytest
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from rlhf_ext._data import as_prompts
+from rlhf_ext.feedback._labelers import shuffled_query
 from rlhf_ext.feedback._labels import Counts, Query, Store, _database, _store, read_labels
 from rlhf_ext.feedback._page._server import create_app, name_of, stored_token
-from tests.feedback.helpers import store_of
+from tests.feedback.helpers import as_text, store_of
 from tests.feedback.people import chosen
 
 
@@ -222,12 +223,14 @@ def test_each_label_keeps_the_instructions_that_it_was_given_under(tmp_path):
     assert main(["label", str(tmp_path), f"--export={tmp_path}/l.json"]) == 0
     rows = json.loads((tmp_path / "l.json").read_text())
     assert [row.get("instructions") for row in rows] == [None, "Kind?", "Funny?"]
-    assert read_labels(tmp_path / "l.json", None) == [a.label() for a in store.answers()]
+    assert list(map(as_text, read_labels(tmp_path / "l.json", None))) == [
+        a.label() for a in store.answers()
+    ]
 
 
 def test_an_export_holds_a_whole_conversation(tmp_path):
     (prompt,) = as_prompts([{"system": "s", "prompt": "q", "tools": [{"name": "add"}]}])
-    (store := Store(tmp_path, create=True)).add([Query(0, prompt, ("a", "b"), ("policy",) * 2)])
+    (store := Store(tmp_path, create=True)).add([shuffled_query(0, prompt, ["a", "b"], [], 1, 0)])
     store.answer(0, "person", "a", 0)
     assert main(["label", str(tmp_path), f"--export={tmp_path}/l.jsonl"]) == 0
     found = read_labels(tmp_path / "l.jsonl", None)[0].prompt

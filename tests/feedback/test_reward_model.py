@@ -162,7 +162,7 @@ def test_the_papers_ids_are_gpt2s_whatever_the_model(fit, monkeypatch):
         _fitting.SplitLabels, "of", lambda labels, *rest: seen.extend(labels) or of(labels, *rest)
     )
     assert fit("--labels=paper.json") == 0
-    assert (seen[0].prompt, seen[0].responses) == ("The cat", (" good.", " bad"))
+    assert (seen[0].prompt.text, seen[0].responses) == ("The cat", (" good.", " bad"))
 
 
 @pytest.mark.parametrize("sample", ["feedback_v1", "feedback_v2"])

@@ -226,7 +226,6 @@ def test_keywords_from_the_settings_and_from_a_column(tmp_path, model):
     assert not thinks({}, chat_template_kwargs=off)
     assert not thinks({"chat_template_kwargs": json.dumps(off)})
     assert thinks({"chat_template_kwargs": {"enable_thinking": True}}, chat_template_kwargs=off)
-    assert thinks({"chat_template_kwargs": off}, text_only=True)
     with pytest.raises(ValueError, match="line 1: chat_template_kwargs must not set chat_template"):
         thinks({"chat_template_kwargs": {"chat_template": "b"}})
 

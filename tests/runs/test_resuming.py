@@ -240,7 +240,7 @@ def test_half_an_update_is_not_saved(tmp_path):
         trainer.save(tmp_path / "state")
 
 
-@pytest.mark.parametrize("sample", ["run_v1", "run_v2", "run_v3", "run_v4"])
+@pytest.mark.parametrize("sample", ["run_v1", "run_v2", "run_v4", "run_v5"])
 def test_a_stored_run_resumes(tmp_path, monkeypatch, sample):
     monkeypatch.chdir(shutil.copytree(STORED / sample, tmp_path / "stored"))
     assert main(["report", "run"]) == 0

@@ -1,9 +1,7 @@
 """The defaults that depend on other settings, and those that stored runs began with."""
 
 import copy
-import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 from safetensors import safe_open
@@ -33,18 +31,20 @@ def test_sentences_end_responses_only_to_the_built_in_prompts():
 @pytest.mark.parametrize(
     ("line", "wanted"),
     [
-        ("format = 1", ("paper", True, 256, False, SENTENCE, "bootstrap")),
-        ("format = 2", ("ridge", False, 256, False, SENTENCE, "bootstrap")),
-        ("format = 2\nstop_strings = []", ("ridge", False, 256, False, (), "bootstrap")),
-        ('format = 2\npreset = "reasoning"', ("ridge", False, 512, False, (), "score")),
-        ("format = 3", ("ridge", False, None, True, (), "score")),
-        ("", ("ridge", False, None, True, (), "score")),
+        ("format = 1", ("paper", 256, False, SENTENCE, "bootstrap")),
+        ("format = 2", ("ridge", 256, False, SENTENCE, "bootstrap")),
+        ("format = 2\nstop_strings = []", ("ridge", 256, False, (), "bootstrap")),
+        ('format = 2\npreset = "reasoning"', ("ridge", 512, False, (), "score")),
+        ("format = 4\ntext_only = true\nstrict = true", ("ridge", None, False, (), "score")),
+        ("format = 4\nverbatim = false", ("ridge", None, True, (), "score")),
+        ("", ("ridge", None, True, (), "score")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*text_only was removed")
 def test_a_config_file_takes_the_defaults_of_its_format(tmp_path, line, wanted):
     (tmp_path / "c.toml").write_text(line)
     found = settings_of(f"--config={tmp_path}/c.toml", "--prompts=a.txt").in_use()
-    names = ("critic", "verbatim", "max_prompt_tokens", "strict", "stop_strings", "cut_off")
+    names = ("critic", "max_prompt_tokens", "strict", "stop_strings", "cut_off")
     assert tuple(found[name] for name in names) == wanted
 
 
@@ -55,26 +55,30 @@ def test_so_do_the_other_commands():
     assert TrainRewardSettings.of({"format": 2}).sampling.stop_strings == SENTENCE
 
 
-def test_a_program_that_left_the_defaults_resumes_under_those_it_began_with(tmp_path):
-    model, path = toys.model(), Path(tmp_path, "state")
-    former = {"cut_off": "bootstrap", "max_prompt_tokens": 256, "strict": False}
-    first = toys.trainer_of(copy.deepcopy(model), steps=3, **former)
-    prompts = ["the " * 40, "cat"]  # The first does not fit.
-    with pytest.warns(UserWarning, match="too long"):
-        steps = first.train(prompts)
-    next(steps)
-    first.save(path)
-    with pytest.raises(ValueError, match="must stay"):
-        toys.trainer_of(copy.deepcopy(model), steps=3).load(path)
+@pytest.mark.parametrize(
+    "name", ["text_only", "verbatim", "cut_repeated_prompts", "example_per_reply"]
+)
+def test_a_removed_setting_is_named(tmp_path, name):
+    (tmp_path / "c.toml").write_text(f"format = 4\n{name} = true")
+    with pytest.warns(UserWarning, match=f"c.toml: {name} was removed"):
+        assert name not in settings_of(f"--config={tmp_path}/c.toml").in_use()
+    flag = "--" + name.replace("_", "-")
+    with pytest.raises(ValueError, match=f"{flag} was removed: "):
+        settings_of(flag)
 
+
+def test_a_checkpoint_of_format_1_resumes_under_its_own_settings_only(tmp_path):
+    model, path, former = toys.model(), tmp_path / "state", {"steps": 2, "critic": "paper"}
+    first = toys.trainer_of(copy.deepcopy(model), **former)
+    next(steps := first.train(toys.PROMPTS))
+    first.save(path)
     state = json.loads(safe_open(path, "pt").metadata()["rlhf_ext"])
-    del state["defaults"], state["checksum"], state["config"]["strict"]
+    del state["defaults"], state["checksum"], state["config"]["critic"], state["config"]["strict"]
     save_file(load_file(path), tmp_path / "released", {"rlhf_ext": json.dumps(state)})
-    path = tmp_path / "released"
-    for wanted in steps:  # Also after it has been saved again.
-        resumed = toys.trainer_of(copy.deepcopy(model), steps=3)
-        resumed.load(path)
-        assert resumed.config == dataclasses.replace(PPOConfig(steps=3), **former)
-        with pytest.warns(UserWarning, match="too long"):
-            assert next(resumed.train(prompts)) == wanted
-        resumed.save(path)
+
+    with pytest.raises(ValueError, match="critic must stay 'paper'"):
+        toys.trainer_of(copy.deepcopy(model), steps=2).load(tmp_path / "released")
+    resumed = toys.trainer_of(model, **former)
+    resumed.load(tmp_path / "released")
+    assert resumed.config == PPOConfig(**former)
+    assert list(resumed.train(toys.PROMPTS)) == list(steps)

@@ -39,7 +39,8 @@ def test_a_flag_overrides_the_file_and_the_file_the_preset(tmp_path):
         ("\nsteps = ", "line 2"),
         ("batch_size = 1\nbatch-size = 2", "set twice"),
         ('preset = "poetry"', "preset must be 'sentiment', "),
-        ("format = 5", "format version 5"),
+        ("format = 6", "format version 6"),
+        ("text-only = true", "text_only was removed: take out of the rows"),
         ('format = "3"', "format version '3'"),
     ],
 )

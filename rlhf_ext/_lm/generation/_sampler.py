@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import NotFiniteError
 from rlhf_ext._lm.generation._completion import Completion, completion_of
 from rlhf_ext._lm.generation._external import ExternalGenerator, Generate
@@ -55,7 +56,7 @@ class Sampler:
         own = ModelGenerator(policy, self._rule, critic)
         self.generator: Generator = ExternalGenerator(generate, policy, critic) if generate else own
 
-    def __call__(self, prompts: list[str], key: object, first: int = 0) -> Sample:
+    def __call__(self, prompts: list[PromptLike], key: object, first: int = 0) -> Sample:
         """Samples a response to each prompt.
 
         Row i's random numbers depend on the seed, `key` and `first + i` alone, so a batch gets the

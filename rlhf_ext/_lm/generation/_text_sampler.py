@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext import masked_kl
+from rlhf_ext._data import PromptLike
 from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._lm.generation._sampler import Sampler
 from rlhf_ext._lm.models._model import LanguageModel
@@ -38,7 +39,7 @@ class TextSampler:
         self.text = self._sampler.text
 
     def sample(
-        self, prompts: Sequence[str], key: str, reference: LanguageModel | None = None
+        self, prompts: Sequence[PromptLike], key: str, reference: LanguageModel | None = None
     ) -> list[SampledText]:
         """Samples a response to each prompt. Every rank gets all of them.
 
@@ -59,7 +60,7 @@ class TextSampler:
                 sampled += map(SampledText, sample.completions, cut_off, kl)
         return self._ranks.joined(sampled)
 
-    def texts(self, prompts: Sequence[str], key: str, resample: bool) -> list[str]:
+    def texts(self, prompts: Sequence[PromptLike], key: str, resample: bool) -> list[str]:
         """Samples a response to each prompt, and returns the texts. See `resampled`."""
         sampled = self.sample(prompts, key)
         return [
@@ -67,7 +68,7 @@ class TextSampler:
         ]
 
     def resampled(
-        self, prompts: Sequence[str], first: Sequence[SampledText], key: str
+        self, prompts: Sequence[PromptLike], first: Sequence[SampledText], key: str
     ) -> list[SampledText]:
         """Returns `first`, with the responses that are cut off or blank drawn again."""
         sampled = list(first)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import Prompt, place_of, turns_of
+from rlhf_ext._data import Prompt, PromptLike, columns_of, place_of, turns_of
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._runs import users_code
@@ -52,9 +52,11 @@ class Call:
                 "put functools.wraps on the wrapper"
             )
 
-    def _sources(self, prompts: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Any]]]:
+    def _sources(
+        self, prompts: Sequence[PromptLike]
+    ) -> tuple[dict[str, str], dict[str, list[Any]]]:
         """By its keywords: the names of the batch's parts that it gets, and its columns' cells."""
-        rows = [getattr(prompt, "columns", {}) for prompt in prompts]
+        rows = [columns_of(prompt) for prompt in prompts]
         columns = list(dict.fromkeys(name for row in rows for name in row if isinstance(name, str)))
         named, parts, cells = self._parameters, dict[str, str](), dict[str, str]()
         takes_all = any(x.kind is Parameter.VAR_KEYWORD for x in named.values())
@@ -83,11 +85,11 @@ class Call:
                 )
         return parts, {name: [row.get(x) for row in rows] for name, x in cells.items()}
 
-    def columns(self, prompts: Sequence[str]) -> dict[str, list[Any]]:
+    def columns(self, prompts: Sequence[PromptLike]) -> dict[str, list[Any]]:
         """The columns that it takes, by its names for them. A row that lacks one has None."""
         return self._sources(prompts)[1]
 
-    def __call__(self, prompts: Sequence[str], completions: Sequence[Completion]) -> Tensor:
+    def __call__(self, prompts: Sequence[PromptLike], completions: Sequence[Completion]) -> Tensor:
         """Returns a score for each response, in float64, and NaN for None.
 
         The function gets its own copy of everything, for each response, as it may change it.
@@ -119,14 +121,15 @@ class Call:
         only = [n for n in names if self._parameters[n].kind is Parameter.POSITIONAL_ONLY]
         return max(only, names[:2] if names[:2] == ["prompts", "responses"] else [], key=len)
 
-    def _shown(self, prompt: str) -> Any:
+    def _shown(self, prompt: PromptLike) -> Any:
         """The prompt as the function gets it."""
         if not isinstance(prompt, Prompt) or getattr(self.reward, "reads_conversations", False):
             return prompt
-        as_messages = self._as_trl and prompt.as_messages
-        return _copied(turns_of(prompt) if as_messages else prompt.given)
+        if self._as_trl and prompt.as_messages:
+            return _copied(turns_of(prompt))
+        return prompt.text if prompt.given is None else _copied(prompt.given)
 
-    def _checked(self, given: Any, prompts: Sequence[str], responses: list[str]) -> Tensor:
+    def _checked(self, given: Any, prompts: Sequence[PromptLike], responses: list[str]) -> Tensor:
         try:
             listed = given.tolist() if hasattr(given, "tolist") else list(given)
             numbers = [math.nan if x is None else x for x in listed]

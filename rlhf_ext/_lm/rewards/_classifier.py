@@ -1,12 +1,13 @@
 """A sequence classifier of transformers as a reward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf_ext import hf
-from rlhf_ext._data import as_prompts, options_of, place_of, turns_of
+from rlhf_ext._data import PromptLike, as_prompts, options_of, place_of, text_of, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models import _loading
 from rlhf_ext._lm.models._episodes import by_length, padded
@@ -79,19 +80,21 @@ class Classifier:
             model, tokenizer = _loading.load(_loading.CLASSIFIER, name, device)
         return cls(model, tokenizer, config, label, chat)
 
-    def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
-        text = prompt + "\n" * self.chat + response
+    def _tokens(self, prompt: PromptLike, response: PromptLike, **options: Any) -> list[int]:
+        text = text_of(prompt) + ("\n" if self.chat else "") + text_of(response)
         if template := self._template:
             turns = [*turns_of(prompt), *turns_of(response, "assistant")]
             text = template.render(turns, self.template_options | {**options_of(prompt)})
         return self.tokenizer(text, add_special_tokens=not template, **options)["input_ids"]
 
-    def encode(self, prompt: str, response: str) -> list[int]:
+    def encode(self, prompt: PromptLike, response: PromptLike) -> list[int]:
         """Tokenises a prompt and its response as one text. A long one keeps its end."""
         ids = self._tokens(prompt, response, truncation=True, max_length=self.longest)
         return ids or [self.padding]
 
-    def check_fits(self, prompt: str, index: int, response: str = "", room: int = 0) -> None:
+    def check_fits(
+        self, prompt: PromptLike, index: int, response: PromptLike = "", room: int = 0
+    ) -> None:
         """Raises unless the model reads all of `prompt` and `response`, and `room` tokens more."""
         if (needed := len(self._tokens(prompt, response, verbose=False)) + room) > self.longest:
             raise UserValueError(
@@ -127,11 +130,11 @@ class Classifier:
         return chosen - logits[:, others].logsumexp(-1)
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], responses: list[str]) -> Tensor:
+    def __call__(self, prompts: list[Any], responses: Sequence[PromptLike]) -> Tensor:
         prompts = list(as_prompts(prompts)) if prompts else []
         encoded = [tuple(row) for row in map(self.encode, prompts, responses)]
         # Equal rows are scored once: their places in a batch would round them differently.
-        prompt_of = dict(zip(encoded, prompts, strict=True))
+        prompt_of = dict(zip(encoded, map(text_of, prompts), strict=True))
         rows, place = list(prompt_of), {row: at for at, row in enumerate(prompt_of)}
         result = torch.zeros(len(rows), device=self.model.device)
         size = self.config.micro_batch_size or _ROWS_AT_ONCE

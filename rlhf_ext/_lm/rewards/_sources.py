@@ -1,7 +1,7 @@
 """Loads the prompts and the reward that a command's settings name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from rlhf_ext._settings import BOOK_PRESETS, ComputeSettings, PromptSource, Rewa
 
 
 def prompt_reader(
-    settings: PromptSource, preset: str | None, text_only: bool = False
-) -> Callable[[Any], list[str]]:
+    settings: PromptSource, preset: str | None
+) -> Callable[[Any], Sequence[_data.PromptLike]]:
     """Returns a function that takes the tokenizer, needed to cut a book, and gives the prompts.
 
     The file is read at once, so that a bad one is refused before a model is loaded.
@@ -28,13 +28,9 @@ def prompt_reader(
     if book is None and preset in BOOK_PRESETS and not _data.is_table(path):
         book = bool(_data.wrapped_at(_data.read_text(path)))
     if not book:
-        options = settings.prompt_column, book is False, settings.verbatim, text_only
-        prompts = _data.read_prompts(path, *options)
+        prompts = _data.read_prompts(path, settings.prompt_column, may_be_wrapped=book is False)
         return lambda _: prompts
-    text, lengths = (
-        _data.read_prose(path, settings.verbatim),
-        (settings.book_min_tokens, settings.book_max_tokens),
-    )
+    text, lengths = _data.read_prose(path), (settings.book_min_tokens, settings.book_max_tokens)
 
     def cut(tokenizer: Any) -> list[str]:
         if not (passages := _data.passages(text, tokenizer, *lengths)):

@@ -1,12 +1,13 @@
 """The score of a response: the weighted sum of one or more rewards."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import Prompt, warn_of_unused
+from rlhf_ext._data import Prompt, PromptLike, warn_of_unused
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.generation._completion import Completion
 from rlhf_ext._lm.rewards._calling import Call, Reward
@@ -53,19 +54,25 @@ class Rewards:
     def classifiers(self) -> list[Classifier]:
         return [x.reward for x in self._calls.values() if isinstance(x.reward, Classifier)]
 
-    def prepare(self, prompts: Sequence[str], used: Sequence[str] = ()) -> dict[str, list[Any]]:
-        """Gives each row every column that a reward takes, so that all batches make the same call.
+    def columns(self, prompts: Sequence[PromptLike]) -> dict[str, list[Any]]:
+        """The cells of every column that a reward takes. A row that lacks one has None."""
+        return {k: x for call in self._calls.values() for k, x in call.columns(prompts).items()}
 
-        Returns those columns, and names any others that are not `used`.
+    def prepared(self, prompts: Sequence[PromptLike], used: Sequence[str] = ()) -> list[PromptLike]:
+        """The prompts, each with every column that a reward takes, so that all batches call alike.
+
+        Warns of other columns that are not `used`. Preparing the result again does not warn.
         """
-        columns = {k: x for call in self._calls.values() for k, x in call.columns(prompts).items()}
+        columns, prepared = self.columns(prompts), list[PromptLike]()
         warn_of_unused(prompts, [*columns, *used])
         for index, prompt in enumerate(prompts):
-            if columns and isinstance(prompt, Prompt):
-                prompt.columns = {name: cells[index] for name, cells in columns.items()}
-        return columns
+            if isinstance(prompt, Prompt):
+                own = {name: cells[index] for name, cells in columns.items()}
+                prompt = replace(prompt, columns=own or prompt.columns, unused=())
+            prepared.append(prompt)
+        return prepared
 
-    def __call__(self, prompts: Sequence[str], completions: Sequence[Completion]) -> Scores:
+    def __call__(self, prompts: Sequence[PromptLike], completions: Sequence[Completion]) -> Scores:
         parts = {name: call(prompts, completions) for name, call in self._calls.items()}
         table = torch.stack(list(parts.values()), 1)
         total = (table * table.new_tensor(self._weights)).nansum(1)

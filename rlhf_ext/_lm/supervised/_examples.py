@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rlhf_ext._data import place_of
+from rlhf_ext._data import PromptLike, place_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text._codec import TextCodec, context_of
 from rlhf_ext._lm.text._replies import Span
@@ -51,7 +51,10 @@ class ExampleFormat(PromptFormat):
 
 
 def completion_examples(
-    pairs: Sequence[tuple[str, str]], model: Any, tokenizer: Any, settings: ExampleFormat
+    pairs: Sequence[tuple[PromptLike, PromptLike]],
+    model: Any,
+    tokenizer: Any,
+    settings: ExampleFormat,
 ) -> list[Example]:
     """Tokenises each prompt and its completion, with any earlier replies to learn, as one example.
 

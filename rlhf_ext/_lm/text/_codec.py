@@ -5,10 +5,22 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlhf_ext import hf
-from rlhf_ext._data import Prompt, Turn, fields_of, options_of, place_of, transcript, turn, turns_of
+from rlhf_ext._data import (
+    Prompt,
+    PromptLike,
+    Turn,
+    fields_of,
+    options_of,
+    place_of,
+    text_of,
+    transcript,
+    turn,
+    turns_of,
+)
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text._calls import as_object, with_arguments
 from rlhf_ext._lm.text._chat import ChatTemplate, Options, uses_chat
@@ -40,7 +52,7 @@ def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
 
 
 @contextlib.contextmanager
-def _at(prompt: str, index: int | None = None) -> Iterator[None]:
+def _at(prompt: PromptLike, index: int | None = None) -> Iterator[None]:
     """Adds the prompt's place to an error of the template's."""
     try:
         yield
@@ -99,18 +111,12 @@ class TextCodec:
         texts = [one["content"] for one in turns]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _handed(self, turns: list[Turn]) -> list[Turn]:
-        """The turns as the template gets them."""
-        if not self._config.text_only:
-            return turns
-        return [{k: one[k] for k in ("role", "content", "weight") if k in one} for one in turns]
+    def _options(self, prompt: PromptLike) -> Options:
+        return {**self._usual_options, **options_of(prompt)}
 
-    def _options(self, prompt: str) -> Options:
-        return {**self._usual_options, **({} if self._config.text_only else options_of(prompt))}
-
-    def _split(self, prompt: str) -> tuple[list[Turn], list[Turn]]:
+    def _split(self, prompt: PromptLike) -> tuple[list[Turn], list[Turn]]:
         """A prompt's turns: the system's, if there is one, and the others."""
-        turns, usual = self._handed(turns_of(prompt)), self._config.system_prompt
+        turns, usual = turns_of(prompt), self._config.system_prompt
         if turns[0]["role"] in ("system", "developer"):
             return turns[:1], turns[1:]
         return [turn("system", usual)] if usual else [], turns
@@ -129,15 +135,15 @@ class TextCodec:
         system, (last,) = self._split("")
         return self._tokens(self._text(self._framed(system, last, ""), self._usual_options))
 
-    def _tokens_of(self, turns: list[Turn], prompt: str) -> list[int]:
+    def _tokens_of(self, turns: list[Turn], prompt: PromptLike) -> list[int]:
         with _at(prompt):
             ids = self._tokens(self._text(turns, self._options(prompt)))
         if not ids:
-            raise UserValueError(f"a prompt has no tokens: {prompt!r:.80}")
+            raise UserValueError(f"a prompt has no tokens: {text_of(prompt)!r:.80}")
         self.check_text_only(ids, prompt)
         return ids
 
-    def check_text_only(self, ids: Sequence[int], prompt: str) -> None:
+    def check_text_only(self, ids: Sequence[int], prompt: PromptLike) -> None:
         """Refuses a token that stands for an image or the like, as the model gets only text."""
         for token in sorted(self._media.keys() & ids) if self._media else ():
             raise UserValueError(
@@ -145,14 +151,16 @@ class TextCodec:
                 f"{self.shown([token])}, but only text is supported"
             )
 
-    def _uncut(self, prompt: str) -> list[Turn]:
+    def _uncut(self, prompt: PromptLike) -> list[Turn]:
         system, (*earlier, last) = self._split(prompt)
         return self._framed(system + earlier, last, last["content"])
 
-    def _fitted(self, prompt: str, index: int | None = None) -> tuple[list[Turn], list[int], bool]:
+    def _fitted(
+        self, prompt: PromptLike, index: int | None = None
+    ) -> tuple[list[Turn], list[int], bool]:
         """Cuts and frames a prompt. Returns its turns, its tokens and whether it was cut."""
         system, whole = self._split(prompt)
-        if self._longest is None or (self.template and self.template.as_given(prompt)):
+        if self._longest is None or (self.template and self.template.as_given(text_of(prompt))):
             turns = self._uncut(prompt)
             ids = self._tokens_of(turns, prompt)
             if self._room is not None and len(ids) > self._room:
@@ -176,9 +184,11 @@ class TextCodec:
                 return turns, ids, kept != last["content"] or len(earlier) < len(whole) - 1
             if not earlier:
                 limit -= max(len(ids) - self._room - _CONTEXT_TOKENS, 1)
-        raise UserValueError(f"a prompt does not fit in {self._room} tokens: {prompt!r:.80}")
+        raise UserValueError(
+            f"a prompt does not fit in {self._room} tokens: {text_of(prompt)!r:.80}"
+        )
 
-    def encode(self, prompt: str) -> tuple[list[int], bool]:
+    def encode(self, prompt: PromptLike) -> tuple[list[int], bool]:
         """Tokenises a prompt. Returns the model's input, and whether the prompt was cut.
 
         A long conversation loses its oldest turns first. The system's turn, the prefix, the suffix
@@ -186,12 +196,12 @@ class TextCodec:
         """
         return self._fitted(prompt)[1:]
 
-    def with_replies(self, prompt: str, reply: str) -> tuple[str, list[Span], bool]:
+    def with_replies(self, prompt: PromptLike, reply: PromptLike) -> tuple[str, list[Span], bool]:
         """The text of a prompt and its reply, the spans to learn, and whether it was cut."""
         turns, _, was_cut = (
             self._fitted(prompt) if self._longest else (self._uncut(prompt), 0, False)
         )
-        turns = [*turns, *self._handed([turns_of(reply, "assistant")[0] | {"weight": 1}])]
+        turns = [*turns, turns_of(reply, "assistant")[0] | {"weight": 1}]
         if not self.template:
             return *plain_replies(with_arguments(turns, as_object)), was_cut
         with _at(prompt):
@@ -207,7 +217,7 @@ class TextCodec:
         earlier = [at for at, one in enumerate(turns[:-1]) if is_learned(one)]
         if not earlier or not any(map(has_reasoning, turns[:-1])):
             return [(prompt, reply)]
-        handed = [*self._uncut(prompt), *self._handed(turns[-1:])]
+        handed = [*self._uncut(prompt), turns[-1]]
         added = len(handed) - len(turns)  # The system's turn, if it comes from the settings.
 
         @functools.cache
@@ -218,9 +228,9 @@ class TextCodec:
         with _at(prompt):
             groups = reply_groups([*earlier, len(turns) - 1], dropped)
         parts = (learning_only(turns, group) for group in groups)
-        return [(Prompt.of(part[:-1], prompt), Prompt.of(part[-1:])) for part in parts]
+        return [(replace(prompt, turns=part[:-1]), Prompt(part[-1:])) for part in parts]
 
-    def check(self, prompts: Sequence[str]) -> None:
+    def check(self, prompts: Sequence[PromptLike]) -> None:
         """Checks all prompts up front, so that none fails only when its batch comes up.
 
         Warns of those that `max_prompt_tokens` cuts.
@@ -236,7 +246,9 @@ class TextCodec:
                 self.check_text_only(list(itertools.chain(*own)), prompts[index])
                 fixed, length = (sum(map(len, x)) for x in (own[: len(system)], own[len(system) :]))
                 if not fixed + length and not self._blank():
-                    raise UserValueError(f"prompt {index} has no tokens: {prompts[index]!r}")
+                    raise UserValueError(
+                        f"prompt {index} has no tokens: {text_of(prompts[index])!r}"
+                    )
                 if self._longest is not None:
                     long += length > self._longest
                 most = fixed + length + per_turn * len(system + turns)
@@ -258,7 +270,11 @@ class TextCodec:
             )
 
     def check_seen_whole(
-        self, prompts: Sequence[str], replies: Sequence[str] = (), *, learning: bool = False
+        self,
+        prompts: Sequence[PromptLike],
+        replies: Sequence[PromptLike] = (),
+        *,
+        learning: bool = False,
     ) -> None:
         """If `strict`, refuses a prompt, or with it its reply, that the model would not see whole.
 
@@ -267,7 +283,7 @@ class TextCodec:
         """
         for index, prompt in enumerate(prompts if self._config.strict else ()):
             turns = self._uncut(prompt)
-            turns += self._handed(turns_of(replies[index], "assistant")) if replies else []
+            turns += turns_of(replies[index], "assistant") if replies else []
             earlier = {at for at, one in enumerate(turns[:-1]) if one["role"] == "assistant"}
             context = {at for at in earlier if not (learning and is_learned(turns[at]))}
             with _at(prompt, index):
@@ -279,20 +295,22 @@ class TextCodec:
                 if fault := self._fault(prompt, turns, lost):
                     raise UserValueError(f"{fault}, or turn strict off")
 
-    def _fault(self, prompt: str, turns: list[Turn], lost: list[tuple[int, str]]) -> str | None:
-        if unread := getattr(prompt, "unread", ()):
+    def _fault(
+        self, prompt: PromptLike, turns: list[Turn], lost: list[tuple[int, str]]
+    ) -> str | None:
+        if isinstance(prompt, Prompt) and prompt.unread:
             advice = "Move it into the prompt, name it with --prompt-column"
-            return f"the model would not see the column {unread[0]}. {advice}"
+            return f"the model would not see the column {prompt.unread[0]}. {advice}"
         if lost:
             at, key = lost[0]
             whose = f"the {turns[at]['role']}'s turn"
             what = key if at < 0 else whose if key == "content" else f"{key} in {whose}"
             how = "the chat template leaves out" if self.chat else "with no chat template, it loses"
             return f"{how} {what}. Move it into the text of another turn, use another model"
-        if self.template and self.template.looks_applied(prompt):
-            if not self.template.as_given(prompt):
+        if self.template and self.template.looks_applied(text_of(prompt)):
+            if not self.template.as_given(text_of(prompt)):
                 return "it seems to be partly in the chat template already. Give its messages"
-            if self._uncut(prompt) != [turn("user", prompt)] or self._options(prompt):
+            if self._uncut(prompt) != [turn("user", text_of(prompt))] or self._options(prompt):
                 return (
                     "it is in the chat template already, so nothing can be added. Give its messages"
                 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_ext._data import PromptLike
 from rlhf_ext._lm import Rewards
 from rlhf_ext.feedback._evaluation._pair import ModelPair
 
@@ -15,7 +16,7 @@ _BETAS = (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)  # In standard deviations of 
 
 
 def frontier(
-    pair: ModelPair, reward: Rewards, prompts: list[str], samples: int
+    pair: ModelPair, reward: Rewards, prompts: list[PromptLike], samples: int
 ) -> dict[str, Any] | None:
     """Estimates the score-KL frontier of the pair's second model, and places the first beside it.
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Rewards, SampledText, TextSampler, load_causal_lm
 from rlhf_ext._runs import Ranks
@@ -27,17 +28,19 @@ class ModelPair:
         # A KL needs both to read the same tokens.
         self.share_tokens = loaded[0][1].get_vocab() == loaded[1][1].get_vocab()
 
-    def check(self, prompts: Sequence[str]) -> None:
+    def check(self, prompts: Sequence[PromptLike]) -> None:
         """Checks that both models can take the prompts."""
         for sampler in self._samplers:
             sampler.text.check(prompts)
 
-    def sample(self, side: int, prompts: list[str], key: str) -> list[SampledText]:
+    def sample(self, side: int, prompts: list[PromptLike], key: str) -> list[SampledText]:
         """Samples one side's response to each prompt. Those of side 0 have their KL to side 1."""
         reference = self._samplers[1].model if side == 0 and self.share_tokens else None
         return self._samplers[side].sample(prompts, f"{key} {side}", reference)
 
-    def scores(self, reward: Rewards, prompts: list[str], sampled: list[SampledText]) -> Tensor:
+    def scores(
+        self, reward: Rewards, prompts: list[PromptLike], sampled: list[SampledText]
+    ) -> Tensor:
         """The reward's score of each response, computed over all ranks."""
         own, scores = self.ranks.share(range(len(prompts))), []
         with self.ranks.together():
@@ -61,7 +64,7 @@ class ModelPair:
         return measures
 
     def resampled(
-        self, twice: list[str], sampled: list[list[SampledText]], first: int = 0
+        self, twice: list[PromptLike], sampled: list[list[SampledText]], first: int = 0
     ) -> list[list[SampledText]]:
         """Each side's responses for the queries from `first` on, with bad ones drawn again."""
         suffix = f" {first}" if first else ""
@@ -71,7 +74,7 @@ class ModelPair:
         ]
 
     def queries(
-        self, twice: list[str], sampled: list[list[SampledText]], first: int = 0
+        self, twice: list[PromptLike], sampled: list[list[SampledText]], first: int = 0
     ) -> list[Query]:
         """Makes a query for each prompt, with two responses from each side.
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf_ext._data import fields_of
+from rlhf_ext._data import PromptLike, fields_of, text_of
 
 KINDS = ("mock", "function", "person")
 
@@ -13,8 +13,8 @@ KINDS = ("mock", "function", "person")
 class Label:
     """One labeler's choice of the best response to a prompt."""
 
-    prompt: str
-    responses: tuple[str, ...]
+    prompt: PromptLike
+    responses: tuple[PromptLike, ...]
     best: int | None  # None for a tie.
     kind: str = "unknown"  # Or one of KINDS.
     unscored: bool = False  # Whether it is left out, as a score of it is no number.
@@ -24,14 +24,14 @@ class Label:
 class Comparison:
     """A training example: a prompt, distinct responses, and each one's share of the votes."""
 
-    prompt: str
-    responses: tuple[str, ...]
+    prompt: PromptLike
+    responses: tuple[PromptLike, ...]
     votes: tuple[float, ...]
 
 
-def _key(text: str) -> tuple[str, str]:
+def _key(prompt: PromptLike) -> tuple[str, str]:
     """Texts that read alike may differ in their tools or their reasoning."""
-    return text, fields_of(text)
+    return text_of(prompt), fields_of(prompt)
 
 
 def comparisons_of(labels: Sequence[Label]) -> tuple[list[Comparison], dict[str, object]]:
@@ -40,7 +40,7 @@ def comparisons_of(labels: Sequence[Label]) -> tuple[list[Comparison], dict[str,
     A tie is left out. Identical responses count as one, and a label with nothing else is left out.
     Labels on the same responses to the same prompt share the weight of one.
     """
-    groups: dict[object, tuple[Label, list[str], collections.Counter[object]]] = {}
+    groups: dict[object, tuple[Label, list[PromptLike], collections.Counter[object]]] = {}
     counts = dict.fromkeys(("ties", "unscored", "identical", "partly_identical", "repeats"), 0)
     for label in labels:
         distinct = dict(sorted({_key(text): text for text in label.responses}.items()))

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf_ext._data import (
     Prompt,
+    PromptLike,
     Row,
     RowReader,
     Turn,
@@ -18,8 +19,8 @@ from rlhf_ext._data import (
     is_blank,
     parsed,
     read_rows,
+    text_of,
     text_or_turns,
-    turn,
     turns_of,
     warn_of_unused,
 )
@@ -47,15 +48,13 @@ _REPLY = "\n\nAssistant:"
 Decode = Callable[[list[int]], str]
 
 
-def read_labels(
-    path: Path, decode: Decode, reader: RowReader | None = None, cut_repeated: bool | None = None
-) -> list[Label]:
+def read_labels(path: Path, decode: Decode, reader: RowReader | None = None) -> list[Label]:
     """Reads a file of labels in any of the known formats. `decode` turns GPT-2's ids into text.
 
-    With `cut_repeated`, or by default if all do, two replies that start with their prompt lose it.
+    If the replies of every pair in the file start with their prompt, they lose it.
     """
     reader = reader or RowReader()
-    if not (rows := read_rows(path, (*_KNOWN, *reader.known[:1]), reader.text_only)):
+    if not (rows := read_rows(path, (*_KNOWN, *reader.known[:1]))):
         raise UserValueError(f"{path} holds no labels")
     # Over the whole file, so that a row that lacks its last sample is noticed.
     names = {name for row in rows for name in row.cells if re.fullmatch(r"sample\d{1,3}", name)}
@@ -70,11 +69,11 @@ def read_labels(
         else:
             labels.append(_best_of(row, reader, samples, decode))
     shortened = {at: _without_prompt(labels[at]) for at in pairs}
-    if cut_repeated or (cut_repeated is None and all(shortened.values())):
+    if all(shortened.values()):
         labels = [shortened.get(at) or label for at, label in enumerate(labels)]
     warn_of_unused((label.prompt for label in labels), [*_KNOWN, *_FACTS, *names])
     for what, found in [
-        ("Labels with no prompt", [not label.prompt for label in labels]),
+        ("Labels with no prompt", [not text_of(label.prompt) for label in labels]),
         ("Labels with a score that is no number are left out", [x.unscored for x in labels]),
     ]:
         if any(found):
@@ -116,16 +115,15 @@ def _prompt(row: Row, reader: RowReader) -> Prompt | None:
     if not (names := reader.candidates(row)) and reader.known[1:]:
         return None
     name = names[0] if len(names) == 1 else reader.column(row)
-    prompt = reader.prompt(
+    return reader.prompt(
         row, name, reader.cell(row, name) if name == "turns" else _turns(row, name)
     )
-    # Format 1 read a conversation as one text.
-    return Prompt.of([turn("user", prompt)], prompt) if reader.verbatim else prompt
 
 
 def _pair(row: Row, reader: RowReader, has_prompts: bool) -> Label:
     """Reads `chosen` and `rejected`. `has_prompts` says that the file has a column of prompts."""
     chosen, rejected = (_turns(row, side) for side in _sides(row))
+    responses: tuple[PromptLike, PromptLike]
     if isinstance(chosen, str) and isinstance(rejected, str):
         prompt, responses = _prompt(row, reader), (chosen, rejected)
         if prompt is None:
@@ -140,18 +138,18 @@ def _pair(row: Row, reader: RowReader, has_prompts: bool) -> Label:
         if any(one["role"] == "user" for one in chosen[:shared]):
             prompt = reader.prompt(row, "chosen", chosen[:shared], whole=True)
         else:
-            prompt = _prompt(row, reader) or _guessed(row, reader, "", has_prompts)
+            prompt = _prompt(row, reader)
+            if prompt is None or not prompt.text:
+                prompt = _guessed(row, reader, "", has_prompts)
             if shared := int(shared > 0 and chosen[0]["role"] == "system"):
-                prompt = Prompt.of(
-                    [chosen[0], *(x for x in prompt.turns if x != chosen[0])], prompt
-                )
-        responses = Prompt.of(chosen[shared:]), Prompt.of(rejected[shared:])
+                others = [one for one in prompt.turns if one != chosen[0]]
+                prompt = dataclasses.replace(prompt, turns=[chosen[0], *others])
+        responses = Prompt(chosen[shared:]), Prompt(rejected[shared:])
     else:
         raise row.error("chosen and rejected must both be text, or both be lists of messages")
     cells = [row.cells.get(f"score_{side}") for side in ("chosen", "rejected")]
-    scores = cells if reader.verbatim else list(map(_number, cells))
     unscored = any(x not in (None, "") and not math.isfinite(_number(x)) for x in cells)
-    tie = scores[0] not in (None, "") and scores[0] == scores[1]
+    tie = _number(cells[0]) == _number(cells[1])
     return Label(prompt, responses, None if tie or unscored else 0, _kind(row), unscored)
 
 
@@ -167,16 +165,11 @@ def _guessed(row: Row, reader: RowReader, start: str, has_prompts: bool) -> Prom
         if row.names[name] in prompt.unused and name not in (*_KNOWN, *_FACTS)
     ]
     others = [name for name in others if not _NO_PROMPT.fullmatch(name)]
-    if not start.endswith(_REPLY):
-        prompt.unread = [
-            *prompt.unread,
-            *(
-                n
-                for n in others
-                if str(row.cells[n]) not in start and not math.isfinite(_number(row.cells[n]))
-            ),
-        ]
-    return prompt
+    if start.endswith(_REPLY):
+        return prompt
+    cells = {name: row.cells[name] for name in others}
+    unread = [n for n, x in cells.items() if str(x) not in start and not math.isfinite(_number(x))]
+    return dataclasses.replace(prompt, unread=[*prompt.unread, *unread])
 
 
 def _number(cell: Any) -> float:
@@ -190,15 +183,14 @@ def _number(cell: Any) -> float:
 def _without_prompt(label: Label) -> Label | None:
     """The label with its prompt cut from the replies, if both start with it in whole words."""
     asked = turns_of(label.prompt)[-1]["content"]
-    for reply in label.responses:  # "Nobody" does not repeat "No".
-        border = asked[-1:] + reply[len(asked) : len(asked) + 1]
-        if (
-            isinstance(reply, Prompt)
-            or not reply.startswith(asked)
-            or re.fullmatch(r"\w\w", border)
-        ):
+    shortened = []
+    for reply in label.responses:
+        if isinstance(reply, Prompt) or not reply.startswith(asked):
             return None
-    return dataclasses.replace(label, responses=tuple(x[len(asked) :] for x in label.responses))
+        shortened.append(rest := reply.removeprefix(asked))
+        if re.fullmatch(r"\w\w", asked[-1:] + rest[:1]):  # "Nobody" does not repeat "No".
+            return None
+    return dataclasses.replace(label, responses=tuple(shortened))
 
 
 def _shared_start(first: str, second: str) -> str:
@@ -227,8 +219,10 @@ def _best_of(row: Row, reader: RowReader, samples: int, decode: Decode) -> Label
         if not isinstance(listed, list):
             raise row.error(f"responses must be a list, got {listed!r:.60}")
         responses = [row.checked_text("each response", response) for response in listed]
-        if is_blank(row.cells.get("messages")) or reader.verbatim or "query_id" not in row.cells:
-            prompt = _prompt(row, reader) or _cell(row, "prompt")
+        if is_blank(row.cells.get("messages")) or "query_id" not in row.cells:
+            prompt = _prompt(row, reader)
+            if prompt is None or not prompt.text:
+                raise row.error("prompt is missing")
         else:  # In our export, `prompt` is then only the text that people read.
             prompt = reader.prompt(row, "messages", _turns(row, "messages"), ["prompt"])
     elif samples:

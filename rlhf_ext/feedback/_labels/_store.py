@@ -9,11 +9,11 @@ import json
 import sqlite3
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf_ext._data import fields_of, options_of, turns_of
+from rlhf_ext._data import PromptLike, fields_of, options_of, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels import _database
 from rlhf_ext.feedback._labels._comparisons import Label
@@ -35,6 +35,8 @@ class Query:
     responses: tuple[str, ...]
     sources: tuple[str, ...]
     wanted: int = 1
+    # Only in a new query: the whole prompt, whose messages the store keeps for the export.
+    whole: PromptLike = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -170,8 +172,8 @@ class Store:
         with self._open(write=True) as db:
             db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?, 0, 0)", rows)
             for query in queries:
-                turns, options = turns_of(query.prompt), dict(options_of(query.prompt))
-                if turns[1:] or fields_of(query.prompt):
+                turns, options = turns_of(query.whole), dict(options_of(query.whole))
+                if turns[1:] or fields_of(query.whole):
                     fields = {"messages": turns, "chat_template_kwargs": options}
                     row = query.id, json.dumps(fields, default=str)
                     db.execute("INSERT INTO conversations VALUES (?, ?)", row)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlhf_ext._data import HoldOut, shuffled
+from rlhf_ext._data import HoldOut, PromptLike, shuffled
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import TextSampler, check_can_save
 from rlhf_ext._runs import Stop
@@ -36,7 +36,7 @@ class LabelCollector:
         trainer: PPOTrainer,
         model: Any,
         tokenizer: Any,
-        prompts: Sequence[str],
+        prompts: Sequence[PromptLike],
         hold_out: HoldOut,
     ) -> None:
         """`prompts` are those that `hold_out` has left for training."""
@@ -51,7 +51,7 @@ class LabelCollector:
             settings.label_lookahead,
             settings.retrainings,
         )
-        self._order, self._asked = shuffled(prompts, f"{config.seed} queries"), list[str]()
+        self._order, self._asked = shuffled(prompts, f"{config.seed} queries"), list[PromptLike]()
         reward.judge.prompts = self._asked
         with trainer.gathered():
             self._policy = TextSampler(model, tokenizer, config, run.ranks)
@@ -135,7 +135,7 @@ class LabelCollector:
                 if short <= 0:
                     labeler.wait(counts, lambda now: due - now.answered, stop)
 
-    def _prompts_up_to(self, count: int) -> list[str]:
+    def _prompts_up_to(self, count: int) -> list[PromptLike]:
         """The whole prompts of the first `count` queries. The store keeps only their text."""
         self._asked += itertools.islice(self._order, max(count - len(self._asked), 0))
         return self._asked

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf_ext._data import read_json, replacing
+from rlhf_ext._data import PromptLike, read_json, replacing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Classifier, Reward, write_model
 from rlhf_ext._runs import MODEL, SUMMARY, Run, check_seal, seal
@@ -44,7 +44,9 @@ class OnlineReward:
             loaded = Classifier.named(str(folder), run.ranks.device, config, None, chat)
             self._model = _reward.as_trained(loaded)
 
-    def __call__(self, prompts: list[str], responses: list[str]) -> Tensor | Sequence[float | None]:
+    def __call__(
+        self, prompts: list[PromptLike], responses: list[str]
+    ) -> Tensor | Sequence[float | None]:
         assert self._model is not None, "the first `catch_up` trains it"
         return self._model(prompts, responses)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_ext._data import HELD_OUT, OPENINGS, HoldOut, read_prompts, shuffled
+from rlhf_ext._data import HELD_OUT, OPENINGS, HoldOut, PromptLike, read_prompts, shuffled, text_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import TextSampler, by_length
 from rlhf_ext._runs import (
@@ -30,7 +30,7 @@ from rlhf_ext._settings import MOST_ROWS, SUMMARY_PRESETS, Settings, lora_rank_s
 from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of
 from rlhf_ext.feedback._reward._model import RewardModel
 
-Samples = tuple[list[str], list[str]]  # Prompts, and the starting model's responses.
+Samples = tuple[list[PromptLike], list[str]]  # Prompts, and the starting model's responses.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,15 +84,16 @@ class SplitLabels:
             )
         held = hold_out.rows(c.prompt for c in comparisons)
         if not held:  # The prompts are too few, so the accuracy is measured on unseen responses.
-            held = hold_out.rows(" ".join([c.prompt, *c.responses]) for c in comparisons)
+            texts = (map(text_of, [c.prompt, *c.responses]) for c in comparisons)
+            held = hold_out.rows(map(" ".join, texts))
         training = [c for row, c in enumerate(comparisons) if row not in held]
         return cls(training, [comparisons[row] for row in sorted(held)], counts)
 
 
-def starting_samples(sampler: TextSampler, prompts: Sequence[str], count: int) -> Samples:
+def starting_samples(sampler: TextSampler, prompts: Sequence[PromptLike], count: int) -> Samples:
     """Samples `count` responses of the starting model, on which a reward model is normalised."""
     # A label's prompt is empty if it was taken from two responses with no common start.
-    usable = [prompt for prompt in prompts if prompt.strip()] or read_prompts(OPENINGS)
+    usable = [prompt for prompt in prompts if text_of(prompt).strip()] or [*read_prompts(OPENINGS)]
     chosen = list(itertools.islice(shuffled(usable, "normalization"), count))
     return chosen, sampler.texts(chosen, "normalization", resample=False)
 
@@ -154,7 +155,8 @@ def _cuts(reward: RewardModel, comparisons: Sequence[Comparison]) -> dict[str, i
     shortened = alike = 0
     for one in comparisons:
         rows = {tuple(reward.encode(one.prompt, text)) for text in one.responses}
-        shortened += reward.shortened(one.prompt) != one.prompt or reward.longest in map(len, rows)
+        is_cut = reward.shortened(one.prompt).text != text_of(one.prompt)
+        shortened += is_cut or reward.longest in map(len, rows)
         alike += len(rows) < len(one.responses)
     if shortened or alike:
         warnings.warn(
@@ -214,7 +216,7 @@ def _accuracy(reward: RewardModel, held_out: Sequence[Comparison], ranks: Ranks)
         return dict.fromkeys(("accuracy", "chance", "accuracy_of_length"))
     prompts = [c.prompt for c in held_out for _ in c.responses]
     scores = reward.shared_scores(prompts, [text for c in held_out for text in c.responses], ranks)
-    lengths = scores.new_tensor([len(text) for c in held_out for text in c.responses])
+    lengths = scores.new_tensor([len(text_of(x)) for c in held_out for x in c.responses])
 
     def accuracy(of: Tensor) -> float:
         parts = zip(of.split([len(c.votes) for c in held_out]), held_out, strict=True)

@@ -5,13 +5,14 @@ import math
 import os
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf_ext import _lm
-from rlhf_ext._data import Prompt, check_version, turns_of
+from rlhf_ext._data import Prompt, PromptLike, check_version, text_of, turns_of
 from rlhf_ext._errors import NotFiniteError, UserValueError
 from rlhf_ext._lm import STORED, Classifier, Reward, cut, uses_chat
 from rlhf_ext._runs import Ranks
@@ -74,32 +75,34 @@ class RewardModel(Classifier):
         if wrapped:
             wrapped.merge_and_unload()
 
-    def shortened(self, prompt: str) -> str:
+    def shortened(self, prompt: PromptLike) -> Prompt:
         """The prompt, with each turn cut as it was in training."""
         limits = self.stored["max_prompt_tokens"], self.stored["prompt_keep"]
         turns = [
             t | {"content": cut(self.tokenizer, t["content"], *limits)} for t in turns_of(prompt)
         ]
-        return Prompt.of(turns, prompt)
+        return replace(prompt, turns=turns) if isinstance(prompt, Prompt) else Prompt(turns)
 
-    def _tokens(self, prompt: str, response: str, **options: Any) -> list[int]:
+    def _tokens(self, prompt: PromptLike, response: PromptLike, **options: Any) -> list[int]:
         prompt = self.shortened(prompt)
         # A policy's response starts with a space, and one in a file often does not.
-        if not self.chat and prompt[-1:].strip() and response[:1].isalnum():
-            response = " " + response
+        if not self.chat and prompt.text[-1:].strip() and text_of(response)[:1].isalnum():
+            response = " " + text_of(response)
         return super()._tokens(prompt, response, **options)
 
     def scores(self, rows: list[list[int]]) -> Tensor:
         return self.stored["gain"] * super().scores(rows) + self.stored["offset"]
 
     def shared_scores(
-        self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks
+        self, prompts: Sequence[PromptLike], responses: Sequence[PromptLike], ranks: Ranks
     ) -> Tensor:
         """Scores the responses, sharing the work among the ranks. Every rank gets all scores."""
         own = self(list(ranks.share(prompts)), list(ranks.share(responses)))
         return torch.tensor(ranks.joined(own.tolist()), dtype=torch.float64)
 
-    def normalize(self, prompts: Sequence[str], responses: Sequence[str], ranks: Ranks) -> None:
+    def normalize(
+        self, prompts: Sequence[PromptLike], responses: Sequence[PromptLike], ranks: Ranks
+    ) -> None:
         """Sets the gain and the offset so that these responses score mean 0 and variance 1."""
         self.stored |= {"gain": 1.0, "offset": 0.0}
         scores = self.shared_scores(prompts, responses, ranks)
