@@ -1,3 +1,4 @@
+import itertools
 import math
 import resource
 import signal
@@ -16,9 +17,11 @@ from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
 from tests.train.toys import BAD, CAT, DOG, EOS, GOOD, STOP, THE
 
+# Several starts have each length, or the model could tell the completion from the position alone.
+STARTS = [start for n in range(4) for start in itertools.product(["the", "a"], repeat=n)]
 ROWS = [
-    {"prompt": f"{'the ' * n}{animal}", "completion": word}
-    for n in range(15)
+    {"prompt": " ".join([*start, animal]), "completion": word}
+    for start in STARTS
     for animal, word in [("cat", "good good"), ("dog", "bad")]
 ]
 
@@ -44,7 +47,7 @@ def test_only_the_completion_and_its_end_are_learned():
 def test_it_learns_and_rl_starts_from_it(sft, train):
     assert sft("--epochs=40", "--micro-batch-size=4", "--gradient-checkpointing") == 0
     summary = summary_of("tuned")
-    assert (summary["examples"], summary["held_out"]) == (30, 2)
+    assert (summary["examples"], summary["held_out"]) == (30, 4)
     assert summary["validation_loss"] < 0.5 < 1.5 < summary["validation_loss_before"]
     model = AutoModelForCausalLM.from_pretrained("tuned/model")
     assert model(torch.tensor([[THE, CAT], [THE, DOG]])).logits[:, -1].argmax(-1).tolist() == [
