@@ -45,8 +45,8 @@ class TiledFormula(Formula, Protocol):
     ) -> Tensor:
         """`backward`, written over `logits`."""
 
-    def active(self, grads: Gradients, axes: int) -> Tensor:
-        """Which positions are unmasked, and have a gradient that is not 0."""
+    def active(self, grads: Gradients) -> Tensor:
+        """Which of the flattened positions are unmasked, and have a gradient that is not 0."""
 
     def is_scalar(self, axes: int) -> bool:
         """Whether the results are one number a position."""

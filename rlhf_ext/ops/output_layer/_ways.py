@@ -73,7 +73,7 @@ class Recompute(Way):
 
     @classmethod
     def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
-        walk = Walk(call, positions_in(call, call.formula.active(grads, 1)))
+        walk = Walk(call, positions_in(call, call.formula.active(grads)))
 
         def gradient_of(chunk: Chunk, tile: Tile, upstream: Upstream) -> Tensor:
             walk.compute(chunk, tile)
@@ -121,7 +121,7 @@ class KeepLogits(Way):
     def backward(cls, call: Call, saved: Sequence[Tensor], grads: Gradients, wanted: Any) -> Found:
         *state, kept = saved
         rows = len(kept) // len(call.layer.weight)
-        positions, fresh, places = _find_kept(call, call.formula.active(grads, 1), rows)
+        positions, fresh, places = _find_kept(call, call.formula.active(grads), rows)
         walk = _walk_keeping(call, positions, rows)
 
         def gradient_of(chunk: Chunk, tile: Tile, upstream: Upstream) -> Tensor:
@@ -205,7 +205,7 @@ class KeepHiddenGradient(Way):
     @classmethod
     def backward(cls, call: Call, saved: Sequence[Tensor], grads: Any, wanted: Any) -> Found:
         grad_hidden = torch.mul(saved[0], grads[0].unsqueeze(1), out=torch.empty_like(saved[0]))
-        return grad_hidden.masked_fill_(~call.formula.active(grads, 1).unsqueeze(1), 0), None, None
+        return grad_hidden.masked_fill_(~call.formula.active(grads).unsqueeze(1), 0), None, None
 
 
 class AtOnce(Way):
@@ -228,7 +228,7 @@ class AtOnce(Way):
         formula = call.formula if call.teacher is None else call.formula.against(state.pop(0))
         grad_logits, weight = formula.backward(logits, None, state, grads), call.layer.weight
         # An idle position's NaN must not reach the weight's gradient, nor the weight's its own.
-        active = formula.active(grads, 1).unsqueeze(1)
+        active = formula.active(grads).unsqueeze(1)
         found: list[Tensor | None] = [None] * 3
         if wanted[0]:  # `out=` keeps autocast out of the products.
             found[0] = torch.mm(grad_logits, weight, out=weight.new_empty(0)).where(active, 0)

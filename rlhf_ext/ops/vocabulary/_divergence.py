@@ -214,7 +214,7 @@ class Divergence(NamedTuple):
     def at(self, index: slice | Tensor, mask: Tensor | None) -> "Divergence":
         return self._for(None, mask)
 
-    def active(self, grads: Any, axes: int) -> Tensor:
+    def active(self, grads: Any) -> Tensor:
         return grads[0].bool() if self.mask is None else grads[0].bool() & self.mask.bool()
 
     def is_scalar(self, axes: int) -> bool:

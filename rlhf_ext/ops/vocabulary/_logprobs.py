@@ -187,9 +187,9 @@ class LogProbs(Targets):
         support = None if self.support is None else self.support[index]
         return self._for(self.tokens[index], support, mask)
 
-    def active(self, grads: Gradients, axes: int) -> Tensor:
+    def active(self, grads: Gradients) -> Tensor:
         flags = [x.bool() for x in grads if x is not None]
-        if grads[0] is not None and self.tokens.dim() > axes:
+        if grads[0] is not None and self.tokens.dim() > 1:
             flags[0] = (flags[0] & (self.tokens != PADDING)).any(-1)
         either = flags[0] if len(flags) == 1 else flags[0] | flags[1]
         return either if self.mask is None else either & self.mask.bool()
