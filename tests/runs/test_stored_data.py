@@ -12,6 +12,7 @@ from rlhf_ext._data import RowReader, read_completions, turn
 from rlhf_ext._runs import may_read_differently
 from rlhf_ext._runs._digests import digests_of
 from tests.feedback.helpers import write_rows
+from tests.train import toys
 from tests.train.toys import metrics_of
 
 RESUME = ["train", "--out=run", "--resume"]
@@ -28,12 +29,27 @@ def enter(tmp_path, monkeypatch):
     return enter
 
 
-def test_it_says_so_once_and_then_holds_to_the_data_as_they_read(enter, capsys):
-    enter("run_v4")
+def give_it_a_prompt_that_reads_differently():
     write_rows("prompts.jsonl", [{"prompt": CHAT}])
     # The release hashed the role as it was written.
     (digest,) = digests_of("prompts", ["user: a\n\nfunction: dog\n\nuser: cat"]).values()
     CONFIG.write_text(re.sub(r'(?<=prompts_sha256 = ")\w+', digest, CONFIG.read_text()))
+
+
+def test_evaluate_says_that_the_held_out_prompts_are_in_doubt(enter, capsys):
+    enter("run_v4")
+    toys.save("run/model", toys.model())
+    evaluate = ["evaluate", "--from-run=run", "--queries=2", "--frontier-prompts=0"]
+    assert main([*evaluate, "--out=same"]) == 0
+    assert "read differently" not in capsys.readouterr().err
+    give_it_a_prompt_that_reads_differently()
+    assert main([*evaluate, "--out=other"]) == 0
+    assert "may have trained on some that count as held out" in capsys.readouterr().err
+
+
+def test_it_says_so_once_and_then_holds_to_the_data_as_they_read(enter, capsys):
+    enter("run_v4")
+    give_it_a_prompt_that_reads_differently()
     for steps, said in [(3, 1), (4, 0)]:
         assert main([*RESUME, f"--steps={steps}"]) == 0
         assert capsys.readouterr().err.count("The prompts read differently") == said
