@@ -1,5 +1,7 @@
 """What is trained from a vision model's folder loads as that model did."""
 
+import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from transformers import (
 )
 
 from rlhf_ext._cli import main
-from rlhf_ext._lm import load_causal_lm, load_with_one_output
+from rlhf_ext._lm import export, load_causal_lm, load_with_one_output
+from rlhf_ext._runs import Ranks
 from rlhf_ext.feedback import load_reward
 from tests.batches import assert_within
 from tests.feedback.helpers import preferences, write_rows
@@ -180,3 +183,15 @@ def test_a_reward_model_from_a_vision_model(train, kind):
     first, second = (load_reward("rm")(["the cat"] * 2, [" good", " a bad"]) for _ in range(2))
     assert torch.equal(first, second)  # No weight is random.
     assert first[0] != first[1]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_saving_without_the_base_keeps_the_training_and_says_what_is_missing(tmp_path, kind):
+    model, tokenizer = load_causal_lm(base := saved_base(kind, tmp_path / "base"), CPU)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The files of")
+        export(model, tokenizer, tmp_path / "whole", Ranks())
+    shutil.rmtree(base)
+    with pytest.warns(UserWarning, match="base are gone, so .*part has only what was loaded"):
+        export(model, tokenizer, tmp_path / "part", Ranks())
+    assert_within(logits_of(load_causal_lm(str(tmp_path / "part"), CPU)[0]), logits_of(model), 1e-4)

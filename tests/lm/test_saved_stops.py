@@ -67,12 +67,13 @@ def files_of(folder):
     return {path: (path.read_bytes(), path.stat().st_mode) for path in Path(folder).iterdir()}
 
 
-def test_sft_with_lora(train):
+def test_sft_with_lora(train, capsys):
     write_rows("d.jsonl", [{"prompt": "the " * n + "cat", "completion": "good"} for n in range(9)])
     Path(saved_base(), "model.safetensors").chmod(0o400)
     before = files_of("base")
     assert main(["sft", "--data=d.jsonl", "--model=base", "--lora-rank=2", "--out=run"]) == 0
     assert Path("run/model/adapter_model.safetensors").exists()
+    assert capsys.readouterr().err.count("After a move or an upload") == 1
     assert_stops("run/model")
     assert files_of("base") == before
 
@@ -91,6 +92,7 @@ def test_a_model_that_was_not_trained_in_the_template_keeps_its_stop_tokens(tmp_
     assert not stops_at(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned"), END)
 
 
+@pytest.mark.filterwarnings("error:The adapter in")
 def test_an_adapter_names_its_real_base_if_that_stops_there(tmp_path):
     base = saved_base(tmp_path / "base", eos=[EOS, END])
     trainer_of(base, lora_rank=2).save_model(tmp_path / "tuned")
@@ -99,7 +101,9 @@ def test_an_adapter_names_its_real_base_if_that_stops_there(tmp_path):
 
 
 def test_we_load_an_adapter_that_was_moved_and_still_check_its_base(tmp_path):
-    trainer_of(base := saved_base(tmp_path / "base"), lora_rank=2).save_model(tmp_path / "tuned")
+    trainer = trainer_of(base := saved_base(tmp_path / "base"), lora_rank=2)
+    with pytest.warns(UserWarning, match="After a move or an upload"):
+        trainer.save_model(tmp_path / "tuned")
     moved = str(shutil.move(tmp_path / "tuned", tmp_path / "moved"))
     shutil.rmtree(Path(moved, "linked_base"))
     assert stops_at(load_causal_lm(moved, CPU)[0], END)

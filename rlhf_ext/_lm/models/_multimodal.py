@@ -46,6 +46,16 @@ def _multimodal_base(name: str) -> Path | None:
     return None
 
 
+def may_have_lost_base(model: Any) -> bool:
+    """Whether `model` is of a multimodal type, or its text part, and its base's folder is gone."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    whole_type = model.config.model_type.partition("_text")[0]
+    if not model.name_or_path or whole_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return False
+    return not any((folder / "config.json").exists() for _, folder in lineage(model.name_or_path))
+
+
 def copy_processor(name: str, folder: Path) -> None:
     """Copies the processor files of the model `name` or its base, if it is multimodal."""
     from transformers.utils import cached_file

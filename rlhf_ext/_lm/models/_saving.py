@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,18 @@ from torch import Tensor
 from rlhf_ext._data import writing
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models._adapters import has_adapter
-from rlhf_ext._lm.models._bases import ADAPTER_CONFIG, lineage, local_folder, renew_linked_base
+from rlhf_ext._lm.models._bases import (
+    ADAPTER_CONFIG,
+    LINKED_BASE,
+    REAL_BASE,
+    lineage,
+    local_folder,
+    renew_linked_base,
+)
 from rlhf_ext._lm.models._loading import load_causal_lm, quietly
 from rlhf_ext._lm.models._merging import note_base
 from rlhf_ext._lm.models._model_folder import check_replaceable, replacing_model
-from rlhf_ext._lm.models._multimodal import TextPart, copy_processor
+from rlhf_ext._lm.models._multimodal import TextPart, copy_processor, may_have_lost_base
 from rlhf_ext._lm.models._stops import name_base_that_stops, write_generation_config
 from rlhf_ext._runs import Ranks, check_room, collected
 
@@ -84,6 +92,25 @@ def _is_adapter(name: str) -> bool:
     return folder is not None and (folder / ADAPTER_CONFIG).exists()
 
 
+def _warn_of_limits(model: Any, path: Path) -> None:
+    """Tells the user if the folder that was saved lacks a part of its base, or cannot be moved."""
+    if may_have_lost_base(model):
+        warnings.warn(
+            f"The files of {model.name_or_path} are gone, so {path} has only what was loaded for "
+            "training. If that was a vision model, its processor is missing, and its vision "
+            "weights may be too. Restore the files, and then save again or resume the run.",
+            stacklevel=1,
+        )
+    if (path / REAL_BASE).exists():
+        warnings.warn(
+            f"The adapter in {path} stops at a token that its base does not, so it names its own "
+            f"{LINKED_BASE}/ as the base, by an absolute path. After a move or an upload, other "
+            f"programs must load the base that {REAL_BASE} names, put the adapter on it with "
+            "PeftModel.from_pretrained, and give generate the adapter's generation config.",
+            stacklevel=1,
+        )
+
+
 def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks, chat: bool = True) -> None:
     """Saves the model in the folder `path`, in place of any earlier one. All ranks call it.
 
@@ -104,6 +131,7 @@ def export(model: Any, tokenizer: Any, path: Path, ranks: Ranks, chat: bool = Tr
             if (new / ADAPTER_CONFIG).exists():
                 name_base_that_stops(new, path)
         renew_linked_base(path)
+        _warn_of_limits(model, path)
 
     ranks.on_main(write)
 
