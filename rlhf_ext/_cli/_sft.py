@@ -7,6 +7,7 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import run_command, say_example
@@ -63,6 +64,21 @@ def _remove_checkpoints(folder: Path) -> None:
         folder.rmdir()
 
 
+def _blocks(
+    book: str, model: Any, tokenizer: Any, size: int, hold_out: _data.HoldOut
+) -> tuple[list[_lm.Example], set[int]]:
+    """Cuts a book into examples. Also returns which of them are held out: those of its end."""
+    if isinstance(hold_out, _data.SeededSplit):  # Such a stored run counted the end in blocks.
+        examples = _lm.book_examples(book, model, tokenizer, size)
+        kept = max(math.floor(len(examples) * (1 - hold_out.share)), 1)
+    else:
+        start, end = (
+            _lm.book_examples(x, model, tokenizer, size) for x in hold_out.split_book(book)
+        )
+        examples, kept = start + end, len(start)
+    return examples, set(range(kept, len(examples)))
+
+
 def sft(settings: SftSettings, ranks: Ranks) -> int:
     """Fine-tunes the model and saves it. Returns the signal that stopped it, or 0."""
     name, path = str(settings.run.model), Path(settings.data)
@@ -84,20 +100,16 @@ def sft(settings: SftSettings, ranks: Ranks) -> int:
         with ranks.together():
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
             run.check_same_weights(model=model)
+            hold_out = _runs.hold_out_of(run.facts, settings.held_out, settings.compute.seed)
             if pairs:
                 text = settings.format.codec(model, tokenizer)
                 pairs = [part for pair in pairs for part in text.split_conversation(*pair)]
                 examples = _lm.completion_examples(pairs, model, tokenizer, settings.format)
-                hold_out = _runs.hold_out_of(run.facts, settings.held_out, settings.compute.seed)
                 held = hold_out.rows(_data.opening_of(prompt) for prompt, _ in pairs)
             else:
-                if not (
-                    examples := _lm.book_examples(book, model, tokenizer, settings.block_tokens)
-                ):
+                examples, held = _blocks(book, model, tokenizer, settings.block_tokens, hold_out)
+                if len(held) == len(examples):
                     raise UserValueError(f"{path} holds no text to learn from")
-                # Hold out the end: blocks from the middle would share scenes with training.
-                kept = max(math.floor(len(examples) * (1 - settings.held_out)), 1)
-                held = set(range(kept, len(examples)))
         training = [example for row, example in enumerate(examples) if row not in held]
         validation = [examples[row] for row in sorted(held)]
 

@@ -2,6 +2,9 @@
 
 A hash of a prompt's opening gives it a position from 0 to 1, and it is held out if that is below
 the share to hold out. So no seed or order changes it, and a larger share holds a smaller one.
+
+A book is held out by its end, because `sft` learns it as running text. A passage's position is
+therefore its distance from that end.
 """
 
 import collections
@@ -13,6 +16,7 @@ from collections.abc import Iterable, Sequence
 from rlhf_ext._data._record import AnyPrompt, Prompt, PromptLike, distinct, turns_of
 
 HELD_OUT = 0.1  # Every command's default share, so that none learns what another holds out.
+_LONGEST_WORD = 40  # In characters. Some languages have no spaces to cut at.
 
 
 def opening_of(prompt: PromptLike) -> Prompt:
@@ -29,6 +33,8 @@ def _wording(prompt: PromptLike) -> str:
 
 
 def _position(prompt: PromptLike) -> float:
+    if isinstance(prompt, Prompt) and prompt.share_left is not None:
+        return prompt.share_left
     text = _wording(opening_of(prompt)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.sha256(text).digest()[:6], "big") / 2**48
 
@@ -59,6 +65,16 @@ class HoldOut:
         held = self.rows(prompts)
         training = [prompt for row, prompt in enumerate(prompts) if row not in held]
         return training, sorted(distinct(prompts[row] for row in sorted(held)), key=_position)
+
+    def split_book(self, book: str) -> tuple[str, str]:
+        """Returns the text to train on, and the book's end, which has every held-out passage."""
+        if not self.share:
+            return book, ""
+        limit = int(len(book) * (1 - self.share))
+        nearby = max(limit - _LONGEST_WORD, 0), limit + 1
+        space = max(book.rfind(mark, *nearby) for mark in " \n")
+        at = space if space > 0 else limit
+        return book[:at], book[at:]
 
     def among_the_rest(self, share: float) -> "HoldOut":
         """The rule that holds out `share` of the prompts that this one leaves for training."""

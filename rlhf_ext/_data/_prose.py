@@ -4,6 +4,9 @@ import itertools
 import re
 from typing import Any
 
+from rlhf_ext._data._conversations import turn
+from rlhf_ext._data._record import Prompt
+
 # Only from the first of a run of marks, or the search would be quadratic in its length.
 _END = re.compile(r"""(?<![.!?])[.!?]+["'\u2019\u201d)\]_*]*\s+(?=["'\u2018\u201c(\[_*]*(\w))""")
 # Titles, and initials other than "I".
@@ -47,7 +50,18 @@ def sentences(paragraph: str) -> list[str]:
     return [part for part in parts if part]
 
 
-def passages(text: str, tokenizer: Any, shortest: int, longest: int) -> list[str]:
+def passages(text: str, tokenizer: Any, shortest: int, longest: int) -> list[Prompt]:
+    """Cuts a book into prompts, each with its place in the book."""
+    book, end, starts = " ".join(paragraphs(text)), 0, dict[str, int]()
+    runs = _runs_of_sentences(text, tokenizer, shortest, longest)
+    for run in runs:
+        start = book.index(run, end)
+        end = start + len(run)
+        starts.setdefault(run, start)  # A passage that recurs has the place of its first copy.
+    return [Prompt([turn("user", run)], share_left=1 - starts[run] / len(book)) for run in runs]
+
+
+def _runs_of_sentences(text: str, tokenizer: Any, shortest: int, longest: int) -> list[str]:
     """Cuts text into runs of whole sentences, of `shortest` to `longest` tokens. None overlap."""
     found: list[str] = []
     run: list[str] = []

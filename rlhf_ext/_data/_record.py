@@ -21,6 +21,7 @@ class Prompt:
     place: str = ""  # Where the row is in its file, for messages.
     unread: Sequence[str] = ()  # Columns that seem part of the prompt, and are not in it.
     unused: Sequence[str] = ()  # Columns that only a reward could use.
+    share_left: float | None = None  # For a book's passage: the share of the book from it on.
 
     @functools.cached_property
     def text(self) -> str:

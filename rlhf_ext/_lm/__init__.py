@@ -24,7 +24,12 @@ from rlhf_ext._lm.rewards._heads import load_with_one_output
 from rlhf_ext._lm.rewards._sources import load_scorers, prompt_reader
 from rlhf_ext._lm.rewards._ties import is_rounding
 from rlhf_ext._lm.rewards._weighted import Rewards, Scores
-from rlhf_ext._lm.supervised._examples import ExampleFormat, book_examples, completion_examples
+from rlhf_ext._lm.supervised._examples import (
+    Example,
+    ExampleFormat,
+    book_examples,
+    completion_examples,
+)
 from rlhf_ext._lm.supervised._trainer import SupervisedSettings, SupervisedTrainer
 from rlhf_ext._lm.text._chat import uses_chat
 from rlhf_ext._lm.text._codec import TextCodec, cut

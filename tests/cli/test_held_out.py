@@ -76,6 +76,45 @@ def test_no_command_learns_what_train_holds_out(train, trained_on, monkeypatch):
     assert {toys.tokenizer().decode(ids[:3]) for ids, _ in examples} == wanted
 
 
+@pytest.fixture
+def book(train):
+    """Writes a book, and returns its sentences. The last repeats the first."""
+    words = [word for word in toys.WORDS[2:] if word != "."]
+    sentences = [" ".join(some) + " ." for some in itertools.product(words, repeat=3)][:100]
+    Path("book.txt").write_text("\n".join([*sentences, sentences[0]]))
+    return sentences
+
+
+@pytest.fixture
+def learned_blocks(monkeypatch):
+    seen = []
+    spy(monkeypatch, _lm, "SupervisedTrainer", lambda _, __, given, *___: seen.append(given))
+    return seen
+
+
+def test_sft_and_train_hold_out_the_same_end_of_a_book(train, book, trained_on, learned_blocks):
+    assert main(["sft", "--data=book.txt", "--model=toy", "--out=tuned", "--epochs=1"]) == 0
+    learned = toys.tokenizer().decode([i for ids, _ in learned_blocks[0] for i in ids])
+    passages = ["--prompts=book.txt", "--book", "--book-min-tokens=4", "--book-max-tokens=4"]
+    assert train(*passages, "--steps=1", "--batch-size=92", "--eval-episodes=0") == 0
+    held = evaluated_on("--from-run=run")
+    assert len(held) == 9
+    assert held == set(book[-9:]) == set(book) - set(trained_on)
+    assert book[-11] in learned
+    assert not any(passage in learned for passage in held)
+
+
+def test_a_stored_sft_run_keeps_its_blocks_of_a_book(book, learned_blocks, monkeypatch):
+    flags = ["sft", "--data=book.txt", "--model=toy", "--out=tuned", "--block-tokens=16"]
+    with monkeypatch.context() as patch:
+        patch.setattr("rlhf_ext._runs.Run.write_summary", lambda *_: None)
+        assert main([*flags, "--epochs=1"]) == 0
+    config = Path("tuned/config.toml")
+    config.write_text(re.sub(r"(?m)^held_out_by.*\n", "", config.read_text()))
+    assert main([*flags, "--resume"]) == 0
+    assert [sum(len(ids) for ids, _ in run) for run in learned_blocks] == [360, 23 * 16]
+
+
 def test_the_rule_reads_only_the_opening():
     rule, system = _data.HoldOut(0.3), turn("system", "Be caf\u00e9 brief.")
     wanted = rule.rows(_data.as_prompts([[system, turn("user", p)] for p in PROMPTS]))

@@ -62,7 +62,7 @@ def test_on_a_book(sft):
     Path("task.toml").write_text("temperature = 0.7")  # For the commands that sample.
     assert sft("--config=task.toml", "--data=book.txt", "--block-tokens=16", "--epochs=30") == 0
     summary = summary_of("tuned")
-    assert (summary["examples"], summary["held_out"]) == (25, 3)
+    assert (summary["examples"], summary["held_out"]) == (26, 3)
     assert summary["validation_loss"] < math.log(8) / 4
 
 

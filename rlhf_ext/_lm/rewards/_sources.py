@@ -32,7 +32,7 @@ def prompt_reader(
         return lambda _: prompts
     text, lengths = _data.read_prose(path), (settings.book_min_tokens, settings.book_max_tokens)
 
-    def cut(tokenizer: Any) -> list[str]:
+    def cut(tokenizer: Any) -> list[_data.Prompt]:
         if not (passages := _data.passages(text, tokenizer, *lengths)):
             raise UserValueError(
                 f"{path} has no run of whole sentences of {lengths[0]} to {lengths[1]} tokens"
