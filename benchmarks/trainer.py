@@ -19,7 +19,6 @@ from benchmarks.shares import Stopwatch, now
 from rlhf_ext._bench import results
 from rlhf_ext._bench.memory import peak_memory
 from rlhf_ext._data import OPENINGS, read_prompts
-from rlhf_ext._lm.generation import _decode
 from rlhf_ext.train import PPOConfig, PPOTrainer, _loss, _objectives, _ppo
 from rlhf_ext.train._estimators import _gae
 
@@ -53,7 +52,7 @@ SIDES = {
 def timed_ops(side: str) -> Iterator[Stopwatch]:
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
-        for module in (rlhf_ext.ops, _ppo, _gae, _decode, _loss, _objectives):
+        for module in (rlhf_ext.ops, _ppo, _gae, _loss, _objectives):
             for name in set(rlhf_ext.reference.__all__) & set(vars(module)):
                 function = SIDES[side].get(name, getattr(module, name))
                 stack.enter_context(

@@ -7,19 +7,15 @@ from rlhf_ext.hf._backbone import sharing as sharing
 from rlhf_ext.hf._batch import Batch as Batch
 from rlhf_ext.hf._calls import divergence, explain, logprobs, logprobs_and_entropy
 from rlhf_ext.hf._config import context_of as context_of
-from rlhf_ext.hf._config import eos_tokens as eos_tokens
 from rlhf_ext.hf._config import media_tokens as media_tokens
 from rlhf_ext.hf._config import rope_switch as rope_switch
-from rlhf_ext.hf._config import window_of as window_of
 from rlhf_ext.hf._head import Head as Head
 from rlhf_ext.hf._model import Model as Model
 from rlhf_ext.hf._passes import read as read
 from rlhf_ext.hf._path import Logits as Logits
 from rlhf_ext.hf._probe import path_of_lm as path_of_lm
-from rlhf_ext.hf._probe import undisturbed as undisturbed
 from rlhf_ext.hf._sharding import gathered as gathered
 from rlhf_ext.hf._switches import without_cudnn_attention as without_cudnn_attention
-from rlhf_ext.hf._trial import agree as agree
 from rlhf_ext.hf.sampling import Request as Request
 from rlhf_ext.hf.sampling import Samples, sample
 from rlhf_ext.hf.sampling import StopRule as StopRule

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlhf_ext._errors import ArgumentError
 from rlhf_ext.hf._attention import masking, take
-from rlhf_ext.hf._batch import Batch, upload
+from rlhf_ext.hf._batch import Batch, host_by_default, upload
 from rlhf_ext.hf._config import window_of
 from rlhf_ext.hf._model import Model, hooked
 from rlhf_ext.hf._path import Numbering, Path, Rows
@@ -30,6 +30,7 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
     spread: list[Callable[[Tensor], Tensor]] = []
     probing = False
 
+    @host_by_default()
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal probing
         if probing:

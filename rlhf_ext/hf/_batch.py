@@ -1,6 +1,7 @@
 """A batch of token ids, copied to the host and stripped of its padding."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _NO_FLAG = 2  # Stands for any value of a mask but 0 and 1.
+
+
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """Makes the CPU the default device inside the block, as the batch is planned there."""
+    is_usual = torch.get_default_device().type == "cpu"
+    with contextlib.nullcontext() if is_usual else torch.device("cpu"):
+        yield
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

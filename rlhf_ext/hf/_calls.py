@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext import ops
-from rlhf_ext.hf._batch import Batch
+from rlhf_ext.hf._batch import Batch, host_by_default
 from rlhf_ext.hf._config import media_tokens
 from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model
@@ -66,6 +66,7 @@ def _batch(model: Model, *given: Any) -> Batch:
     return batch
 
 
+@host_by_default()
 def _logprobs(
     model: Model, given: Any, temperature: float, share: bool, with_entropy: bool
 ) -> list[Tensor]:
@@ -79,6 +80,7 @@ def _logprobs(
     return [batch.spread(x.float()) for x in read(model, path, batch, formula, share)]
 
 
+@host_by_default()
 def divergence(
     model: nn.Module,
     teacher: nn.Module,
@@ -129,6 +131,7 @@ def divergence(
     return batch.spread(read(student, path, batch, formula, share_prefixes)[0].float())
 
 
+@host_by_default()
 def explain(model: nn.Module) -> str:
     """Two sentences on the paths that `model` takes for log-probs and for sampling, and why."""
     found = Model(model)

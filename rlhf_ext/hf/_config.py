@@ -10,14 +10,21 @@ from rlhf_ext.hf._model import Model
 
 _KEYS_KEPT = re.compile(r"index\w*_(top_?k|budget)(_blocks)?$")
 _MEDIA = re.compile(r"(image|video|audio)_token_(id|index)$")
+_CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _RATES = re.compile("dropout|jitter")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def context_of(config: Any) -> int | None:
-    """The model's context length in tokens, or None if its config gives none."""
-    context = getattr(config, "max_position_embeddings", None)
-    return context if context and context > 0 else None
+def context_of(model: Any) -> int | None:
+    """The context length in tokens of a model of transformers, or None if it gives none."""
+    config = model.config.get_text_config()
+    sizes = (getattr(config, name, None) for name in _CONTEXTS)
+    if (context := next((size for size in sizes if size and size > 0), None)) is None:
+        return None
+    # RoBERTa's positions start after its padding's.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return context if padding is None else context - padding - 1
 
 
 def window_of(config: Any) -> int | None:
@@ -26,9 +33,10 @@ def window_of(config: Any) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def eos_tokens(model: Any) -> list[int]:
-    """The ids that the model's generation config ends a response at."""
-    declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+def eos_tokens(model: Model) -> list[int]:
+    """The ids at which the generation config ends a response. A wrapper's overrides the model's."""
+    configs = (vars(part).get("generation_config") for part in model.parts)
+    declared = getattr(next(filter(None, configs), None), "eos_token_id", None)
     return [x for x in (declared if isinstance(declared, list) else [declared]) if x is not None]
 
 

@@ -70,7 +70,7 @@ def _layouts(model: Model, path: Path, batch: Batch, share: bool) -> list[tuple[
         together = ((batch.lengths > 0) & (batch.lengths <= longest)).nonzero()[:, 0]
     if len(together) and path.rows is Rows.WHOLE:
         # Padding alone must not take the batch past a limit of the model's.
-        limit = min(longest, context_of(model.config) or math.inf, batch.ids.shape[1])
+        limit = min(longest, context_of(model.core) or math.inf, batch.ids.shape[1])
         part = together, slice(max(int(limit), int(batch.lengths[together].max())))
         ids = batch.with_padding(model.vocabulary)[part]
         passes.append((together, Layout.whole(model, ids, batch.ids[part] >= 0)))

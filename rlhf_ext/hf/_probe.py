@@ -25,12 +25,17 @@ _NOT_FINITE = "its results are not finite"
 
 _T = TypeVar("_T")
 _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[object, Any]]" = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+_locks: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+
+
+def _lock_of(model: Model) -> Any:
+    """Held while a thread probes the model, or has changed its mode."""
+    return _locks.setdefault(model.backbone, threading.RLock())
 
 
 def remembered(model: Model, question: object, probe: Callable[[], _T]) -> _T:
     """The answer of `probe`, which runs once, and again if the model or its mode has changed."""
-    with _lock:
+    with _lock_of(model):
         known, key = _verdicts.setdefault(model.core, {}), (question, model.signature())
         verdict = known.pop(key) if key in known else probe()
         if getattr(verdict, "reason", None) != _NOT_FINITE:  # The weights may yet be mended.
@@ -136,12 +141,13 @@ def undisturbed(model: Model) -> Iterator[SavedState]:
 
 @contextlib.contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Puts every module in eval mode inside the block."""
-    training = [m for m in model.parts if m.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
+    """Puts every module in eval mode inside the block. Another thread waits for its turn."""
+    with _lock_of(model):
+        training = [m for m in model.parts if m.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True

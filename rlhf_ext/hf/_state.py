@@ -122,7 +122,9 @@ def _entries(table: dict[Any, Any], wanted: Callable[[Any], bool]) -> dict[Any, 
 def _reset(table: dict[Any, Any], saved: dict[Any, Any], wanted: Callable[[Any], bool]) -> None:
     for added in _entries(table, wanted).keys() - saved.keys():
         del table[added]
-    table.update(saved)
+    for key, value in saved.items():  # A subclass's `update` may add, as a Counter's does.
+        if key not in table or table[key] is not value:
+            table[key] = value
 
 
 def _put_back(tensor: Tensor, values: Tensor) -> None:

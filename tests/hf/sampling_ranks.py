@@ -30,11 +30,12 @@ def check(name, wrap, mesh):
 
     wrapped = wrap(model, mesh)
     kinds = [type(weight) for weight in model.parameters()]
-    for _ in range(2):
-        samples = hf.sample(wrapped, *given, eos_token_id=range(3, 9), **options)
+    for in_inference_mode in (True, False):
+        with torch.inference_mode(in_inference_mode):
+            samples = hf.sample(wrapped, *given, eos_token_id=range(3, 9), **options)
         assert_close(samples, expected)
         assert [type(weight) for weight in model.parameters()] == kinds
-        logprobs = hf.logprobs(wrapped, *samples[:3])
+        logprobs = hf.logprobs(wrapped, *(x.clone() for x in samples[:3]))
         assert [type(weight) for weight in model.parameters()] == kinds
         logprobs.sum().backward()
         assert_close(logprobs, samples.logprobs)

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
+from transformers.models.gemma2 import modeling_gemma2
 
 from rlhf_ext import _backend, hf, reference
 from rlhf_ext.hf.sampling import _drawing, _graph, _shared
@@ -175,8 +177,17 @@ def test_only_the_eos_of_the_generation_config_is_used():
     assert hf.sample(model, *prompts(), **USUAL | {"eos_token_id": []}).truncated.all()
 
 
-def test_a_row_is_truncated_at_the_contexts_end(waits):
-    model, (ids, attended) = tiny("gpt2", n_positions=20), prompts()
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", {"n_positions": 20}),
+        ("gpt_neo", {"max_position_embeddings": 20, "layers": 4}),
+        ("mpt", {"max_seq_len": 20}),
+        ("roberta", {"max_position_embeddings": 22}),
+    ],
+)
+def test_a_row_is_truncated_at_the_contexts_end(waits, kind, options):
+    model, (ids, attended) = tiny(kind, **options), prompts()
     samples = assert_as_alone(model, eos_token_id=[], num_samples=1)
     assert samples.loss_mask.sum(1).tolist() == (20 - attended.sum(1)).clamp(max=14).tolist()
     assert samples.truncated.all()
@@ -263,6 +274,45 @@ def test_bfloat16_is_as_close_as_the_models_own_logits(device, kind, autocast):
     assert (samples.logprobs - expected).norm() < 1.1 * (own - expected).norm()
 
 
+def test_two_threads_on_a_model_in_training_mode():
+    model = tiny("gpt2").train()
+    lengths = [2, 14] * 2
+
+    def draw(length):
+        return hf.sample(model, *prompts(), **USUAL | {"max_new_tokens": length})
+
+    expected = list(map(draw, lengths))
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(draw, lengths)), expected)
+    assert all(module.training for module in model.modules())
+
+
+def test_the_generation_config_of_a_wrapper():
+    model = with_lora(tiny("llama"), task_type="CAUSAL_LM")
+    model.generation_config = GenerationConfig(eos_token_id=list(range(VOCABULARY)))
+    assert hf.sample(model, *prompts(), max_new_tokens=5).loss_mask.sum(1).tolist() == [1] * 5
+
+
+def test_an_attention_that_ignores_its_cap_is_found_out(monkeypatch):
+    usual = modeling_gemma2.eager_attention_forward
+    uncapped = lambda *args, softcap, **options: usual(*args, **options)  # noqa: E731
+    monkeypatch.setattr(modeling_gemma2, "eager_attention_forward", uncapped)
+    assert "is not a softmax" in hf.explain(tiny("gemma2", attn_logit_softcapping=500.0))
+
+
+@pytest.mark.parametrize("setting", ["device", "dtype", "inference mode"])
+def test_the_callers_defaults_change_nothing(request, setting):
+    model, given = tiny("llama"), prompts()
+    expected = hf.sample(copy.deepcopy(model), *given, **USUAL)
+    if setting == "dtype":
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        torch.set_default_dtype(torch.bfloat16)
+    with torch.device("meta") if setting == "device" else torch.inference_mode(setting != "dtype"):
+        found = hf.sample(model, *given, **USUAL)
+        logprobs = hf.logprobs(model, *found[:3])
+    assert_close([found, logprobs], [expected, expected.logprobs])
+
+
 def test_a_nan_weight_gives_nan_logprobs():
     model = tiny("llama")
     model.model.norm.weight.data[0] = torch.nan
@@ -329,16 +379,25 @@ def traced(step, device):
     return make_fx(lambda: step() and None, _error_on_data_dependent_ops=True)()
 
 
+def noting_replays(monkeypatch):
+    made = []
+
+    class Noted(_graph.Replayed):
+        def __init__(self, *given):
+            super().__init__(*given)
+            made.append(self)
+
+    monkeypatch.setattr(_shared, "Replayed", Noted)
+    return made
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Makes a CPU take the path of a GPU. Gives the steps that it records."""
-    made = []
     monkeypatch.setattr(_backend, "on_host", lambda _: False)
     monkeypatch.setattr(hf.Model, "is_on_one_gpu", True)
     monkeypatch.setattr(_shared, "_SMALLEST_GRAPH", 2)
-    monkeypatch.setattr(
-        _shared, "Replayed", lambda *x: made.append(_graph.Replayed(*x)) or made[-1]
-    )
+    made = noting_replays(monkeypatch)
     return made
 
 
@@ -374,18 +433,15 @@ def test_a_graph_that_fails_leaves_the_eager_step(request, monkeypatch, fault):
 
     monkeypatch.setattr(_shared, "capture", record)
     assert_close(hf.sample(model, *prompts(), **options), expected)
-    assert replays
-    assert not any(step.is_replaying for step in replays)
+    hf.sample(model, *prompts(), **options)
+    assert [step.is_replaying for step in replays] == [False], "it is tried only once"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])
 def test_a_captured_graph_or_else_the_eager_step(monkeypatch, kind):
     torch.cuda.CUDAGraph()  # A device with no graphs fails here, and not below.
-    made = []
-    monkeypatch.setattr(
-        _shared, "Replayed", lambda *x: made.append(_graph.Replayed(*x)) or made[-1]
-    )
+    made = noting_replays(monkeypatch)
     assert_as_alone(tiny(kind).cuda(), "cuda", max_new_tokens=30, max_rows=6)
     assert made
     assert kind == "mixtral" or all(step.is_replaying for step in made)  # Its experts may wait.

@@ -1,5 +1,6 @@
 """What the probe finds on a few tokens must hold for the real call, and leave no trace."""
 
+import collections
 import copy
 import re
 from types import SimpleNamespace
@@ -240,6 +241,14 @@ def test_statistics_are_those_of_the_users_batch(how):
     own = own.gather(-1, ids[:, 1:, None])[..., 0] * attended[:, 1:]
     assert_close(hf.logprobs(model, ids, attended)[:, 1:], own)
     assert_close(found(), expected())
+
+
+def test_a_hooks_counter_and_stored_output_are_left_as_they_were():
+    model, calls, kept = tiny("llama"), collections.Counter(earlier=1), {}
+    model.model.register_forward_hook(lambda _, __, y: calls.update(now=1) or kept.update(y=y))
+    model(right_padded()[0])
+    hf.logprobs(model, *right_padded())
+    assert calls == {"earlier": 1, "now": 2}
 
 
 def test_neftunes_noise_is_the_models_own():

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlhf_ext import hf
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.generation._interface import Generated
 from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._model import LanguageModel
-from rlhf_ext._lm.text._codec import context_of
 from rlhf_ext._runs import users_code
 
 Generate = Callable[[list[list[int]]], Sequence[Mapping[str, Any]]]
@@ -81,7 +81,7 @@ class ExternalGenerator:
             raise ValueError(
                 f"tokens must be a list of one or more ids, got {tokens.tolist()!r:.60}"
             )
-        size, context = model.config.get_text_config().vocab_size, context_of(model)
+        size, context = model.config.get_text_config().vocab_size, hf.context_of(model)
         if len(wrong := tokens[(tokens < 0) | (tokens >= size)]):
             raise ValueError(f"tokens must be from 0 to {size - 1}, got {int(wrong[0])}")
         if context and prompt + len(tokens) > context:

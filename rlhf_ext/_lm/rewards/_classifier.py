@@ -14,7 +14,6 @@ from rlhf_ext._lm.models._episodes import by_length, padded
 from rlhf_ext._lm.models._running import running
 from rlhf_ext._lm.rewards import _heads
 from rlhf_ext._lm.text._chat import ChatTemplate
-from rlhf_ext._lm.text._codec import context_of
 from rlhf_ext._settings import ComputeSettings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -57,7 +56,7 @@ class Classifier:
         self.template_options: dict[str, Any] = {}
         self._index = _index_of(label, [name for _, name in sorted(model.config.id2label.items())])
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
-        self.longest = min(context_of(model) or 2**31, tokenizer.model_max_length)
+        self.longest = min(hf.context_of(model) or 2**31, tokenizer.model_max_length)
         tokenizer.truncation_side = "left"  # The response matters most.
         inner = model.config.get_text_config()
         known = (

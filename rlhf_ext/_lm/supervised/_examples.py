@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rlhf_ext import hf
 from rlhf_ext._data import PromptLike, place_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.text._codec import TextCodec, context_of
+from rlhf_ext._lm.text._codec import TextCodec
 from rlhf_ext._lm.text._replies import Span
 from rlhf_ext._settings import PromptFormat, setting
 
@@ -40,7 +41,7 @@ class ExampleFormat(PromptFormat):
         """The most tokens that a completion keeps."""
         if not self.max_response_tokens:
             return _NO_LIMIT
-        return min(self.max_response_tokens, (context_of(model) or _NO_LIMIT) // 2)
+        return min(self.max_response_tokens, (hf.context_of(model) or _NO_LIMIT) // 2)
 
     def codec(self, model: Any, tokenizer: Any) -> TextCodec:
         """The codec for examples in this format. A prompt that it cuts leaves a completion room."""
@@ -62,7 +63,7 @@ def completion_examples(
     template ends a reply, or in EOS. Give conversations as `TextCodec.split_conversation` leaves
     them: one in which a reply to learn would lose its reasoning is refused.
     """
-    context, longest = context_of(model) or _NO_LIMIT, settings.longest_completion(model)
+    context, longest = hf.context_of(model) or _NO_LIMIT, settings.longest_completion(model)
     text = settings.codec(model, tokenizer)
     prompts, replies = zip(*pairs, strict=True)
     text.check_seen_whole(prompts, replies, learning=True)
@@ -111,7 +112,7 @@ def _tokenized(text: TextCodec, whole: str, spans: list[Span]) -> tuple[list[int
 
 def book_examples(book: str, model: Any, tokenizer: Any, block_tokens: int) -> list[Example]:
     """Cuts a book into examples of consecutive tokens. Gives none if it has under two tokens."""
-    size = min(block_tokens, context_of(model) or _NO_LIMIT)
+    size = min(block_tokens, hf.context_of(model) or _NO_LIMIT)
     ids = tokenizer(book, add_special_tokens=False, verbose=False)["input_ids"]
     # A block starts with BOS if a prompt does.
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]

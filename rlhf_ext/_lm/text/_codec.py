@@ -35,11 +35,6 @@ _MEDIA = ("image", "video", "audio")
 _TURN_TOKENS = 16  # More than a chat template adds to a turn, beyond what it adds to the first.
 
 
-def context_of(model: Any) -> int | None:
-    """The model's context length in tokens, or None if its config gives none."""
-    return hf.context_of(model.config.get_text_config())
-
-
 def cut(tokenizer: Any, text: str, limit: int, keep: str) -> str:
     """Cuts `text` to `limit` tokens, keeping its "end", its "start" or its first whole "lines"."""
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -83,7 +78,7 @@ class TextCodec:
         named = {getattr(tokenizer, f"{kind}_token_id", None): kind for kind in _MEDIA}
         self._media = {token: kind for token, kind in named.items() if token is not None}
         self._media |= hf.media_tokens(model.config)
-        self._longest, self._room = config.max_prompt_tokens, context_of(model)
+        self._longest, self._room = config.max_prompt_tokens, hf.context_of(model)
         self._context = f"the model's {self._room} positions"
         # Across the switch, the sampler and the trainer would see different models.
         switch = hf.rope_switch(model.config.get_text_config())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlhf_ext._arguments import number, whole_number
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
-from rlhf_ext.hf._batch import Batch
+from rlhf_ext.hf._batch import Batch, host_by_default
 from rlhf_ext.hf._config import eos_tokens
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf.sampling._drawing import Request, draw
@@ -31,6 +31,7 @@ class Samples(NamedTuple):
     truncated: Tensor  # `[rows]`: it reached its limit, or the context's end, without ending.
 
 
+@host_by_default()
 def sample(
     model: nn.Module,
     input_ids: Tensor,
@@ -116,7 +117,7 @@ def _integers(name: str, value: Any) -> list[int]:
 
 def _eos(model: Model, given: Any) -> list[int]:
     if given is None:
-        return eos_tokens(model.core)
+        return eos_tokens(model)
     for token in (tokens := _integers("eos_token_id", given)):
         if not 0 <= token < model.vocabulary:
             raise ArgumentValueError(
@@ -149,5 +150,5 @@ def _seeds(seed: Any, rows: int) -> list[str] | None:
 
 def _padding(model: Model, request: Request) -> int:
     """An id to pad with that decoding will skip as a special token, if the model names one."""
-    known = getattr(model.config, "pad_token_id", None), *request.rule.eos, *eos_tokens(model.core)
+    known = getattr(model.config, "pad_token_id", None), *request.rule.eos, *eos_tokens(model)
     return next((x for x in known if x is not None and 0 <= x < model.vocabulary), 0)

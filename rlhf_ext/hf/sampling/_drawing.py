@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import pathlib
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.hf._batch import Batch, upload
 from rlhf_ext.hf._config import context_of, media_tokens, window_of
 from rlhf_ext.hf._head import Head
-from rlhf_ext.hf._model import Model
+from rlhf_ext.hf._model import Model, is_sharded
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._path import Path, Rows
 from rlhf_ext.hf._probe import evaluating, path_of_lm
@@ -30,6 +31,9 @@ from rlhf_ext.hf.sampling._stopping import StopRule
 from rlhf_ext.hf.sampling._trial import Decoding, caches_past_window, decoding_of
 
 _BYTES_A_LOGIT = 12  # In float32, with the copies that a scale and a cap make.
+
+_STATE_TOKENS = 256  # A recurrent layer's state takes at most as much as this many tokens' keys.
+_CONTAINERS_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,8 @@ class Request:
     value_head: ValueHead | None = None  # Takes the output layer's inputs.
 
 
+@torch.inference_mode(False)  # FSDP cannot gather in that mode.
+@torch.no_grad()
 def draw(model: Model, batch: Batch, request: Request) -> Drawn:
     """Draws responses to the attended tokens of each row of `batch`."""
     options = {"temperature": request.temperature or 1.0, **request.filters}
@@ -58,6 +64,10 @@ def draw(model: Model, batch: Batch, request: Request) -> Drawn:
     responses = Responses(limits, uniforms, options, request.rule, request.value_head)
 
     with ready(model):
+        if any(map(is_sharded, model.module.parameters())):
+            raise ArgumentValueError(
+                "model must not be tensor-parallel: each rank draws its own tokens"
+            )
         path = path_of_lm(model)
         decoding = decoding_of(model, path)
         run = Runner(model, path, gathers_at_each_pass(model))
@@ -75,7 +85,7 @@ def _checked_prompts(model: Model, batch: Batch, request: Request) -> tuple[Prom
     """The distinct prompts, if there are any, and the most tokens of each row's response."""
     batch.check_below(model.vocabulary)
     batch.check_text_only(media_tokens(model.core.config))
-    lengths, context = batch.attended.sum(1), context_of(model.config) or 2**31
+    lengths, context = batch.attended.sum(1), context_of(model.core) or 2**31
     for row in ((lengths == 0) | (lengths >= context)).nonzero()[:1, 0].tolist():
         raise ArgumentValueError(
             f"input_ids must have from 1 to {context - 1} attended tokens in each row, to leave "
@@ -120,7 +130,9 @@ def _fill(
     )
     if is_shared:
         return sample_shared(run, decoding.reaches, prompts, responses, places)
-    if longest > min(path.longest, path.most_nodes):  # The batch's length would then count.
+    # The padded batch may get wider than any row, and past some widths its length counts.
+    widest = int(prompts.lengths.max() + responses.host_limits.max())
+    if widest > min(path.longest, path.most_nodes, context_of(run.model.core) or widest):
         shortcuts = dataclasses.replace(shortcuts, takes_padding=False)
     window = window_of(run.model.config) or longest
     if shortcuts.has_cache and longest > window and not caches_past_window(run, shortcuts):
@@ -144,7 +156,7 @@ def _rows_that_fit(
         responses.spare,
     )
     while places > 1:
-        nodes = places * int(prompts.lengths.max())
+        nodes = places * (int(prompts.lengths.max()) + _STATE_TOKENS)
         if is_shared:
             batches = prefill_batches(prompts, places, run.path.most_nodes)
             nodes = prompt_nodes(prompts, batches, places)
@@ -161,7 +173,10 @@ def _free_bytes(device: torch.device) -> float:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return 0.7 * (torch.cuda.mem_get_info(device)[0] + unused)
     # Not what is free at the moment, which would make the batches and their rounding vary.
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # There may be no such file, or no limit in it.
+        memory = min(memory, int(_CONTAINERS_LIMIT.read_text()))
+    return memory / 4
 
 
 def _rescored(

@@ -1,6 +1,7 @@
 """Runs a decoding step as one CUDA graph, once its replay has matched the eager step."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -28,6 +29,10 @@ class Replayed:
         self._eager, self._state, self._record = step, state, record
         self._replay: Step | None = None
         self._calls, self.is_replaying = 0, False
+
+    @property
+    def has_failed(self) -> bool:
+        return self._calls > 0 and self._replay is None
 
     def __call__(self) -> None:
         self._calls += 1
@@ -61,10 +66,16 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return torch.equal(found, expected)
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, as cuBLAS and the allocator keep memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
 def capture(step: Step, device: torch.device) -> Step | None:
     """The `Recorder` for CUDA graphs."""
     with torch.cuda.device(device):
-        usual, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        usual, side = torch.cuda.current_stream(), _side_stream(device)
         side.wait_stream(usual)
         try:
             with torch.cuda.stream(side):  # The step also warms up this stream's libraries.
@@ -97,6 +108,7 @@ def _captured(step: Step) -> torch.cuda.CUDAGraph | None:
             graph.capture_end()
         return graph
 
+    torch.cuda.empty_cache()  # A graph has a pool of its own, and a capture frees nothing.
     try:
         return record(step)
     except Exception:  # The eager step has just run, so the fault is the capture's.

@@ -53,7 +53,7 @@ class Responses:
         self._uniforms = torch.nn.functional.pad(uniforms, (0, 2, 0, 1))
         self._limits = upload(torch.cat([limits, limits.new_ones(1)]), self.device)
         self.tokens = torch.zeros_like(self._uniforms, dtype=torch.long)
-        self._scores = torch.zeros(3, *self.tokens.shape, device=self.device)
+        self._scores = torch.zeros(3, *self.tokens.shape, dtype=torch.float32, device=self.device)
         is_real = torch.arange(self.spare + 1, device=self.device) < self.spare
         self._counts, self._going = (~is_real).long(), is_real
         self._ended = torch.zeros_like(is_real)

@@ -7,10 +7,11 @@ nodes are used again once those rows have ended.
 
 import collections
 import functools
+import weakref
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf_ext import _backend
 from rlhf_ext.hf._batch import upload
@@ -26,6 +27,8 @@ from rlhf_ext.hf.sampling._runner import Prediction, Runner
 TOKENS_BETWEEN_WAITS = 8
 _PREFILL_TOKENS = 8192  # In one pass, beyond its first prompt. It bounds the activations.
 _SMALLEST_GRAPH = 64  # Rows. With fewer, a step takes as long: it reads the same weights.
+# Models whose graph has failed. A failed capture may leak its memory, so it is not tried again.
+_without_graphs: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def prefill_batches(prompts: Prompts, places: int, most_tokens: float) -> list[tuple[range, int]]:
@@ -127,6 +130,7 @@ def sample_shared(
     sizes = prompt_nodes(prompts, batches, places), places, longest
     cache, prompt_of = SharedCache(run, reaches, prompts, sizes), prompts.of_row.tolist()
     as_graph = longest >= FEWEST_STEPS and not run.in_step and run.model.is_on_one_gpu
+    as_graph = as_graph and run.model.core not in _without_graphs
     look_every = 1 if _backend.on_host(responses.tokens) else TOKENS_BETWEEN_WAITS
     running: dict[int, int] = {}  # Each row's place. Rows of one prompt stay neighbours.
     waiting, steps_left, step = collections.deque[int](), 0, None
@@ -153,6 +157,9 @@ def sample_shared(
         for _ in range(count := min(look_every, steps_left)):
             step.run()
         steps_left -= count
+        if isinstance(step.run, Replayed) and step.run.has_failed:
+            as_graph, step = False, None
+            _without_graphs.add(run.model.core)
         running = {row: running[row] for row in responses.still_going([*running], count)}
 
 

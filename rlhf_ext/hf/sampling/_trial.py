@@ -70,7 +70,7 @@ def caches_past_window(run: Runner, shortcuts: Shortcuts) -> bool:
     """Tests the model's cache on a row past its window. Moshi has a window only with a cache."""
 
     def probe() -> bool:
-        length = min(2 * (window_of(model.config) or 0) + 2, context_of(model.config) or 2**31)
+        length = min(2 * (window_of(model.config) or 0) + 2, context_of(model.core) or 2**31)
         ids = 1 + torch.arange(length, device=model.device)[None] * 2 // length
         with undisturbed(model):
             plain = OwnCache(run, Shortcuts(), ids, torch.ones_like(ids)).predict()
@@ -238,12 +238,15 @@ class _Inspector:
             torch.randn(1, x.shape[1], length, x.shape[3], generator=generator).to(device, dtype)
             for x, length in zip(like, (1, _KEYS, _KEYS), strict=True)
         )
-        query = query * (3 / softmax["scale"] / query.shape[-1] ** 0.5)  # Logits of about 3.
         options = {name: x for name, x in options.items() if name != "position_ids"}
         extents = torch.tensor([[0, 0, 0, _KEYS]], dtype=torch.int32, device=device)
-        with torch.autocast(device.type, enabled=False):
-            theirs = usual(module, query, key, value, None, **options)[0]
-        states = query[:, :, 0], key[0], value[0]
-        return agree(
-            ops.decode_attention(*states, extents[:, :1], extents, _KEYS, **softmax), theirs[:, 0]
-        )
+
+        def agrees_at(spread: float) -> bool:
+            scaled = query * (spread / softmax["scale"] / query.shape[-1] ** 0.5)
+            with torch.autocast(device.type, enabled=False):
+                theirs = usual(module, scaled, key, value, None, **options)[0]
+            given = scaled[:, :, 0], key[0], value[0], extents[:, :1], extents, _KEYS
+            return agree(ops.decode_attention(*given, **softmax), theirs[:, 0])
+
+        # Only logits far past a cap show whether the model's attention applies it.
+        return agrees_at(3) and (not softmax["softcap"] or agrees_at(100 * softmax["softcap"]))
