@@ -28,6 +28,8 @@ from tests.recording import recorded_calls
 CALLED_BY = {"loss": "ppo_loss", "moments": "whiten", "weighted_kl": "masked_kl"}
 CALLED_BY |= {"divergence": "token_divergence"}
 CALLED_BY |= dict.fromkeys(["row_dots", "row_sums", "output_layer"], "linear_logprobs")
+# tests/ops/test_decoding.py and test_sample_tokens.py run opcheck on these.
+FOR_SAMPLING = ("decode_attention", "few_rows_linear", "sample_tokens")
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +61,7 @@ def forms(name, device):
         yield from ({**arguments(name, device=device), "reduction": r} for r in REDUCTIONS[:3:2])
 
 
-@pytest.mark.parametrize("private", vars(_backend.ops))
+@pytest.mark.parametrize("private", [op for op in vars(_backend.ops) if op not in FOR_SAMPLING])
 def test_opcheck(private, device, monkeypatch):
     """Each private op, with the arguments that the public functions give it."""
     op = getattr(_backend.ops, private)

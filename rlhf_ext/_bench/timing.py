@@ -82,6 +82,8 @@ class Timing:
         A result may be in 16 bits, and so may the matrix product of a linear op.
         """
         product = self._inputs.args[: self._inputs.workload.op in LINEAR]
+        if not results[-1].is_floating_point():
+            return 0
         return max(2e-4, *(4 * torch.finfo(x.dtype).eps for x in (*results, *product)))
 
     def run(self) -> None:
