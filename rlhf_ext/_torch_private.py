@@ -89,7 +89,9 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether this processor has products in that 16-bit dtype. Torch 2.10 has no public way."""
     if dtype == torch.float16:
         return torch.cpu._is_amx_fp16_supported()
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_units = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    # oneDNN makes the products, and may be held to older instructions.
+    return has_units and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

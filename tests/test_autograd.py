@@ -64,6 +64,7 @@ def test_forward_mode_and_torch_func(name):
 @differentiable
 @pytest.mark.parametrize("recorder", ["export", "strict export", "jit.trace", "make_fx"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_recorded_program_keeps_the_gradient(name, recorder):
     x, function, gradient = first_argument(name)
 

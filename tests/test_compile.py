@@ -112,6 +112,7 @@ def test_one_graph_serves_every_shape(name, device):
 
 @every_op
 @pytest.mark.parametrize("module", [rlhf_ext, rlhf_ext.reference], ids=["compiled", "reference"])
+@pytest.mark.slow
 def test_other_forms_compile(module, name):
     function = getattr(module, name)
     for given in list(forms(name, "cpu"))[1:4]:
@@ -131,6 +132,7 @@ def ppo_step(logprobs, values, ref_logprobs, scores, mask, beta, normalizer):
     return loss, kl, stats["tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float", "int", "tensor"])
 @pytest.mark.parametrize("dynamic", [True, None])
 def test_beta_and_normalizer_do_not_recompile(device, kind, dynamic):

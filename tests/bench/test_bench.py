@@ -47,6 +47,7 @@ def test_every_contender_is_right_and_is_reported(tmp_path, capsys, device, dtyp
     assert any(on_device) == (device.type == "cuda")
 
 
+@pytest.mark.slow
 def test_compile_adds_a_contender(tmp_path):
     flags = ["--ops", "gae", "--shapes", "2x96", "--compile", "--device", "cpu"]
     (result,) = bench(tmp_path, *flags)["results"]

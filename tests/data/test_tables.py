@@ -170,6 +170,7 @@ def repeated(count, text):
 
 
 @pytest.mark.parametrize("name", ["rows.parquet", "text.parquet", "list.parquet", "huge.jsonl"])
+@pytest.mark.slow
 def test_a_file_past_the_limits_is_refused_in_little_memory(tmp_path, name):
     column = repeated(2_000_000, "a") if name == "rows.parquet" else repeated(4000, "a" * 2**20)
     column = pa.ListArray.from_arrays([0, len(column)], column) if "list" in name else column

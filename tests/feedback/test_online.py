@@ -41,6 +41,7 @@ def test_the_schedule():
     assert Schedule(50, 50, 10, 5, 19).round(9) == 0
 
 
+@pytest.mark.slow
 def test_it_learns_what_the_labeler_likes(online, tmp_path, capsys):
     sizes = ["--total-labels=500", "--initial-labels=200", "--label-lookahead=10", "--steps=16"]
     task = ["--batch-size=32", "--max-response-tokens=3", "--cut-off=score", "--beta=0.1"]
@@ -96,6 +97,7 @@ def test_offline_with_the_mock(online, tmp_path):
 
 
 @pytest.mark.parametrize(("at", "status"), [(3, 1), (15, 1), (3, 143), (15, 143)])
+@pytest.mark.slow
 def test_no_label_is_asked_for_twice(online, tmp_path, monkeypatch, at, status):
     assert online(PICK, *SMALL, "--repeat-share=0.2", "--out=unbroken") == 0
     wanted, pick = helpers.asked.copy(), helpers.pick

@@ -369,6 +369,7 @@ def test_bad_arguments(change, error, words):
         hf.sample(**usual | change)
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp():
     done = launching.launch("fork", "tests.hf.sampling_ranks")
     assert done.stdout.count("all agree") == 2, done.stdout + done.stderr

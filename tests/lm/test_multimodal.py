@@ -109,12 +109,14 @@ def test_sft_keeps_the_whole_model(train, kind, tied):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "qwen3_vl"])
+@pytest.mark.slow
 def test_train_keeps_the_whole_model(train, kind):
     assert train(f"--model={saved_base(kind)}", "--steps=1", "--reward=tests.train.toys:noisy") == 0
     assert_loads_as_base("run/model", "base")
 
 
 @pytest.mark.parametrize("kind", _KINDS)
+@pytest.mark.slow
 def test_our_adapter_works_on_each_class_of_its_base(train, kind):
     assert sft(f"--model={saved_base(kind)}", "--lora-rank=2") == 0
     expected = logits_of(load_causal_lm("run", CPU)[0])
@@ -176,6 +178,7 @@ def test_an_adapter_of_either_class_as_the_model(train, loader):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "qwen3_vl"])
+@pytest.mark.slow
 def test_a_reward_model_from_a_vision_model(train, kind):
     write_rows("l.jsonl", preferences(10))
     flags = ["--labels=l.jsonl", f"--model={saved_base(kind)}", "--max-response-tokens=3"]

@@ -136,7 +136,7 @@ def check_against_loop(ops, name, batch, reduction):
 
 
 @every_loss
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_every_size_against_the_loop(ops, name, case, seed):
     """Seed 0 goes row by row; the other draws a reduction, and most of those join the rows."""

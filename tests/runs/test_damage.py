@@ -70,6 +70,7 @@ def lose_pages(path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_damage_is_refused_by_the_files_name(run, capsys, name, damage):
     assert run("online", "--steps=1") == run("online", "--steps=1", "--out=other") == 0
     shutil.copy("run/labels.db", "earlier.db")

@@ -37,6 +37,7 @@ def test_a_response_is_compared_with_the_others_to_its_prompt(monkeypatch, advan
     ("advantage", "objective"),
     [("rloo", "ppo"), *(("grpo", name) for name in ("ppo", "gspo", "cispo", "sapo", "dppo"))],
 )
+@pytest.mark.slow
 def test_it_learns_each_rows_answer(device, advantage, objective):
     task = {"max_response_tokens": 1, "steps": 60, "learning_rate": 0.005, "beta": 0.01}
     how = {"advantage": advantage, "objective": objective, "samples_per_prompt": 16}

@@ -109,6 +109,7 @@ def test_sft(train):
 
 @pytest.mark.parametrize("family", ["llama", "cohere2"])
 @pytest.mark.parametrize("rank", ["none", "2"])
+@pytest.mark.slow
 def test_a_reward_model_with_or_without_a_classifier_class(train, family, rank):
     start = toys.of_family(family)
     write_rows("l.jsonl", preferences(200))
