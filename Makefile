@@ -100,6 +100,8 @@ bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
 	$(PEERS)/torchrl/bin/python -m benchmarks.hosts torchrl sb3 rsl_rl $(if $(INTO),--results $(INTO)/hosts-torchrl-cpu.json)
 
+AVX2_ONLY := RLHF_EXT_CPU=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+
 # Replaces the CPU results that the docs show.
 bench-record: export CUDA_VISIBLE_DEVICES :=
 bench-record:
@@ -107,6 +109,7 @@ bench-record:
 	$(MAKE) bench-layer ARGS='--results benchmarks/results/layer-cpu.json'
 	$(MAKE) bench-prefixes ARGS='--results benchmarks/results/prefixes-cpu.json'
 	$(MAKE) bench-sampling ARGS='--results benchmarks/results/sampling-cpu.json'
+	$(AVX2_ONLY) $(MAKE) bench-sampling ARGS='--cases 4 --results benchmarks/results/sampling-avx2-cpu.json'
 	$(MAKE) bench-memory ARGS='--results benchmarks/results/memory-cpu.json'
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'

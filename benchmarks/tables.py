@@ -142,7 +142,10 @@ def sampling() -> str:
         return [run["case"], f"{figure(seconds[OURS], 2)} ({beside(OURS)})", *rivals]
 
     headings = ["case", "seconds", "`generate`", "`generate_batch`"]
-    table = _markdown(headings, map(row, load("sampling-cpu")["results"]), 1)
+    held = [
+        run | {"case": f"{run['case']}, on AVX2"} for run in load("sampling-avx2-cpu")["results"]
+    ]
+    table = _markdown(headings, map(row, load("sampling-cpu")["results"] + held), 1)
     return f"{_described('sampling-cpu')}\n\n{table}"
 
 
@@ -209,8 +212,13 @@ def headline() -> str:
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
     grouped, newest = load("grpo-cpu")["results"]
     grpo_gain = _episodes_a_second(grouped) / _episodes_a_second(newest)
+    drawn = map(_layer_seconds, load("sampling-cpu")["results"][:4])
+    sampling_gains = [seconds["generate"] / seconds[OURS] for seconds in drawn]
     return "\n".join(
         [
+            f"- For groups of 8 or 16 responses, `hf.sample` is {figure(min(sampling_gains), 2)} to "
+            f"{figure(max(sampling_gains), 2)} times as fast as `generate`.\n"
+            "  It gains most on long prompts.",
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
             f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
             f"logits. There a whole GRPO step of TRL {newest['version'].removesuffix('.0')} is "
@@ -243,5 +251,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "scans": lambda: _against_all(results_in("scans")),
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{f.__name__: f for f in (prefixes, layer, memory, steps, gpu, hosts, headline)},
+    **{f.__name__: f for f in (sampling, prefixes, layer, memory, steps, gpu, hosts, headline)},
 }
