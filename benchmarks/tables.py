@@ -216,8 +216,8 @@ def headline() -> str:
     sampling_gains = [seconds["generate"] / seconds[OURS] for seconds in drawn]
     return "\n".join(
         [
-            f"- For groups of 8 or 16 responses, `hf.sample` is {figure(min(sampling_gains), 2)} to "
-            f"{figure(max(sampling_gains), 2)} times as fast as `generate`.\n"
+            f"- For groups of 8 or 16 responses, `hf.sample` is {figure(min(sampling_gains), 2)} "
+            f"to {figure(max(sampling_gains), 2)} times as fast as `generate`.\n"
             "  It gains most on long prompts.",
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
             f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
