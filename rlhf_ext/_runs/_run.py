@@ -57,7 +57,9 @@ class Run:
         items = list(data)
         today = digests_of(what, items)
         names = f"{what}_sha256", f"{what}_fields_sha256"
-        then = {name: self.facts.pop(name) for name in names if name in self.facts}
+        then = {name: self.facts[name] for name in names if name in self.facts}
+        for name in then.keys() - today.keys():  # The others keep their places in config.toml.
+            del self.facts[name]
         self.facts.update(today)
         if not then or then == today:
             return
