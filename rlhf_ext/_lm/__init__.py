@@ -6,7 +6,7 @@ from rlhf_ext._lm.generation._generator import stop_rule
 from rlhf_ext._lm.generation._sampler import Sample, Sampler
 from rlhf_ext._lm.generation._text_sampler import SampledText, TextSampler
 from rlhf_ext._lm.models._adapters import add_adapter, effective_weights, with_adapter
-from rlhf_ext._lm.models._episodes import Episodes, by_length, padded
+from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._frozen import FrozenCopy
 from rlhf_ext._lm.models._loading import (
     default_model,

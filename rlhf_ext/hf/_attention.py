@@ -14,9 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rlhf_ext.hf._batch import upload
-from rlhf_ext.hf._tree import Block, Tree, gather_indices
+from rlhf_ext.hf._blocks import MOST_QUERIES, Block, groups_of, own_queries
+from rlhf_ext.hf._gathering import KEYWORD, NotSharedError, take
+from rlhf_ext.hf._switches import without_cudnn_attention
+from rlhf_ext.hf._tree import Tree
 
 # Makes a mask, given the function that would usually make it and that function's arguments.
 MaskMaker = Callable[..., Any]
@@ -25,48 +29,24 @@ Keep = Callable[[Tensor, Tensor], object]
 _maker = contextvars.ContextVar[MaskMaker | None]("maker", default=None)
 
 
-class NotSharedError(RuntimeError):
-    """The model does something that cannot be done on a prefix tree."""
-
-
-class _Take(torch.autograd.Function):
-    """`index_select`, whose backward adds up in float32: a prefix may have hundreds of rows."""
-
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index.to(source.device), source.shape
-        return source.index_select(0, ctx.index)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(0, ctx.index, wide).to(upstream.dtype), None
-
-
-take: Callable[[Tensor, Tensor], Tensor] = _Take.apply
-
-
 class TreeAttention:
-    """The `MaskMaker` of one forward pass over a tree."""
+    """The `MaskMaker` of one forward pass over a tree.
 
-    def __init__(
-        self, tree: Tree, blocks: list[Block], device: torch.device, keep: Keep | None
-    ) -> None:
-        self._size, self._blocks, self._keep, self.was_used = tree.size, blocks, keep, False
-        indices = (upload(index, device) for index in gather_indices(tree, blocks))
-        self._queries, self._keys, self._results = indices
+    Args:
+        can_fold: the attention function goes by a boolean mask alone.
+    """
+
+    def __init__(self, tree: Tree, blocks: list[Block], can_fold: bool, keep: Keep | None) -> None:
+        self._tree, self._blocks, self._can_fold, self._keep = tree, blocks, can_fold, keep
+        self.was_used = False
 
     def __call__(self, usual: Callable[..., Any], **options: Any) -> "TreeMask":
         unusual = options.get("use_vmap") or "allow_is_bidirectional_skip" in options
-        if unusual or options["kv_length"] != self._size:
+        if unusual or options["kv_length"] != self._tree.size:
             raise NotSharedError("its mask is not a causal rule over the tokens' positions")
-        # The model's own rule applies, with any window or chunks, as in a cached pass.
-        options |= {"batch_size": 1}
-        extents = (
-            {"q_offset": block.start, "q_length": block.end - block.start, "kv_length": block.end}
-            for block in self._blocks
-        )
-        return TreeMask(self, [causal_only(usual, **options | extent) for extent in extents])
+        masks = _Masks(usual, options)
+        groups = groups_of(self._tree, self._blocks, masks.is_needed, self._can_fold)
+        return TreeMask(self, [_Calls(self._tree, groups, masks, torch.device(options["device"]))])
 
     def attend(
         self,
@@ -81,9 +61,10 @@ class TreeAttention:
     ) -> tuple[Tensor, None]:
         """Takes `[1, heads, nodes, width]` thrice, and returns `[1, nodes, heads, width]`."""
         options.pop("position_ids", None)  # Flash attention would take them for packed rows.
+        options.pop(KEYWORD, None)
         # The sinks, `s_aux`, are one number a head.
         extras = (*others, *(x for name, x in options.items() if name != "s_aux"))
-        if any(x.shape[::2] != (1, self._size) for x in (query, key, value)) or any(
+        if any(x.shape[::2] != (1, self._tree.size) for x in (query, key, value)) or any(
             isinstance(x, Tensor) for x in extras
         ):
             raise NotSharedError("its attention takes more than a query, key and value a token")
@@ -91,21 +72,90 @@ class TreeAttention:
         if self._keep:
             self._keep(key[0], value[0])
 
-        def by_block(states: Tensor, index: Tensor, lengths: list[int]) -> Iterator[Tensor]:
-            shapes = [(len(b.rows), n) for b, n in zip(self._blocks, lengths, strict=True)]
-            parts = take(states.squeeze(0).transpose(0, 1), index).split([r * n for r, n in shapes])
-            return (x.unflatten(0, s).transpose(1, 2) for x, s in zip(parts, shapes, strict=True))
+        def attend(*given: Any) -> Tensor:
+            return usual(module, *given, *others, **options)[0]
 
-        queries = by_block(query, self._queries, [b.end - b.start for b in self._blocks])
-        keys, values = (
-            by_block(x, self._keys, [b.end for b in self._blocks]) for x in (key, value)
-        )
-        results = []
-        for *states, mask in zip(queries, keys, values, attention_mask.masks, strict=True):
-            mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
-            results.append(usual(module, *states, mask, *others, **options)[0].flatten(0, 1))
+        (calls,) = attention_mask.masks
+        states = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        return calls.run(attend, *states).unsqueeze(0), None
+
+
+class _Masks:
+    """Makes each block's mask by the model's own rule, with any window, as in a cached pass."""
+
+    def __init__(self, usual: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._usual, self._options = usual, options | {"batch_size": 1}
+        self._small: dict[tuple[int, ...], Any] = {}
+
+    def _of_a_row(self, start: int, end: int, **options: Any) -> Any:
+        options |= {"q_offset": start, "q_length": end - start, "kv_length": end}
+        return causal_only(self._usual, **self._options | options)
+
+    def is_needed(self, length: int) -> bool:
+        """Whether a whole row of that length has a mask. Its last query tells."""
+        return self._of_a_row(length - 1, length) is not None
+
+    def of(self, block: Block) -> Any:
+        queries, keys = block.query_shape[1], block.key_shape[1]
+        if (name := (block.start, block.end, queries)) in self._small:
+            return self._small[name]
+        if block.is_folded:
+            mask = self._of_a_row(block.start, block.end, allow_is_causal_skip=False)
+            mask = block.folded_mask(mask)
+        else:
+            mask = self._of_a_row(block.start, block.end)
+        if not isinstance(mask, Tensor) or queries * keys <= MOST_QUERIES**2:
+            self._small[name] = mask
+        return mask
+
+
+class _Calls:
+    """The calls of attention for the layers that have one kind of mask.
+
+    Only the first group keeps its copies for backward. It has whole rows, which are mostly their
+    own. The others would keep a prefix for each row, so backward copies and computes them again.
+    """
+
+    def __init__(
+        self, tree: Tree, groups: list[list[Block]], masks: _Masks, device: torch.device
+    ) -> None:
+        def nodes(blocks: list[Block], of: Callable[[Block, Tree], Tensor]) -> Tensor:
+            return upload(torch.cat([of(block, tree) for block in blocks]), device)
+
+        self._groups = [(x, nodes(x, Block.queries), nodes(x, Block.keys)) for x in groups]
+        self._own = upload(own_queries(tree, [block for x in groups for block in x]), device)
+        self._masks = masks
+
+    def run(self, attend: Callable[..., Tensor], *states: Tensor) -> Tensor:
+        """Takes and returns `[nodes, heads, width]`."""
+        results = self._run_group(attend, 0, *states)
+        for at in range(1, len(self._groups)):
+            run = functools.partial(self._run_group, attend, at)
+            if torch.is_grad_enabled() and any(x.requires_grad for x in states):
+                results += checkpoint(run, *states, use_reentrant=False)
+            else:
+                results += run(*states)
         joined = torch.cat(results)
-        return joined.index_select(0, self._results.to(joined.device)).unsqueeze(0), None
+        return joined.index_select(0, self._own.to(joined.device))
+
+    @without_cudnn_attention()  # Backward runs it outside the caller's conditions.
+    def _run_group(
+        self, attend: Callable[..., Tensor], at: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> list[Tensor]:
+        blocks, queries, keys = self._groups[at]
+
+        def by_block(states: Tensor, nodes: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+            parts = take(states, nodes).split([rows * length for rows, length in shapes])
+            return [x.unflatten(0, s).transpose(1, 2) for x, s in zip(parts, shapes, strict=True)]
+
+        copies = [by_block(query, queries, [block.query_shape for block in blocks])]
+        copies += (by_block(x, keys, [block.key_shape for block in blocks]) for x in (key, value))
+        results = []
+        for block, *states in zip(blocks, *copies, strict=True):
+            mask = self._masks.of(block)
+            mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+            results.append(attend(*states, mask).flatten(0, 1))
+        return results
 
 
 class TreeMask:

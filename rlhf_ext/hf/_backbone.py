@@ -8,14 +8,22 @@ import torch
 from torch import Tensor
 
 from rlhf_ext._errors import ArgumentError
-from rlhf_ext.hf._attention import masking, take
+from rlhf_ext.hf._attention import masking
 from rlhf_ext.hf._batch import Batch, host_by_default, upload
 from rlhf_ext.hf._config import window_of
+from rlhf_ext.hf._gathering import take
 from rlhf_ext.hf._model import Model, hooked
-from rlhf_ext.hf._path import Numbering, Path, Rows
+from rlhf_ext.hf._path import FLAT, Numbering, Path, Rows
 from rlhf_ext.hf._probe import path_of
 
 _UNDERSTOOD = ("input_ids", "attention_mask", "return_dict")
+
+
+def backbone_inputs(args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The arguments that a call sets, and the name of one that a layout cannot stand for."""
+    given = dict(zip(["input_ids", "others"], args, strict=False)) | kwargs
+    given = {name: x for name, x in given.items() if x is not None and x is not False}
+    return given, next((name for name in given if name not in _UNDERSTOOD), None)
 
 
 @contextlib.contextmanager
@@ -35,10 +43,9 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
         nonlocal probing
         if probing:
             return None
-        given = dict(zip(["input_ids", "others"], args, strict=False)) | kwargs
-        given = {name: x for name, x in given.items() if x is not None and x is not False}
-        if others := [name for name in given if name not in _UNDERSTOOD]:
-            return report(f"the model is also given {others[0]}")
+        given, other = backbone_inputs(args, kwargs)
+        if other:
+            return report(f"the model is also given {other}")
         ids, mask = given["input_ids"], given.get("attention_mask")
         # The probe runs here, where FSDP has gathered the weights outside the backbone's layers.
         inner, probing = Model(backbone), True
@@ -48,7 +55,7 @@ def sharing(module: Any, report: Callable[[str | None], None] = lambda _: None) 
             return report("the model does not take a decoder's arguments")
         finally:
             probing = False
-        if path.rows not in (Rows.SHARED, Rows.PACKED):
+        if path.rows not in FLAT:
             return report(f"the model {path.rows.value}: {path.reason}")
         if ids.shape[1] > min(path.longest, path.most_nodes):
             return report("the rows are so long that their length counts")
@@ -93,4 +100,6 @@ def _why_not_joined(model: Model, path: Path, batch: Batch) -> str | None:
     has_holes = (resumes.sum(1) + batch.attended[:, :1].sum(1) > 1).any()
     if has_holes and window_of(model.config):
         return "the model's window counts the padding inside a row"
+    if has_holes and path.is_recurrent:
+        return "the model's state runs through the padding inside a row"
     return None

@@ -48,11 +48,22 @@ class Batch:
         attended: `[B, T]`, the attention mask as it was given.
         lengths: `[B]`, the number of attended tokens.
         columns: `[B, T]`, where each of `ids` stood in `input_ids`.
-        rows, positions: `[n]`, where each scored token is in `ids`. There is at least one.
+        rows, positions: `[n]`, where each scored token is in `ids`, and then the position after
+            each row's end, if those are wanted. There is at least one.
+        tokens: `[n]`, the ids there. After an end, 0.
+
+    Args:
+        with_ends: the state after each row's last attended token is wanted too.
+        skipped: an id that does not count as such a last token.
     """
 
     def __init__(
-        self, input_ids: Tensor, attention_mask: Tensor | None, loss_mask: Tensor | None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        loss_mask: Tensor | None,
+        with_ends: bool = False,
+        skipped: int | None = None,
     ) -> None:
         if not isinstance(input_ids, Tensor) or input_ids.dtype not in _INTEGERS:
             got = getattr(input_ids, "dtype", type(input_ids).__name__)
@@ -77,14 +88,21 @@ class Batch:
         self._with_padding = ids.gather(1, self.columns)
         scored = (scored * attended).gather(1, self.columns)
         scored[:, :1] = 0  # Nothing predicts a row's first token.
-        self.rows, self.positions = scored.nonzero(as_tuple=True)
-        self._places = self.rows, self.columns[self.rows, self.positions]
+        self._scored, (rows, positions) = scored == 1, scored.nonzero(as_tuple=True)
+        self._places = rows, self.columns[rows, positions]
+        self._ended = ((self.lengths > 0) & with_ends).nonzero()[:, 0]
+        ends = self.lengths[self._ended]
+        if skipped is not None and len(ends):
+            counts = (self.ids != skipped) & (self.ids >= 0)
+            ends = 1 + (counts * torch.arange(counts.shape[1])).amax(1)[self._ended]
+        self.rows, self.positions = torch.cat([rows, self._ended]), torch.cat([positions, ends])
+        self.tokens = torch.cat([self.ids[rows, positions], torch.zeros_like(ends)])
         self.is_empty = not len(self.rows)
         if self.is_empty:
             # A made-up token gives the weights their zero gradient, which other ranks wait for.
             self.ids, self.lengths = ids.new_zeros(1, 2), ids.new_tensor([2])
             self.rows, self.positions = ids.new_tensor([0]), ids.new_tensor([1])
-            self._with_padding = self.ids
+            self._with_padding, self.tokens = self.ids, ids.new_zeros(1)
 
     def check_below(self, size: int) -> None:
         """Raises unless a vocabulary of that size has all attended ids."""
@@ -99,8 +117,7 @@ class Batch:
             return
         given = torch.isin(self.attended_ids, torch.tensor(list(media)))
         if self._has_loss_mask:
-            scored = torch.zeros_like(given)
-            scored[self.rows, self.positions] = True
+            scored = self._scored
             given &= ~scored & scored.any(1, keepdim=True)
             # After the first prompt, a lone one may be a sampled token that the mask leaves out.
             given[:, 1:] &= (scored.cumsum(1) == 0)[:, 1:] | given[:, :-1]
@@ -122,3 +139,9 @@ class Batch:
         places = upload(rows * shape[1] + columns - start, values.device)
         zeros = values.new_zeros(shape[0] * shape[1], *values.shape[1:])
         return zeros.index_copy(0, places, values[: len(places)]).unflatten(0, shape)
+
+    def spread_ends(self, values: Tensor) -> Tensor:
+        """Puts the values for the rows' ends into `[B, ...]`. A row with no token gets 0."""
+        own = values[len(self._places[0]) :][: len(self._ended)]
+        zeros = values.new_zeros(self.shape[0], *values.shape[1:])
+        return zeros.index_copy(0, upload(self._ended, values.device), own)

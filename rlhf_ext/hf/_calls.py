@@ -1,15 +1,20 @@
-"""The public functions: log-probs, entropy and divergence of a model on a batch of ids."""
+"""The public functions that run a model on a batch of ids: log-probs, values and scores."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf_ext import ops
+from rlhf_ext._arguments import whole_number
+from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 from rlhf_ext.hf._batch import Batch, host_by_default
+from rlhf_ext.hf._classifiers import classifying_of, logits_at, logits_of_rows, padding_of
 from rlhf_ext.hf._config import media_tokens
 from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model
+from rlhf_ext.hf._outputs import token_outputs
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._probe import path_of_lm
 from rlhf_ext.hf.sampling import decoding_of, ready
@@ -60,24 +65,124 @@ def logprobs_and_entropy(
     return first, second
 
 
-def _batch(model: Model, *given: Any) -> Batch:
-    batch = Batch(*given)
+def _batch(model: Model, *given: Any, with_ends: bool = False) -> Batch:
+    batch = Batch(given[0], given[1], given[2], with_ends)
     batch.check_text_only(media_tokens(model.core.config))
     return batch
+
+
+def _check_temperature(temperature: float) -> None:
+    # On no positions, the op checks its options before the model runs.
+    ops.token_logprobs(torch.empty(0, 1), torch.empty(0).long(), temperature=temperature)
 
 
 @host_by_default()
 def _logprobs(
     model: Model, given: Any, temperature: float, share: bool, with_entropy: bool
 ) -> list[Tensor]:
-    # On no positions, the op checks its options before the model runs.
-    ops.token_logprobs(torch.empty(0, 1), torch.empty(0).long(), temperature=temperature)
-    path, batch = path_of_lm(model), _batch(model, *given)
+    _check_temperature(temperature)
+    batch = _batch(model, *given)
+    outputs = token_outputs(model, batch, temperature, with_entropy=with_entropy, share=share)
+    return [batch.spread(x.float()) for x in outputs if x is not None]
 
-    def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-        return head.logprobs(tokens, temperature, with_entropy)
 
-    return [batch.spread(x.float()) for x in read(model, path, batch, formula, share)]
+@host_by_default()
+def logprobs_and_values(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    loss_mask: Tensor | None = None,
+    *,
+    value_head: Callable[[Tensor], Tensor],
+    temperature: float = 1.0,
+    share_prefixes: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`logprobs`, and a critic's values from the same pass of the model.
+
+    Args:
+        value_head: takes the output layer's inputs, `[n, H]`, and returns `[n]` or `[n, 1]`. It is
+            called once. If it is a module, they are moved to the dtype and device of its weights.
+
+    Returns:
+        The log-probs; `values`, where `values[b, t]` is the value of the state before token t, and
+        0 wherever the log-probs are masked; and `final_values`, `[B]`, the value after each row's
+        last attended token, which `gae` takes as `bootstrap_values`. All are float32.
+    """
+    if not callable(value_head):
+        raise ArgumentTypeError(f"value_head must be callable, got {type(value_head).__name__}")
+    _check_temperature(temperature)
+    found = Model(model)
+    batch = _batch(found, input_ids, attention_mask, loss_mask, with_ends=True)
+    own, _, hidden = token_outputs(
+        found, batch, temperature, with_hidden=True, share=share_prefixes
+    )
+    # DDP and FSDP start their backward from the model's outputs, which the values do not come from.
+    values = _apply_head(value_head, hidden).to(own.device) + own[:0].float().sum()
+    return batch.spread(own.float()), batch.spread(values), batch.spread_ends(values)
+
+
+def _apply_head(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    weights = head.parameters() if isinstance(head, nn.Module) else ()
+    like = next((x for x in weights if x.is_floating_point() and not x.is_meta), hidden)
+    values, count = head(hidden.to(like.device, like.dtype)), len(hidden)
+    if not isinstance(values, Tensor) or values.shape not in ((count,), (count, 1)):
+        got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ArgumentValueError(
+            f"value_head must return [n] or [n, 1] for n states, got {got} for {count}"
+        )
+    return values.flatten().float()
+
+
+@host_by_default()
+def values(
+    critic: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    loss_mask: Tensor | None = None,
+    *,
+    share_prefixes: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The `values` and `final_values` of `logprobs_and_values`, from a critic of its own.
+
+    `critic` is a causal `...ForTokenClassification` with one label. All else is as in `logprobs`.
+    """
+    model = Model(critic, "critic", "classifier of tokens")
+    batch = _batch(model, input_ids, attention_mask, loss_mask, with_ends=True)
+    found, kind = classifying_of(model, "critic"), type(model.core).__name__
+    if not found.is_per_token:
+        raise ArgumentTypeError(f"critic must be a ...ForTokenClassification, got {kind}")
+    if found.labels != 1:
+        raise ArgumentValueError(f"critic must have num_labels=1, got {found.labels}")
+    if not found.is_causal:
+        raise ArgumentValueError(f"critic must be causal, but {kind} sees the tokens that follow")
+    results = logits_at(model, found, batch, share_prefixes)[:, 0].float()
+    return batch.spread(results), batch.spread_ends(results)
+
+
+@host_by_default()
+def scores(
+    classifier: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    share_prefixes: bool = True,
+) -> Tensor:
+    """`[B, labels]` in float32: the logits that `classifier` gives for each row alone.
+
+    `classifier` is a `...ForSequenceClassification`, such as a reward model. It needs no pad token,
+    and may be an encoder, though only a decoder shares prefixes. All else is as in `logprobs`.
+    """
+    model = Model(classifier, "classifier", "classifier of sequences")
+    nothing = torch.zeros_like(input_ids) if isinstance(input_ids, Tensor) else None
+    batch = Batch(input_ids, attention_mask, nothing, with_ends=True, skipped=padding_of(model))
+    for row in (~batch.attended.any(1)).nonzero()[:1, 0].tolist():
+        raise ArgumentValueError(f"each row must have an attended token, but row {row} has none")
+    if (found := classifying_of(model, "classifier")).is_per_token:
+        kind = type(model.core).__name__
+        raise ArgumentTypeError(f"classifier must be a ...ForSequenceClassification, got {kind}")
+    if found.by_backbone:
+        return batch.spread_ends(logits_at(model, found, batch, share_prefixes).float())
+    return batch.spread_ends(logits_of_rows(model, found, batch).float())
 
 
 @host_by_default()
@@ -92,20 +197,25 @@ def divergence(
     beta: float = 0.5,
     temperature: float = 1.0,
     share_prefixes: bool = True,
+    vocab_size: int | None = None,
 ) -> Tensor:
     """How far the distribution that `model` draws each token from is from that of `teacher`.
 
     `kind` and `beta` are as in `token_divergence`, and all else is as in `logprobs`. The two models
-    must have the same vocabulary. Only `model` gets gradients.
+    must have the same vocabulary. If their heads are padded to different sizes, give `vocab_size`:
+    then only that many first ids of each count. Only `model` gets gradients.
     """
     options: dict[str, Any] = {"kind": kind, "beta": beta, "temperature": temperature}
     ops.token_divergence(torch.empty(0, 1), torch.empty(0, 1), **options)
+    if vocab_size is not None and whole_number("vocab_size", vocab_size) == 0:
+        raise ArgumentValueError("vocab_size must be at least 1, got 0")
     student, other = Model(model), Model(teacher, "teacher").local()
     path, teacher_path = path_of_lm(student), path_of_lm(other, "teacher")
     batch = _batch(student, input_ids, attention_mask, loss_mask)
     kept: list[Head] = []
 
     def keep(head: Head, *_: Tensor) -> list[Tensor]:
+        head = head.first_ids(vocab_size, "teacher")
         # FSDP frees a weight after the pass.
         freed = any(hasattr(part, "reshard") for part in other.parts)
         weight, bias = (
@@ -126,15 +236,20 @@ def divergence(
         own, device = states[scored.to(states.device)], scored.device
         theirs = kept[0]._replace(hidden=own) if kept[0].logits is None else Head(None, own)
         moved = Head._make(x.to(device) if isinstance(x, Tensor) else x for x in theirs)
-        return [head.divergence(moved, **options)]
+        return [head.first_ids(vocab_size, "model").divergence(moved, **options)]
 
     return batch.spread(read(student, path, batch, formula, share_prefixes)[0].float())
 
 
 @host_by_default()
 def explain(model: nn.Module) -> str:
-    """Two sentences on the paths that `model` takes for log-probs and for sampling, and why."""
+    """Two sentences on the paths that `model` takes for log-probs and for sampling, and why.
+
+    For a classifier, one sentence on its path in `values` or `scores`.
+    """
     found = Model(model)
+    if "Classification" in "".join(kind.__name__ for kind in type(found.core).__mro__):
+        return f"{classifying_of(found, 'model').path.rows_described(type(found.core).__name__)}."
     scoring = path_of_lm(found).described(type(found.core).__name__)
     with ready(local := found.local()):
         return f"{scoring} {decoding_of(local, path_of_lm(local)).described()}."

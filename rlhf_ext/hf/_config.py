@@ -106,3 +106,12 @@ def why_alone(model: Model) -> str | None:
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
         return "its adapter looks for its invocation in the whole row"
     return None
+
+
+def why_whole(model: Model) -> str | None:
+    """The reason, if there is one, that the model must get batches in the user's own shape."""
+    for found in model.foreign:
+        return f"its {type(found.module).__name__} runs code of yours, {found.name}"
+    if model.attention == "flex_attention":
+        return "its attention is compiled for each new shape"
+    return None

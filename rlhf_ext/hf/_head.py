@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import ops
+from rlhf_ext._errors import ArgumentValueError
 
 
 class Head(NamedTuple):
@@ -17,6 +18,22 @@ class Head(NamedTuple):
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of ids."""
+        return len(self.weight) if self.logits is None else self.logits.shape[-1]
+
+    def first_ids(self, count: int | None, name: str) -> "Head":
+        """The head of the model `name` with only its first `count` ids, if that is given."""
+        if count is None or count == (size := self.size):
+            return self
+        if count > size:
+            raise ArgumentValueError(f"vocab_size must be at most {name}'s {size}, got {count}")
+        if self.logits is not None:
+            return self._replace(logits=self.logits[..., :count])
+        bias = None if self.bias is None else self.bias[:count]
+        return self._replace(weight=self.weight[:count], bias=bias)
 
     def products(self) -> Tensor:
         """The logits before `scale` and `softcap`."""
@@ -46,6 +63,11 @@ class Head(NamedTuple):
 
     def divergence(self, teacher: "Head", **options: Any) -> Tensor:
         """The divergence from `teacher`, with the `options` of `token_divergence`."""
+        if (sizes := (self.size, teacher.size))[0] != sizes[1]:
+            raise ArgumentValueError(
+                "model and teacher must have the same vocabulary, but their heads have {} and {} "
+                "ids. If they are only padded differently, pass vocab_size".format(*sizes)
+            )
         options |= {"scale": self.scale, "teacher_scale": teacher.scale}
         options |= {"softcap": self.softcap, "teacher_softcap": teacher.softcap}
         if self.logits is None and teacher.logits is None:

@@ -13,7 +13,8 @@ from rlhf_ext.hf._layout import Layout
 from rlhf_ext.hf._model import hooked
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._path import Logits, Path, Rows
-from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial, agree
+from rlhf_ext.hf._rounding import agree
+from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial
 
 # Products that a soft cap leaves as they are, and that it turns into the cap.
 _TINY, _HUGE = 2.0**-30, 2.0**60

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from rlhf_ext.hf._attention import Keep, MaskMaker, TreeAttention, causal_only, masking
 from rlhf_ext.hf._batch import upload
+from rlhf_ext.hf._blocks import Block, blocks_of
+from rlhf_ext.hf._gathering import KEYWORD
 from rlhf_ext.hf._model import Model
-from rlhf_ext.hf._tree import Block, Tree, blocks_of
+from rlhf_ext.hf._recurrence import TreeRecurrence, route_recurrences
+from rlhf_ext.hf._tree import Tree
 
 # The name depends on the model and the release of transformers. A model takes back the one it gave.
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -46,7 +49,10 @@ class Layout:
         blocks: list[Block] | None = None,
         keep: Keep | None = None,
     ) -> "Layout":
-        """Each node of `tree` once. By default, a row's positions count from 0."""
+        """Each node of `tree` once. By default, a row's positions count from 0.
+
+        Only the probe gives `blocks`.
+        """
         at = torch.arange(ids.shape[1]).expand_as(ids)
         inside = at < tree.ends[:, None]
         nodes = (tree.nodes[inside],)
@@ -55,8 +61,10 @@ class Layout:
             for x in (ids, at if positions is None else positions)
         )
         inputs = _inputs(model, tokens) | {"position_ids": upload(position_ids, model.device)}
-        blocks = blocks or blocks_of(tree, model.device.type == "cpu", model.has_flash_attention)
-        return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.device, keep))
+        if route_recurrences(model.parts):
+            inputs[KEYWORD] = TreeRecurrence(tree, model.device, is_trial=blocks is not None)
+        blocks = blocks or blocks_of(tree, model.device.type == "cpu")
+        return cls(inputs, tree.nodes, TreeAttention(tree, blocks, model.can_fold_rows, keep))
 
     @classmethod
     def step(cls, model: Model, tokens: Tensor, positions: Tensor, maker: MaskMaker) -> "Layout":
@@ -82,6 +90,11 @@ class Layout:
     def has_attended(self) -> bool:
         """Whether a pass over a tree has reached our attention."""
         return isinstance(self.maker, TreeAttention) and self.maker.was_used
+
+    @property
+    def has_recurred(self) -> bool:
+        """Whether it has reached one of our convolutions or scans."""
+        return KEYWORD in self.inputs and self.inputs[KEYWORD].was_used
 
     def flattened(self, states: Tensor) -> Tensor:
         """Flattens a model's outputs to what `index` counts, less any soft prompt before them."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -38,6 +40,12 @@ def hooked(register: Callable[..., Any], hook: Callable[..., Any], **options: bo
         return register(_ThreadsHook(hook), **options)
 
 
+def same_draws(model: "Model") -> contextlib.AbstractContextManager[None]:
+    """After the block, the random generators are as they were before it."""
+    kind = model.device.type
+    return torch.random.fork_rng([] if kind == "cpu" else [model.device], device_type=kind)
+
+
 def is_sharded(weight: torch.Tensor) -> bool:
     return hasattr(weight, "device_mesh")
 
@@ -56,25 +64,29 @@ def _pretrained_class() -> Any:
 class Model:
     """A model as the user passed it: `module`, with any wrappers, and the plain `core` in it."""
 
-    def __init__(self, module: Any, name: str = "model") -> None:
+    def __init__(self, module: Any, name: str = "model", kind: str = "causal LM") -> None:
         self.module, pretrained = module, _pretrained_class()
         self.parts: list[Any] = list(module.modules()) if isinstance(module, nn.Module) else []
         self.core: Any = next((m for m in self.parts if isinstance(m, pretrained)), None)
         if self.core is None:
             raise ArgumentTypeError(
-                f"{name} must be a loaded causal LM of transformers, got {type(module).__name__}"
+                f"{name} must be a loaded {kind} of transformers, got {type(module).__name__}"
             )
         self.config = self.core.config.get_text_config(decoder=True)
         # Accelerate moves the inputs of a model that it has offloaded.
         self.device = torch.device("cpu") if self.core.device.type == "meta" else self.core.device
         self.attention: str = self.config._attn_implementation or ""
         self.has_flash_attention = "flash" in self.attention
+        self.can_fold_rows = self.attention == "sdpa"
         self._replicated = [m for m in self.parts if isinstance(m, DistributedDataParallel)]
 
     @property
     def vocabulary(self) -> int:
         """The number of ids that the model takes."""
-        embedding = self.core.get_input_embeddings()
+        try:
+            embedding = self.core.get_input_embeddings()
+        except NotImplementedError:  # CANINE hashes any code point.
+            return getattr(self.config, "vocab_size", sys.maxunicode + 1)
         return getattr(embedding, "num_embeddings", None) or self.config.vocab_size
 
     @functools.cached_property
@@ -119,7 +131,12 @@ class Model:
         # include counters, which would have the ranks probe at different times.
         users = {found.module for found in self.foreign}
         parts = [
-            (type(m), m.training, *(x for x in vars(m).values() if type(x) is float))
+            (
+                type(m),
+                m.training,
+                _has_a_kernel(m),
+                *(x for x in vars(m).values() if type(x) is float),
+            )
             for m in self.parts
             if m not in users
         ]
@@ -178,6 +195,11 @@ class Model:
                 groups.append(weight.ds_process_group)
                 break
         return list(dict.fromkeys(groups))
+
+
+def _has_a_kernel(module: nn.Module) -> bool:
+    """Whether another method has taken the place of its `forward`, as a fused kernel's does."""
+    return isinstance(vars(module).get("forward"), MethodType)
 
 
 def _settings_of(module: nn.Module) -> tuple[Any, ...]:

@@ -3,15 +3,15 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rlhf_ext._errors import UserValueError
-from rlhf_ext.hf._attention import take
 from rlhf_ext.hf._batch import Batch, upload
 from rlhf_ext.hf._config import context_of
+from rlhf_ext.hf._gathering import take
 from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._layout import Layout
 from rlhf_ext.hf._model import Model, hooked
@@ -20,6 +20,7 @@ from rlhf_ext.hf._path import Logits, Path, Rows
 # Given the layer at n positions, the n tokens that follow, and their numbers among the batch's
 # scored tokens, it returns tensors of n rows each.
 Formula = Callable[[Head, Tensor, Tensor], Sequence[Tensor]]
+_T = TypeVar("_T")
 
 
 def read(
@@ -35,22 +36,40 @@ def read(
     With `wide_head`, an output layer that is not fused runs outside autocast.
     """
     model = module if isinstance(module, Model) else Model(module)
+
+    def run(layout: Layout, indices: Tensor) -> Sequence[Tensor]:
+        def apply(head: Head) -> Sequence[Tensor]:
+            device = (head.hidden if head.logits is None else head.logits).device
+            return formula(head, *indices[1:].to(device))
+
+        return one_pass(model, path, layout, indices[0], apply, wide_head)
+
+    return at_scored_tokens(model, path, batch, share, run)
+
+
+def at_scored_tokens(
+    model: Model,
+    path: Path,
+    batch: Batch,
+    share: bool,
+    run: Callable[[Layout, Tensor], Sequence[Tensor]],
+) -> list[Tensor]:
+    """Calls `run` for each forward pass, and returns its results for the batch's scored tokens.
+
+    Beside the layout, `run` gets `[3, n]` on the device: the positions to read in the flattened
+    layout, the tokens that follow them, and those tokens' numbers among the scored ones.
+    """
     batch.check_below(model.vocabulary)
     parts, slots, done = [], torch.empty_like(batch.rows), 0
     for rows, layout in _layouts(model, path, batch, share):
         scored = torch.isin(batch.rows, rows).nonzero()[:, 0]
         row, at = batch.rows[scored], batch.positions[scored]
-        sources, tokens = layout.index[torch.searchsorted(rows, row), at - 1], batch.ids[row, at]
+        sources, tokens = layout.index[torch.searchsorted(rows, row), at - 1], batch.tokens[scored]
         # A token that several rows have after the same prefix is scored once.
         distinct, inverse = (sources * model.vocabulary + tokens).unique(return_inverse=True)
         one = torch.empty_like(distinct).scatter_(0, inverse, torch.arange(len(inverse)))
         indices = upload(torch.stack([sources[one], tokens[one], scored[one]]), model.device)
-
-        def apply(head: Head, arguments: Tensor = indices[1:]) -> Sequence[Tensor]:
-            device = (head.hidden if head.logits is None else head.logits).device
-            return formula(head, *arguments.to(device))
-
-        parts.append(one_pass(model, path, layout, indices[0], apply, wide_head))
+        parts.append(run(layout, indices))
         slots[scored], done = done + inverse, done + len(distinct)
     joined = (torch.cat(column) for column in zip(*parts, strict=True))
     return [take(results, upload(slots, results.device)) for results in joined]
@@ -81,9 +100,16 @@ def _layouts(model: Model, path: Path, batch: Batch, share: bool) -> list[tuple[
     # Shortest first, as dynamic RoPE keeps the frequencies of the longest row so far.
     for row in alone[batch.lengths[alone].argsort(), None]:
         passes.append((row, Layout.padded(model, batch.ids[row, : batch.lengths[row]])))
-    if longest < math.inf:  # A forward pass may be a collective, so all ranks make as many.
-        passes += passes[-1:] * (model.most_over_ranks(len(passes)) - len(passes))
-    return passes
+    return as_many_on_all_ranks(model, passes, longest)
+
+
+def as_many_on_all_ranks(model: Model, passes: list[_T], longest: float) -> list[_T]:
+    """Repeats the last pass as often as another rank has more, as a pass may be a collective.
+
+    That takes rows that run alone, which those of over `longest` tokens do.
+    """
+    most = model.most_over_ranks(len(passes)) if longest < math.inf else len(passes)
+    return passes + passes[-1:] * (most - len(passes))
 
 
 def one_pass(

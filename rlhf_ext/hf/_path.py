@@ -12,7 +12,7 @@ from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._tree import tree_of
 
 # Gathering for attention has a cost, so a flat row must be this much shorter than the batch.
-_WORTHWHILE = 0.97
+_WORTHWHILE = 0.9
 
 
 class Rows(enum.Enum):
@@ -24,6 +24,9 @@ class Rows(enum.Enum):
     WHOLE = "runs each batch whole, and shares no prefixes"
     ALONE = "runs one row at a time"
     NOT_CAUSAL = "is not causal"
+
+
+FLAT = Rows.SHARED, Rows.PACKED  # The model gets one row, with no padding.
 
 
 class Logits(enum.Enum):
@@ -59,12 +62,13 @@ class Path:
     longest: float = math.inf  # A longer row runs alone.
     most_nodes: float = math.inf  # A larger tree runs padded.
     numbering: Numbering | None = None  # Of a backbone, if the probe could tell.
+    is_recurrent: bool = False  # It has convolutions or scans, which run over the tree.
 
     def flat(
         self, model: Model, ids: Tensor, lengths: Tensor, share: bool, positions: Tensor | None
     ) -> Layout | None:
         """Lays out `ids[b, :lengths[b]]` as one row, if the model allows it and it saves work."""
-        if self.rows not in (Rows.SHARED, Rows.PACKED):
+        if self.rows not in FLAT:
             return None
         keys = ids if positions is None else ids + positions * model.vocabulary
         tree = tree_of(keys, lengths, share and self.rows is Rows.SHARED)
@@ -72,8 +76,8 @@ class Path:
             return None
         return Layout.flat(model, ids, tree, positions)
 
-    def described(self, name: str) -> str:
-        """A sentence about the model `name`."""
+    def rows_described(self, name: str) -> str:
+        """A clause about how the model `name` gets its rows."""
         text = f"{name} {self.rows.value}"
         if self.reason:
             text += f", as {self.reason}"
@@ -81,7 +85,11 @@ class Path:
             text += f"; a row of over {self.longest} tokens runs alone, as its length then counts"
         if self.rows is Rows.SHARED and self.most_nodes < math.inf:
             text += f"; over {self.most_nodes} tokens run padded, as it counts them itself"
-        text += f"; {self.logits.value}"
+        return text
+
+    def described(self, name: str) -> str:
+        """A sentence about the language model `name`."""
+        text = f"{self.rows_described(name)}; {self.logits.value}"
         if self.logits is Logits.SCORED:
             text += ", as they are not one linear layer's, at most scaled and capped"
         if self.scale != 1:

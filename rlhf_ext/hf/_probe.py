@@ -13,9 +13,17 @@ from torch import nn
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.hf import _config
 from rlhf_ext.hf._head_trial import with_head, with_width
-from rlhf_ext.hf._model import Model, is_sharded
-from rlhf_ext.hf._path import Path, Rows
-from rlhf_ext.hf._rows_trial import fastest_rows, is_causal, own_numbering, takes_whole_batches
+from rlhf_ext.hf._model import Model, is_sharded, same_draws
+from rlhf_ext.hf._path import FLAT, Path, Rows
+from rlhf_ext.hf._rows_trial import (
+    MIXES,
+    fastest_rows,
+    is_causal,
+    is_recurrent,
+    keeps_branches_apart,
+    own_numbering,
+    takes_whole_batches,
+)
 from rlhf_ext.hf._state import SavedState
 from rlhf_ext.hf._switches import eagerly
 from rlhf_ext.hf._trial import Trial
@@ -78,6 +86,15 @@ def _probe(model: Model) -> Path:
             _config.has_dropout(model) or not torch.equal(first, trial.alone(0))
         ):
             path = dataclasses.replace(path, rows=Rows.PACKED, reason="it has dropout or noise on")
+        # A mixer may take a fused kernel only in training.
+        is_training = any(part.training for part in model.parts)
+        if (
+            path.is_recurrent
+            and path.rows in FLAT
+            and is_training
+            and not keeps_branches_apart(trial)
+        ):
+            path = dataclasses.replace(path, rows=Rows.PADDED, reason=MIXES)
     longest, most_nodes = _config.longest_row(model), _config.most_nodes(model)
     return dataclasses.replace(path, longest=longest, most_nodes=most_nodes)
 
@@ -95,25 +112,17 @@ def _path_in_eval_mode(trial: Trial, keeps_statistics: bool) -> Path:
 
     if reason := _config.why_alone(model):
         path = Path(Rows.ALONE, reason)
-    elif reason := _why_whole(model):
+    elif reason := _config.why_whole(model):
         path = Path(Rows.WHOLE if causal and takes_whole_batches(trial) else Rows.ALONE, reason)
     else:
-        path = Path(*fastest_rows(trial))
+        rows, reason = fastest_rows(trial)
+        path = Path(rows, reason, is_recurrent=rows is Rows.SHARED and is_recurrent(trial))
     if model.core.get_output_embeddings() is None:
         numbering = own_numbering(trial) if path.rows is Rows.SHARED else None
         return dataclasses.replace(path, numbering=numbering)
     path = with_width(trial, path)
     sees_logits = any(found.module in model.outer for found in model.foreign)
     return path if sees_logits else with_head(trial, path)
-
-
-def _why_whole(model: Model) -> str | None:
-    """The reason, if there is one, that the model must get batches in the user's own shape."""
-    for found in model.foreign:
-        return f"its {type(found.module).__name__} runs code of yours, {found.name}"
-    if model.attention == "flex_attention":
-        return "its attention is compiled for each new shape"
-    return None
 
 
 @contextlib.contextmanager
@@ -127,7 +136,7 @@ def undisturbed(model: Model) -> Iterator[SavedState]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False),
-        torch.random.fork_rng([] if kind == "cpu" else [model.device], device_type=kind),
+        same_draws(model),
         eagerly() if model.attention == "flex_attention" else contextlib.nullcontext(),
     ):
         state = SavedState(model.parts, model.foreign)

@@ -6,19 +6,23 @@ import math
 import torch
 from torch import Tensor
 
-from rlhf_ext.hf._attention import NotSharedError
 from rlhf_ext.hf._batch import upload
+from rlhf_ext.hf._blocks import Block
+from rlhf_ext.hf._gathering import KEYWORD, NotSharedError
 from rlhf_ext.hf._layout import Layout
-from rlhf_ext.hf._model import hooked
+from rlhf_ext.hf._model import hooked, same_draws
 from rlhf_ext.hf._path import Numbering, Rows
-from rlhf_ext.hf._tree import Block, tree_of
-from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial, agree
+from rlhf_ext.hf._rounding import agree
+from rlhf_ext.hf._tree import tree_of
+from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial
 
+MIXES = "it mixes positions outside attention"
 _BRANCH = slice(4, 7)  # The tokens of the second row that no other row sees.
 # Between them, these have every kind of block: of one row and of several, from a row's start and
 # from its middle, and with one query.
 _APART = [Block([0], 0, 6), Block([1], 4, 7), Block([2], 3, 5), Block([3], 4, 5)]
 _MERGED = [Block([0, 1], 0, 7), Block([2, 3], 3, 5)]
+_FOLDED = [Block([0, 1], 0, 7), Block([2, 3], 3, 5, is_folded=True)]
 
 
 def is_causal(trial: Trial) -> bool:
@@ -39,13 +43,14 @@ def fastest_rows(trial: Trial) -> tuple[Rows, str]:
     if not _rows_are_independent(trial, *(Layout.padded(trial.model, x) for x in _batches(trial))):
         return Rows.ALONE, "its results depend on the rest of the batch"
     try:
-        if not _keeps_branches_apart(trial):
-            return Rows.PADDED, "it mixes positions outside attention"
+        if not keeps_branches_apart(trial):
+            return Rows.PADDED, MIXES
         if not _goes_by_position_ids(trial):
             return Rows.PADDED, "it numbers its positions in its own way"
         if not _sees_its_prefix(trial):
             return Rows.PADDED, "its attention does not align a short query with the last keys"
-        if not all(trial.agrees(_flat(trial, trial.ids, x)) for x in (_APART, _MERGED)):
+        ways = [_APART, _MERGED, *([_FOLDED] if trial.model.can_fold_rows else [])]
+        if not all(trial.agrees(_flat(trial, trial.ids, blocks)) for blocks in ways):
             return Rows.PADDED, "its results differ when the rows are joined"
     except torch.OutOfMemoryError:
         raise
@@ -54,6 +59,13 @@ def fastest_rows(trial: Trial) -> tuple[Rows, str]:
     except REFUSALS:
         return Rows.PADDED, "it reads its mask itself, or takes no position ids"
     return Rows.SHARED, ""
+
+
+def is_recurrent(trial: Trial) -> bool:
+    """Whether a model that shares prefixes has convolutions or scans."""
+    if KEYWORD in (layout := _flat(trial, trial.ids, _MERGED)).inputs:
+        trial.outputs(layout)
+    return layout.has_recurred
 
 
 def _batches(trial: Trial) -> tuple[Tensor, Tensor]:
@@ -79,7 +91,7 @@ def with_inputs(layout: Layout, **inputs: Tensor) -> Layout:
     return dataclasses.replace(layout, inputs=layout.inputs | moved)
 
 
-def _keeps_branches_apart(trial: Trial) -> bool:
+def keeps_branches_apart(trial: Trial) -> bool:
     """Whether one branch's embeddings and ids leave the others' results the same to the bit.
 
     The embeddings are made NaN. That shows a leak however small, also in 16 bits, and it sends
@@ -94,9 +106,10 @@ def _keeps_branches_apart(trial: Trial) -> bool:
         def spoil(_: object, output: Tensor, branch: Tensor = branch) -> Tensor:
             return output.index_fill(1, upload(branch, output.device), math.nan)
 
-        with hooked(trial.model.core.get_input_embeddings().register_forward_hook, spoil):
+        embedding = trial.model.core.get_input_embeddings()
+        with hooked(embedding.register_forward_hook, spoil), same_draws(trial.model):
             results.append(trial.outputs(layout)[layout.index[[0, 2, 3]]])
-        if not layout.has_attended:
+        if not (layout.has_attended or layout.has_recurred):
             raise NotSharedError("it does not use the attention functions of transformers")
     return torch.equal(*results)
 

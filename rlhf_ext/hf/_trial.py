@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_ext.hf._layout import Layout
 from rlhf_ext.hf._model import Model, hooked
+from rlhf_ext.hf._rounding import agree, without_ruled_out
 from rlhf_ext.hf._state import SavedState
 
 # Sorted rows over two ids. All begin with the same `SHARED` tokens.
@@ -24,22 +25,10 @@ REFUSALS = (RuntimeError, ValueError, LookupError, AttributeError, TypeError, As
 _EXPERTS = re.compile("Moe|MoE|Expert|Router")
 
 
-def _without_ruled_out(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    # A logit that the model rules out is -inf, or so low that its square overflows.
-    ruled_out = expected < -1e18
-    return found.float().masked_fill(ruled_out, 0), expected.float().masked_fill(ruled_out, 0)
-
-
-def agree(found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
-    """Whether each vector is the expected one, but for the rounding of `dtype` or of its own."""
-    # A GPU may be set to multiply float32 with the precision of 16 bits.
-    rounding = max(1e-4 if expected.is_cpu else 1e-2, 16 * torch.finfo(dtype or expected.dtype).eps)
-    if found.shape != expected.shape:
-        return False
-    found, expected = _without_ruled_out(found, expected)
-    if not expected.isfinite().all():  # The caller is told by the NaN in its results.
-        return True
-    return bool(((found - expected).norm(dim=-1) <= rounding * expected.norm(dim=-1)).all())
+def trial_rows(model: Model) -> tuple[Tensor, Tensor]:
+    """`ROWS` in ordinary ids of that model, with -1 after each one's end, and their lengths."""
+    rows = [min(1000, (model.vocabulary - 1) // 2) + torch.tensor(row) for row in ROWS]
+    return pad_sequence(rows, True, -1), torch.tensor(list(map(len, rows)))
 
 
 class Trial:
@@ -53,9 +42,8 @@ class Trial:
 
     def __init__(self, model: Model, state: SavedState) -> None:
         self.model, self._state = model, state
-        self._first = min(1000, (model.vocabulary - 1) // 2)
-        rows = [self._first + torch.tensor(row) for row in ROWS]
-        self.ids, self.lengths = pad_sequence(rows, True, -1), torch.tensor(list(map(len, rows)))
+        self.ids, self.lengths = trial_rows(model)
+        self._first = int(self.ids[0, 0])
         dtypes: set[torch.dtype] = set()
 
         def note_dtype(_: object, output: object) -> None:
@@ -66,9 +54,9 @@ class Trial:
             for part in model.parts:
                 stack.enter_context(hooked(part.register_forward_hook, note_dtype))
             first = self.alone(0)
-        self.expected = [self.alone(row) for row in range(len(rows))]
+        self.expected = [self.alone(row) for row in range(len(ROWS))]
         self.dtype = max(dtypes, key=lambda d: torch.finfo(d).eps, default=torch.float32)
-        self.is_finite = all(_without_ruled_out(x, x)[0].isfinite().all() for x in self.expected)
+        self.is_finite = all(without_ruled_out(x, x)[0].isfinite().all() for x in self.expected)
         self.denies_causality = {getattr(m, "is_causal", None) for m in model.parts} == {
             None,
             False,

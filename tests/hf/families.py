@@ -30,6 +30,7 @@ _SIZES = {
     "encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp "
     "shared_intermediate_size expert_ffn_hidden_size dense_intermediate_size feed_forward_size",
     16: "head_dim dim_head d_head v_head_dim kv_lora_rank q_lora_rank kv_channels index_head_dim "
+    "linear_head_dim "
     "global_head_dim linear_key_head_dim linear_value_head_dim swa_head_dim o_lora_rank",
     12: "sliding_window attention_chunk_size window_size attention_window_size index_topk",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size "
@@ -38,7 +39,7 @@ _SIZES = {
     "mamba_num_heads zero_expert_num",
     2: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_key_value_heads num_experts_per_tok moe_k moe_topk index_n_heads "
-    "linear_num_key_heads linear_num_value_heads top_k_experts",
+    "linear_num_heads linear_num_key_heads linear_num_value_heads top_k_experts",
     1: "n_group n_groups topk_group mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
 from rlhf_ext import hf, reference
-from rlhf_ext.hf import _probe, _tree
+from rlhf_ext.hf import _blocks, _probe
 from tests.hf.families import VOCABULARY, alone, batch, own_logprobs, tiny
 from tests.hf.watching import trusted, watching
 
@@ -54,7 +54,7 @@ def with_lora(model, **options):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("kind", [*SHARED, "lfm2", "mamba"])
+@pytest.mark.parametrize("kind", [*SHARED, "mamba"])
 def test_values_and_gradients(kind, recompute):
     model = tiny(kind)
     if recompute:
@@ -187,8 +187,9 @@ def test_divergences(device, kind, student, teacher):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_trees_with_holes_in_both_masks(monkeypatch, seed):
     torch.manual_seed(seed)
-    monkeypatch.setattr(_tree, "_CALL_ON_CPU", seed % 3 * 100)
-    monkeypatch.setattr(_tree, "_LONG", 4 + seed)
+    monkeypatch.setattr(_blocks, "_CALL_ON_CPU", seed % 3 * 100)
+    monkeypatch.setattr(_blocks, "MOST_QUERIES", 4 + seed)
+    monkeypatch.setattr(_blocks, "_LONG_PREFIX", seed)
     ids = 3 + (torch.rand(9, 20) < 0.1).long()
     attended = (torch.rand(9, 20) < 0.9) & (torch.arange(20) <= torch.randint(20, (9, 1)))
     attended[:, 0], scored = True, torch.rand(9, 20) < 0.6

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rlhf_ext import hf
-from rlhf_ext._lm import Classifier, by_length
+from rlhf_ext._lm import Classifier
 from rlhf_ext._settings import ComputeSettings
 from tests import launching
 from tests.hf.families import SPEEDS, batch, paths_checked, recorded, tiny
@@ -15,7 +15,9 @@ from tests.hf.watching import trusted
 from tests.train import toys
 
 # A type for each path, and for each mechanism that has misled the probe.
-TYPICAL = "gpt2 opt gemma2 mixtral ergo lfm2 mamba bloom roberta bart reformer cpmant"
+TYPICAL = (
+    "gpt2 opt gemma2 mixtral ergo lfm2 mamba mamba2 qwen3_next bloom roberta bart reformer cpmant"
+)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -38,7 +40,7 @@ def test_ddp_and_fsdp():
     assert done.stdout.count("all agree") == 2, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mistral", "llama4_text", "lfm2"])
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "llama4_text", "lfm2", "mamba2", "mamba"])
 def test_a_backbone_that_shares_gives_what_it_gave(kind):
     """Positions count the padding on the left, as they do for a caller that passes none."""
     model, (ids, attended, _), reports = tiny(kind), batch(), []
@@ -51,7 +53,7 @@ def test_a_backbone_that_shares_gives_what_it_gave(kind):
         found = logits()
         assert len(model(ids, output_hidden_states=True).hidden_states[0]) == len(ids)
     assert_close(with_gradients(model, found), expected)
-    assert (reports[0] is None) == (kind != "lfm2")
+    assert (reports[0] is None) == (kind != "mamba")
     assert reports[1].startswith("the model is also given")
 
 
@@ -86,8 +88,3 @@ def test_the_trainer_reads_a_groups_prompt_once(monkeypatch):
     policy = counting(model)
     trainer.update(rollout)
     assert policy == reference == [18 + 2] * 2
-
-
-def test_micro_batches_keep_a_group_together_as_far_as_they_can():
-    assert by_length([5, 1, 2, 6, 9], 3, "abbac") == [[1, 2], [0, 3, 4]]
-    assert by_length([4, 3, 2, 1, 9], 3, "aaaab") == [[3, 2, 1], [0, 4]]

@@ -10,6 +10,7 @@ from rlhf_ext import hf, reference
 from rlhf_ext._runs import Ranks
 from rlhf_ext._runs._sharding import whole
 from rlhf_ext._torch_private import release_at_exit
+from tests.hf import test_critics as critics
 from tests.hf.families import alone, batch, own_logprobs, tiny
 from tests.hf.test_logprobs import LONGROPE, assert_close, with_lora
 
@@ -40,6 +41,7 @@ MODELS = {
     "llama": lambda: tiny("llama"),
     "recomputing": recomputing,
     "lfm2": lambda: tiny("lfm2"),
+    "qwen3_next": lambda: tiny("qwen3_next"),
     "bloom": lambda: tiny("bloom"),  # It raises in the probe.
     "lora": lambda: with_lora(tiny("llama"), target_modules=["q_proj", "lm_head"]),
     # The ranks have different numbers of rows past the switch.
@@ -74,6 +76,72 @@ def check(name, wrap, mesh, distil):
     )
 
 
+def halves(compute, model):
+    """This rank's results, after backward. A model with no wrapper runs both ranks' batches."""
+    distinct = torch.arange(42).view(3, 14) + 3
+    batches = [batch(), (distinct, distinct > 0, distinct > 0), batch(1), [x[:0] for x in batch()]]
+    is_plain = not any(map(is_wrapped, model.modules()))
+    results = []
+    for given in batches[:3] if is_plain else batches[dist.get_rank() :: 2]:
+        results.append(compute(model, *given))
+        (sum(x.sum() for x in results[-1]) / (200 if is_plain else 100)).backward()
+    return results[dist.get_rank() :: 2] if is_plain else results[: 2 - dist.get_rank()]
+
+
+def is_wrapped(module):
+    return hasattr(module, "reshard") or hasattr(module, "no_sync")
+
+
+def check_classifying(wrap, mesh, build, ours, theirs):
+    torch.manual_seed(0)
+    plain = copy.deepcopy(model := build())
+    assert_close(halves(ours, wrap(model, mesh)), halves(theirs, plain))
+    trained = [(a, b) for a, b in zip(model.parameters(), plain.parameters(), strict=True)]
+    trained = [(whole(a.grad), b.grad) for a, b in trained if b.grad is not None]
+    assert trained
+    assert_close(*zip(*trained, strict=True))
+
+
+def check_values_and_scores(wrap, mesh):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(32, 1)
+    for name in ("recomputing", "lora", "qwen3_next"):
+        check_classifying(
+            wrap,
+            mesh,
+            MODELS[name],
+            lambda model, *given: hf.logprobs_and_values(model, *given, value_head=head)[1:],
+            lambda model, *given: critics.head_values(model, head, *given),
+        )
+    for how in ("lora", "recomputing", "hooked"):
+        check_classifying(
+            wrap,
+            mesh,
+            lambda how=how: critics.prepared(critics.critic_of("llama"), how),
+            hf.values,
+            critics.critic_values,
+        )
+        check_classifying(
+            wrap,
+            mesh,
+            lambda how=how: critics.prepared(
+                critics.classifier_of("llama", pad_token_id=None), how
+            ),
+            lambda model, *given: [hf.scores(model, *given[:2])],
+            lambda model, *given: [critics.own_scores(model, *given[:2])],
+        )
+
+
+def check_micro_batches(group):
+    for count in (1, 5):  # The other rank needs 4.
+        rows = count if dist.get_rank() else 4
+        ids = torch.arange(rows)[:, None].expand(-1, 2 if dist.get_rank() else 10)
+        parts = hf.micro_batches(ids, max_tokens=10, process_group=group)
+        assert len(parts) == 4
+        assert sorted(torch.cat(parts).tolist()) == list(range(rows))
+        assert sum(len(part) > 0 for part in parts) == min(rows, 4)
+
+
 if __name__ == "__main__":
     ranks = Ranks()
     mesh = dist.device_mesh.DeviceMesh.from_group(ranks.group, "cpu")
@@ -83,4 +151,7 @@ if __name__ == "__main__":
             print(name, wrap.__name__, flush=True)
             check(name, wrap, mesh, distil=False)
         check("llama", wrap, mesh, distil=True)
+    for wrap in (ddp, fsdp):
+        check_values_and_scores(wrap, mesh)
+    check_micro_batches(ranks.group)
     print("all agree")

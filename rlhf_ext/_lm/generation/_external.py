@@ -45,27 +45,25 @@ class ExternalGenerator:
                 rows.append(self._checked(response, len(prompt)))
             except (TypeError, ValueError, RuntimeError) as error:
                 raise UserValueError(f"{name}, row {row}: {error}") from error
-        # One more position, after the last token, gives the value of a response that is cut off.
         tokens, mask, theirs = (
-            pad_sequence([torch.cat([x, x.new_zeros(1)]) for x in column], True).to(device)
-            for column in zip(*rows, strict=True)
+            pad_sequence(list(column), True).to(device) for column in zip(*rows, strict=True)
         )
         truncated = torch.tensor([bool(response["truncated"]) for response in given], device=device)
         at = torch.arange(tokens.shape[1], device=device)
-        lengths = at.new_tensor([len(row[0]) for row in rows])[:, None]
-        attended, after = at < lengths, (at == lengths) & truncated[:, None] & bool(self.critic)
-        episodes = Episodes(
-            *padded(prompts, device, "left"), tokens, attended | after, mask | after
-        )
+        attended = at < at.new_tensor([len(row[0]) for row in rows])[:, None]
+        episodes = Episodes(*padded(prompts, device, "left"), tokens, attended, mask)
 
         logprobs, values = torch.zeros(2, *tokens.shape, device=device)
+        final_values = torch.zeros(len(tokens), device=device)
         for place, some in episodes.split(self.policy.config.micro_batch_size):
-            output = self.policy.forward(some)
+            output = self.policy.forward(some, with_ends=bool(self.critic))
             logprobs[place] = output.logprobs.float()
-            values[place] = self.critic(output.hidden) if self.critic else 0
-        final_values, theirs = (values * after).sum(1), theirs.where(~theirs.isnan(), logprobs)
-        per_token = tokens, attended, mask, logprobs * mask, theirs * mask, values * mask
-        return Generated._make([*(x[:, :-1] for x in per_token), truncated, final_values])
+            if self.critic:
+                values[place] = self.critic(output.hidden)
+                final_values[place[0]] = self.critic(output.final_hidden)
+        theirs = theirs.where(~theirs.isnan(), logprobs)
+        per_token = tokens, attended, mask, logprobs, theirs * mask, values * mask
+        return Generated._make([*per_token, truncated, final_values.where(truncated, 0)])
 
     def _checked(self, response: Any, prompt: int) -> tuple[Tensor, Tensor, Tensor]:
         """A response's tokens, its mask, and the sampler's log-probs or NaN."""

@@ -1,13 +1,14 @@
 """Runs a causal language model for the log-probs and hidden states of responses."""
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlhf_ext import hf
-from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext._errors import UserTypeError
 from rlhf_ext._lm.models._episodes import Episodes
 from rlhf_ext._lm.models._running import layers_of, running
 from rlhf_ext._settings import SamplingSettings
@@ -18,22 +19,13 @@ class PolicyOutput(NamedTuple):
 
     logprobs: Tensor
     hidden: Tensor  # The output layer's input, at the position before the token.
-    entropy: Tensor | None = None
-
-
-def _path_with_a_head(model: Any) -> Any:
-    if (path := hf.path_of_lm(model)).width is None:
-        raise UserValueError(
-            f"{type(model).__name__} must have one output layer, and call it once. If its forward "
-            "was replaced, as by another trainer, a copy of it runs the original: pass the plain "
-            "model"
-        )
-    return path
+    entropy: Tensor | None
+    final_hidden: Tensor  # `[B, H]`, after each row's last token. Zeros unless it is asked for.
 
 
 def width_of(model: Any) -> int:
     """The width of the output layer's input, which a critic or a score head reads."""
-    return _path_with_a_head(model).width
+    return hf.path_with_a_head(hf.Model(model)).width or 0
 
 
 class LanguageModel:
@@ -52,21 +44,21 @@ class LanguageModel:
         other.model = model
         return other
 
-    def forward(self, episodes: Episodes, with_entropy: bool = False) -> PolicyOutput:
+    def forward(
+        self, episodes: Episodes, with_entropy: bool = False, with_ends: bool = False
+    ) -> PolicyOutput:
         """Runs one micro-batch, with gradients if they are on."""
         tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
         seen = torch.cat([episodes.prompt_mask, episodes.attended], -1)
         scored = torch.cat([torch.zeros_like(episodes.prompt_mask), episodes.mask], -1)
-        batch, temperature = hf.Batch(tokens, seen, scored), self.config.temperature
-
-        def formula(head: hf.Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-            logprobs, *entropy = head.logprobs(tokens, temperature, with_entropy, allow_sync=True)
-            return logprobs, head.hidden, *entropy
-
-        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
-            path = _path_with_a_head(self.model)
-            results = hf.read(self.model, path, batch, formula, wide_head=True)
-        return PolicyOutput(*(batch.spread(x, episodes.prompt_tokens.shape[1]) for x in results))
+        batch, config = hf.Batch(tokens, seen, scored, with_ends), self.config
+        wanted = {"with_entropy": with_entropy, "with_hidden": True, "for_trainer": True}
+        with running(self.model, config.bf16, config.gradient_checkpointing):
+            found = hf.token_outputs(hf.Model(self.model), batch, config.temperature, **wanted)
+        spread = functools.partial(batch.spread, start=episodes.prompt_tokens.shape[1])
+        entropy = spread(found.entropy) if with_entropy else None
+        final_hidden = batch.spread_ends(found.hidden)
+        return PolicyOutput(spread(found.logprobs), spread(found.hidden), entropy, final_hidden)
 
     @torch.no_grad()
     def logprobs(self, episodes: Episodes) -> Tensor:

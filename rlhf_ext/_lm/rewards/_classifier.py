@@ -10,7 +10,7 @@ from rlhf_ext import hf
 from rlhf_ext._data import PromptLike, as_prompts, options_of, place_of, text_of, turns_of
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models import _loading
-from rlhf_ext._lm.models._episodes import by_length, padded
+from rlhf_ext._lm.models._episodes import padded
 from rlhf_ext._lm.models._running import running
 from rlhf_ext._lm.rewards import _heads
 from rlhf_ext._lm.text._chat import ChatTemplate
@@ -58,15 +58,13 @@ class Classifier:
         # RoBERTa's first two positions are not for tokens, which only its tokenizer knows.
         self.longest = min(hf.context_of(model) or 2**31, tokenizer.model_max_length)
         tokenizer.truncation_side = "left"  # The response matters most.
-        inner = model.config.get_text_config()
         known = (
-            getattr(inner, "pad_token_id", None),
+            getattr(model.config.get_text_config(), "pad_token_id", None),
             tokenizer.pad_token_id,
             tokenizer.eos_token_id,
             0,
         )
-        self.padding = next(i for i in known if i is not None)
-        inner.use_cache = False
+        self._for_no_text = next(i for i in known if i is not None)
 
     @classmethod
     def named(
@@ -89,7 +87,7 @@ class Classifier:
     def encode(self, prompt: PromptLike, response: PromptLike) -> list[int]:
         """Tokenises a prompt and its response as one text. A long one keeps its end."""
         ids = self._tokens(prompt, response, truncation=True, max_length=self.longest)
-        return ids or [self.padding]
+        return ids or [self._for_no_text]
 
     def check_fits(
         self, prompt: PromptLike, index: int, response: PromptLike = "", room: int = 0
@@ -103,23 +101,15 @@ class Classifier:
             )
 
     def _logits(self, rows: list[list[int]]) -> Tensor:
-        tokens, mask = padded(rows, self.model.device, "right")
-        if self.model.can_generate():
-            return _heads.last_token_scores(self.model, tokens, mask)
-        # A decoder scores the last token that is not the padding's id, or with no id the very last.
-        inner = self.model.config.get_text_config()
-        if (declared := getattr(inner, "pad_token_id", None)) is None:
-            inner.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
-        try:
-            tokens = tokens.masked_fill(~mask, inner.pad_token_id)
-            return self.model(input_ids=tokens, attention_mask=mask.long()).logits
-        finally:
-            inner.pad_token_id = declared
+        batch = padded(rows, torch.device("cpu"), "right")
+        if self.model.can_generate():  # It has the head that `_heads` adds.
+            return self.model.score(hf.final_states(hf.Model(self.model), *batch))
+        return hf.scores(self.model, *batch)
 
     def scores(self, rows: list[list[int]]) -> Tensor:
         """Scores rows of token ids in one forward pass, with gradients if they are on."""
         options = self.config.bf16, self.config.gradient_checkpointing
-        with running(self.model, *options), hf.sharing(self.model):
+        with running(self.model, *options):
             logits = self._logits(rows).float()
         chosen = logits[:, self._index]
         independent = self.model.config.problem_type in ("regression", "multi_label_classification")
@@ -133,10 +123,10 @@ class Classifier:
         prompts = list(as_prompts(prompts)) if prompts else []
         encoded = [tuple(row) for row in map(self.encode, prompts, responses)]
         # Equal rows are scored once: their places in a batch would round them differently.
-        prompt_of = dict(zip(encoded, map(text_of, prompts), strict=True))
-        rows, place = list(prompt_of), {row: at for at, row in enumerate(prompt_of)}
+        rows = list(dict.fromkeys(encoded))
+        place = {row: at for at, row in enumerate(rows)}
         result = torch.zeros(len(rows), device=self.model.device)
         size = self.config.micro_batch_size or _ROWS_AT_ONCE
-        for group in by_length([len(row) for row in rows], size, list(prompt_of.values())):
+        for group in hf.batches_of_rows(rows, size):
             result[group] = self.scores([list(rows[i]) for i in group])
         return result[[place[row] for row in encoded]]

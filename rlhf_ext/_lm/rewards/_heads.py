@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.models import _loading
@@ -43,17 +43,3 @@ def _with_head(name: str, device: torch.device) -> tuple[Any, Any]:
     model.score = nn.Linear(width_of(model), 1, bias=False, device=device)
     model.config.num_labels = 1
     return model, tokenizer
-
-
-def last_token_scores(model: Any, tokens: Tensor, mask: Tensor) -> Tensor:
-    """The head's output at the end of each row. Rows are padded on the right."""
-    hidden = []
-
-    def take(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        hidden.append(args[0])
-        return args[0][:, :0]  # No logits are needed.
-
-    with model.get_output_embeddings().register_forward_pre_hook(take):
-        model(input_ids=tokens, attention_mask=mask.long())
-    rows = torch.arange(len(tokens), device=tokens.device)
-    return model.score(hidden[0][rows, mask.sum(-1) - 1])

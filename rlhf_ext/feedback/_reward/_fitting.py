@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rlhf_ext._data import HELD_OUT, OPENINGS, HoldOut, PromptLike, read_prompts, shuffled, text_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import TextSampler, by_length
+from rlhf_ext._lm import TextSampler
 from rlhf_ext._runs import (
     Adam,
     Engine,
@@ -29,6 +29,7 @@ from rlhf_ext._runs import (
 from rlhf_ext._settings import MOST_ROWS, SUMMARY_PRESETS, Settings, lora_rank_setting, setting
 from rlhf_ext.feedback._labels import Comparison, Label, comparisons_of
 from rlhf_ext.feedback._reward._model import RewardModel
+from rlhf_ext.hf import batches_of_rows
 
 Samples = tuple[list[PromptLike], list[str]]  # Prompts, and the starting model's responses.
 
@@ -122,7 +123,7 @@ def _passes(reward: RewardModel, batch: Sequence[Comparison], ranks: Ranks) -> l
     # A label's responses must be in the same pass.
     most = reward.config.micro_batch_size
     size = most and max(most // max(map(len, rows)), 1)
-    groups = by_length([max(map(len, some)) for some in rows], size)
+    groups = batches_of_rows([max(some, key=len) for some in rows], size)
     return [functools.partial(loss_of, group) for group in groups]
 
 

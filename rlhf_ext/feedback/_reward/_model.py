@@ -62,9 +62,7 @@ class RewardModel(Classifier):
             "added_head": model.can_generate(),  # Its type has no classifier class.
         }
         setattr(model.config, STORED, stored)
-        reward = cls(model, tokenizer, config)
-        model.config.get_text_config().pad_token_id = reward.padding  # For batches in transformers.
-        return reward
+        return cls(model, tokenizer, config)
 
     @contextlib.contextmanager
     def adapted(self, rank: int | None) -> Iterator[None]:

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext import ops
-from rlhf_ext.hf._attention import NotSharedError, TreeMask, causal_only
+from rlhf_ext.hf._attention import TreeMask, causal_only
 from rlhf_ext.hf._batch import upload
 from rlhf_ext.hf._config import context_of, window_of
+from rlhf_ext.hf._gathering import NotSharedError
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._path import Path, Rows
 from rlhf_ext.hf._probe import evaluating, remembered, undisturbed
+from rlhf_ext.hf._rounding import agree
 from rlhf_ext.hf._rows_trial import with_inputs
-from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial, agree
+from rlhf_ext.hf._trial import REFUSALS, SHARED, Trial
 from rlhf_ext.hf.sampling._own import OwnCache, Shortcuts, left_padded
 from rlhf_ext.hf.sampling._pool import Reach, softmax_options
 from rlhf_ext.hf.sampling._prompts import Prompts
@@ -164,6 +166,8 @@ def _on_our_cache(trial: Trial, run: Runner) -> tuple[tuple[Reach, ...], int]:
     model = trial.model
     if run.path.rows is not Rows.SHARED:
         raise NotSharedError(run.path.reason)
+    if run.path.is_recurrent:
+        raise NotSharedError("some of its layers have a state")
     if model.attention not in ("sdpa", "eager") and not model.has_flash_attention:
         raise NotSharedError(f"its attention is {model.attention}")
     inspector = _Inspector(model)
