@@ -6,6 +6,7 @@ python examples/ppo.py [--steps 30]
 import argparse
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -27,11 +28,9 @@ def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float,
     tokenizer, judges_tokenizer = map(AutoTokenizer.from_pretrained, (POLICY, JUDGE))
     tokenizer.pad_token, reference = tokenizer.eos_token, copy.deepcopy(model)
     prompts = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
-    # A few of GPT-2's features are huge, so the value head normalises each over the batch first.
-    norm = torch.nn.BatchNorm1d(768, affine=False, track_running_stats=False)
-    head = torch.nn.Sequential(norm, torch.nn.Linear(768, 1)).to(device)
-    torch.nn.init.zeros_(head[1].weight)
-    groups = [{"params": model.parameters(), "lr": 3e-5}, {"params": head.parameters(), "lr": 1e-3}]
+    head = torch.nn.Linear(model.config.n_embd, 1, device=device)
+    torch.nn.init.zeros_(head.weight)
+    groups = [{"params": model.parameters(), "lr": 3e-5}, {"params": head.parameters(), "lr": 2e-4}]
     optimizer = torch.optim.Adam(groups)
 
     for _ in range(steps):
@@ -64,7 +63,8 @@ def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float,
             for rows in hf.micro_batches(s.input_ids, s.attention_mask, max_tokens=512):
                 part = (x[rows] for x in s[:3])
                 logprobs, values, _ = hf.logprobs_and_values(model, *part, value_head=head)
-                over = {"mask": mask[rows], "normalizer": mask.sum()}  # So that the parts add up.
+                # Each loss is divided by the whole batch's tokens, so that the parts add up.
+                over: dict[str, Any] = {"mask": mask[rows], "normalizer": mask.sum()}
                 policy, _ = ppo_loss(logprobs, s.logprobs[rows], advantages[rows], **over)
                 critic, _ = value_loss(values, old_values[rows], returns[rows], **over)
                 (policy + critic).backward()

@@ -119,19 +119,23 @@ class _Calls:
     def __init__(
         self, tree: Tree, groups: list[list[Block]], masks: _Masks, device: torch.device
     ) -> None:
-        def nodes(blocks: list[Block], of: Callable[[Block, Tree], Tensor]) -> Tensor:
-            return upload(torch.cat([of(block, tree) for block in blocks]), device)
-
-        self._groups = [(x, nodes(x, Block.queries), nodes(x, Block.keys)) for x in groups]
+        queries = [torch.cat([block.queries(tree) for block in x]) for x in groups]
+        keys = [torch.cat([block.keys(tree) for block in x]) for x in groups]
+        # The later groups keep one copy of each key that they need, and index into those.
+        distinct, places = torch.cat([keys[0][:0], *keys[1:]]).unique(return_inverse=True)
+        keys[1:] = places.split([len(x) for x in keys[1:]]) if len(keys) > 1 else []
+        self._queries, self._keys = ([upload(x, device) for x in y] for y in (queries, keys))
         self._own = upload(own_queries(tree, [block for x in groups for block in x]), device)
-        self._masks = masks
+        self._groups, self._masks, self._distinct = groups, masks, upload(distinct, device)
 
-    def run(self, attend: Callable[..., Tensor], *states: Tensor) -> Tensor:
-        """Takes and returns `[nodes, heads, width]`."""
-        results = self._run_group(attend, 0, *states)
+    def run(self, attend: Callable[..., Tensor], query: Tensor, *pairs: Tensor) -> Tensor:
+        """Takes the queries, keys and values as `[nodes, heads, width]`, and returns the same."""
+        results = self._run_group(attend, 0, take(query, self._queries[0]), *pairs)
+        distinct = [take(x, self._distinct) for x in pairs] if len(self._groups) > 1 else []
         for at in range(1, len(self._groups)):
             run = functools.partial(self._run_group, attend, at)
-            if torch.is_grad_enabled() and any(x.requires_grad for x in states):
+            states = take(query, self._queries[at]), *distinct
+            if torch.is_grad_enabled():
                 results += checkpoint(run, *states, use_reentrant=False)
             else:
                 results += run(*states)
@@ -140,20 +144,20 @@ class _Calls:
 
     @without_cudnn_attention()  # Backward runs it outside the caller's conditions.
     def _run_group(
-        self, attend: Callable[..., Tensor], at: int, query: Tensor, key: Tensor, value: Tensor
+        self, attend: Callable[..., Tensor], at: int, queries: Tensor, *pairs: Tensor
     ) -> list[Tensor]:
-        blocks, queries, keys = self._groups[at]
+        blocks = self._groups[at]
 
-        def by_block(states: Tensor, nodes: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-            parts = take(states, nodes).split([rows * length for rows, length in shapes])
+        def by_block(states: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+            parts = states.split([rows * length for rows, length in shapes])
             return [x.unflatten(0, s).transpose(1, 2) for x, s in zip(parts, shapes, strict=True)]
 
-        copies = [by_block(query, queries, [block.query_shape for block in blocks])]
-        copies += (by_block(x, keys, [block.key_shape for block in blocks]) for x in (key, value))
+        copies = [by_block(queries, [block.query_shape for block in blocks])]
+        copies += (by_block(take(x, self._keys[at]), [b.key_shape for b in blocks]) for x in pairs)
         results = []
         for block, *states in zip(blocks, *copies, strict=True):
             mask = self._masks.of(block)
-            mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+            mask = mask.to(queries.device) if isinstance(mask, Tensor) else mask
             results.append(attend(*states, mask).flatten(0, 1))
         return results
 

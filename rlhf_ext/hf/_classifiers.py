@@ -160,7 +160,8 @@ def _path_of_backbone(model: Model, row: Tensor) -> tuple[Path, str | None]:
 
 def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
     """Compares all logits as one vector, as a single one may be near 0."""
-    return agree(*(torch.cat([x.flatten() for x in some]) for some in (found, expected)))
+    ours, theirs = (torch.cat([x.flatten() for x in some]) for some in (found, expected))
+    return agree(ours, theirs)
 
 
 def _has_a_plain_head(model: Model, rows: list[Tensor], expected: list[Tensor]) -> bool:

@@ -20,7 +20,7 @@ def ddp(model, mesh):
 
 
 def fsdp(model, mesh):
-    for part in model.modules():
+    for part in reversed(list(model.modules())):
         if type(part).__name__.endswith(("DecoderLayer", "Block")):
             fully_shard(part, mesh=mesh)
     return fully_shard(model, mesh=mesh, reshard_after_forward=True)

@@ -193,8 +193,10 @@ def _rescored(
     def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         return head.logprobs(tokens, temperature, with_entropy=False)
 
-    masks = (torch.cat([x, attended], 1) for x in (start >= 0, torch.zeros_like(start).bool()))
-    batch = Batch(torch.cat([start, ids], 1), *masks)
+    seen, scored = (
+        torch.cat([x, attended], 1) for x in (start >= 0, torch.zeros_like(start).bool())
+    )
+    batch = Batch(torch.cat([start, ids], 1), seen, scored)
     (logprobs,) = read(model, path, batch, formula, wide_head=True)
     return drawn._replace(
         logprobs=batch.spread(logprobs.float(), start.shape[1]).to(drawn.logprobs)
