@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-slow test-all test-integrations test-verl test-torchrl test-trl test-old-hosts lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-slow test-all test-integrations test-verl test-torchrl test-trl test-old-hosts lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-patch bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
@@ -45,7 +45,7 @@ test-torchrl: $(PEERS)/torchrl/.installed
 	$(call hosted,torchrl,torchrl torchrl_scans sb3 rsl_rl)
 
 test-trl: $(PEERS)/trl/.installed
-	$(call hosted,trl,trl trl_layer trl_grpo trl_distillation)
+	$(call hosted,trl,trl trl_layer trl_grpo trl_steps trl_distillation)
 
 test-old-hosts: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
 	$(call hosted,verl,trl trl_ppo)
@@ -96,6 +96,9 @@ bench-trl: $(PEERS)/verl/.installed
 bench-grpo: $(PEERS)/trl/.installed
 	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --prompt-tokens 256 --response-tokens 32 $(ARGS)
 
+bench-patch: $(PEERS)/trl/.installed
+	$(PEERS)/trl/bin/python -m benchmarks.trl_patch $(ARGS)
+
 bench-integrations: $(PEERS)/verl/.installed $(PEERS)/torchrl/.installed
 	$(STAND_INS) $(PEERS)/verl/bin/python -m benchmarks.hosts verl openrlhf trl $(if $(INTO),--results $(INTO)/hosts-verl-cpu.json)
 	$(PEERS)/torchrl/bin/python -m benchmarks.hosts torchrl sb3 rsl_rl $(if $(INTO),--results $(INTO)/hosts-torchrl-cpu.json)
@@ -114,7 +117,7 @@ bench-record:
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
 	$(MAKE) bench-grpo ARGS='--results benchmarks/results/grpo-cpu.json'
-	$(MAKE) bench-grpo ARGS='--patch --results benchmarks/results/patch-cpu.json'
+	$(MAKE) bench-patch ARGS='--results benchmarks/results/patch-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report
 

@@ -25,7 +25,7 @@ def now() -> float:
 @contextlib.contextmanager
 def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float]]:
     """Adds up by how much `meter` rises in each part of the trainer's steps inside the block."""
-    models, spent = trainer._models, collections.defaultdict(int)
+    models, spent = trainer._models, collections.defaultdict[str, float](int)
     parts = [
         (trainer._sampler, "generator", "sampling"),
         (trainer, "_rewards", "the reward model"),
@@ -36,6 +36,15 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
     ]
     if ridge := getattr(models.estimator, "ridge", None):
         parts += [(ridge, name, "the critic's fit") for name in ("observe", "fit")]
+    with measuring(parts, spent, meter):
+        yield spent
+
+
+@contextlib.contextmanager
+def measuring(
+    parts: list[tuple[Any, str, str]], spent: dict[str, float], meter: Meter = now
+) -> Iterator[None]:
+    """For each (owner, method, part), adds the rise of `meter` in that method to `spent[part]`."""
 
     def measured(function: Callable[..., Any], part: str) -> Callable[..., Any]:
         def wrapper(*arguments: Any, **options: Any) -> Any:
@@ -50,7 +59,7 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
             stack.enter_context(
                 mock.patch.object(owner, name, measured(getattr(owner, name), part))
             )
-        yield spent
+        yield
 
 
 class Stopwatch:

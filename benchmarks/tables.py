@@ -121,13 +121,38 @@ def prefixes() -> str:
         seconds = _layer_seconds(run)
         peak = {name: f"{x['peak_mb']:,}" for name, x in run["contenders"].items()}
         cells = (
-            f"{figure(seconds[k] / seconds[OURS], 2)} ({peak[k]} MB)" for k in (EAGER, "fused")
+            f"{figure(seconds[k] / seconds[OURS], 2)} ({peak[k]} MB)" if k in seconds else ""
+            for k in (EAGER, "fused", "unshared")
         )
         return [run["case"], figure(seconds[OURS]), peak[OURS], *cells]
 
-    headings = ["case", "seconds", "MB", "own logits", "fused layer"]
-    table = _markdown(headings, map(row, load("prefixes-cpu")["results"]), 1)
-    return f"{_described('prefixes-cpu')}\n\n{table}"
+    *runs, long = load("prefixes-cpu")["results"]
+    headings = ["case", "seconds", "MB", "own forward", "fused layer", "not shared"]
+    many, one = (long["contenders"][name]["peak_mb"] for name in (OURS, EAGER))
+    return (
+        f"{_described('prefixes-cpu')}\n\n{_markdown(headings, map(row, runs), 1)}\n\n"
+        f"In that Llama, 32 responses of 16 to a prefix of 4,096 take {many:,} MB, and one such "
+        f"row takes {one:,} MB."
+    )
+
+
+def patch() -> str:
+    def row(run: Result, side: str) -> list[str]:
+        own = run["contenders"][side]
+        parts = (own["seconds"][part] for part in ("sampling", "forward", "backward", "step"))
+        gain = figure(_patch_gain(run), 2) if side == "patched" else ""
+        name = run["case"] if side == "TRL" else "the same, patched"
+        return [name, *map(figure, parts), f"{own['peak_mb']:,}", gain]
+
+    runs = load("patch-cpu")["results"]
+    headings = ["work", "sampling", "forward", "backward", "step", "peak MB", "times as fast"]
+    rows = (row(run, side) for run in runs for side in ("TRL", "patched"))
+    return f"{_described('patch-cpu')}\n\n{_markdown(headings, rows, 1)}"
+
+
+def _patch_gain(run: Result) -> float:
+    theirs, ours = (run["contenders"][side]["seconds"]["step"] for side in ("TRL", "patched"))
+    return theirs / ours
 
 
 def sampling() -> str:
@@ -155,11 +180,7 @@ def _episodes_a_second(side: Result) -> float:
 
 def steps() -> str:
     """Each whole step beside its rival in the same run. The times of two runs do not compare."""
-    work = {
-        "trl": "our PPO, and TRL's",
-        "grpo": "our GRPO, and TRL's",
-        "patch": "TRL's GRPO, patched and not",
-    }
+    work = {"trl": "our PPO, and TRL's", "grpo": "our GRPO, and TRL's"}
 
     def row(name: str) -> list[str]:
         run = load(f"{name}-cpu")
@@ -207,7 +228,8 @@ def headline() -> str:
         return f"{figure(min(gains), 2)} to {figure(max(gains), 2)}"
 
     shared = _layer_seconds(load("prefixes-cpu")["results"][0])
-    patched, unpatched = map(_episodes_a_second, load("patch-cpu")["results"])
+    short, long = load("patch-cpu")["results"]
+    trl = short["contenders"]["TRL"]["version"].removesuffix(".0")
     trainer, peer = load("trl-cpu")["results"]
     gain = _episodes_a_second(trainer) / _episodes_a_second(peer)
     grouped, newest = load("grpo-cpu")["results"]
@@ -221,9 +243,13 @@ def headline() -> str:
             "  It gains most on long prompts.",
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
             f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
-            f"logits. There a whole GRPO step of TRL {newest['version'].removesuffix('.0')} is "
-            f"{figure(patched / unpatched, 2)} times as fast with our patch,\n  and our own "
-            f"trainer's is {figure(grpo_gain, 2)} times as fast as TRL's.",
+            f"logits. There a GRPO step of our own trainer is {figure(grpo_gain, 2)} times as fast as "
+            f"one of TRL {newest['version'].removesuffix('.0')}.",
+            f"- With one line, a whole GRPO step of TRL {trl} is {figure(_patch_gain(short), 2)} times "
+            "as fast, on distilgpt2 with 4 prompts of 128 tokens,\n  8 responses of 64 to each, and "
+            "micro-batches of 4. The gain grows with the prompts' length and falls with the "
+            f"responses':\n  it is {figure(_patch_gain(long), 2)} for SmolLM2-135M with LoRA and "
+            "responses of 256.",
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
             f"as fast as the usual Python loop, and {ratio(scan, CHUNKED)} times as fast as\n"
             "  the best plain PyTorch we can write.",
@@ -251,5 +277,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "scans": lambda: _against_all(results_in("scans")),
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{f.__name__: f for f in (sampling, prefixes, layer, memory, steps, gpu, hosts, headline)},
+    **{f.__name__: f for f in (sampling, prefixes, patch, layer, memory, steps, gpu, hosts, headline)},
 }

@@ -36,6 +36,13 @@ DISTILGPT2 = "distilbert/distilgpt2"
 GROUP_SIZE, GRPO_BETA = 8, 0.04
 
 
+def prompts_of(tokenizer: Any, count: int, length: int) -> list[list[int]]:
+    """Stretches of real text, which begin differently."""
+    text = " ".join(prompt.text for prompt in read_prompts(OPENINGS))
+    ids = tokenizer(text, verbose=False)["input_ids"]
+    return [ids[start : start + length] for start in range(count)]
+
+
 def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
     """Loads the policy, its tokenizer, a reward model of its size, and prompts of one length."""
     torch.manual_seed(0)
@@ -45,9 +52,7 @@ def setting(args: argparse.Namespace) -> tuple[Any, Any, Any, list[list[int]]]:
     reward = AutoModelForSequenceClassification.from_pretrained(
         args.model, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
     )
-    text = " ".join(prompt.text for prompt in read_prompts(OPENINGS))
-    ids = tokenizer(text, verbose=False)["input_ids"]
-    prompts = [ids[start : start + args.prompt_tokens] for start in range(args.batch_size)]
+    prompts = prompts_of(tokenizer, args.batch_size, args.prompt_tokens)
     return policy.to(DEVICE), tokenizer, reward.to(DEVICE), prompts
 
 
@@ -150,22 +155,7 @@ def trl_grpo(args: argparse.Namespace, common: dict[str, Any]) -> Any:
     return GRPOTrainer(policy, scorer, config, train_dataset=data, **tokenizers)
 
 
-def patched_trl(args: argparse.Namespace) -> dict[str, Any]:
-    from rlhf_ext.integrations import call_counts
-    from rlhf_ext.integrations.trl import patch
-
-    patch(devices=[DEVICE.type])
-    row = trl(args)
-    assert call_counts()
-    assert not any(counts["left"] for counts in call_counts().values())
-    return row
-
-
-SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
-    "rlhf_ext": ours,
-    "patched TRL": patched_trl,
-    "TRL": trl,
-}
+SIDES: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {"rlhf_ext": ours, "TRL": trl}
 
 
 def save_tiny_model(folder: str) -> None:
@@ -200,9 +190,6 @@ def main() -> None:
     parser.add_argument(
         "--grpo", action="store_true", help="needs TRL's newest, and PPO needs 1.12"
     )
-    parser.add_argument(
-        "--patch", action="store_true", help="time TRL with our patch, not our trainer"
-    )
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--results", type=Path, metavar="FILE")
     args = parser.parse_args()
@@ -212,7 +199,7 @@ def main() -> None:
 
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
     rows = []
-    for side in ("patched TRL" if args.patch else "rlhf_ext", "TRL"):
+    for side in SIDES:
         command = [sys.executable, "-m", "benchmarks.versus_trl", *sys.argv[1:], "--side", side]
         output = subprocess.check_output(command, env=quiet, text=True)
         rows.append(json.loads(output.splitlines()[-1]))

@@ -14,6 +14,7 @@ from rlhf_ext.hf._calls import (
     scores,
     values,
 )
+from rlhf_ext.hf._classifiers import classifier_sharing as classifier_sharing
 from rlhf_ext.hf._config import context_of as context_of
 from rlhf_ext.hf._config import media_tokens as media_tokens
 from rlhf_ext.hf._config import rope_switch as rope_switch
@@ -32,6 +33,7 @@ from rlhf_ext.hf.sampling import Samples, sample
 from rlhf_ext.hf.sampling import StopRule as StopRule
 from rlhf_ext.hf.sampling import TokenText as TokenText
 from rlhf_ext.hf.sampling import draw as draw
+from rlhf_ext.hf.sampling import why_not_sampled as why_not_sampled
 
 __all__ = [
     "Samples",

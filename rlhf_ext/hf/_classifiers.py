@@ -8,16 +8,17 @@ head the n wanted states as `[1, 1, n, H]`, so any pooling of "the last token" r
 
 import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf_ext._errors import UserTypeError
+from rlhf_ext._errors import ArgumentTypeError, UserTypeError
 from rlhf_ext.hf import _config
 from rlhf_ext.hf._attention import masking
-from rlhf_ext.hf._backbone import backbone_inputs
-from rlhf_ext.hf._batch import Batch, upload
+from rlhf_ext.hf._backbone import backbone_inputs, sharing
+from rlhf_ext.hf._batch import Batch, host_by_default, upload
 from rlhf_ext.hf._gathering import take
 from rlhf_ext.hf._layout import Layout
 from rlhf_ext.hf._model import Model, hooked
@@ -45,6 +46,7 @@ class Classifying:
         return self.path.reason
 
 
+@host_by_default()
 def classifying_of(model: Model, name: str) -> Classifying:
     """How to run that classifier, which is the argument `name`."""
     if model.backbone is model.core or model.core.can_generate():
@@ -53,6 +55,21 @@ def classifying_of(model: Model, name: str) -> Classifying:
             f"{type(model.core).__name__}"
         )
     return remembered(model, "classifying", lambda: _probe(model.local()))
+
+
+def classifier_sharing(
+    module: Any, report: Callable[[str | None], None]
+) -> contextlib.AbstractContextManager[None]:
+    """`sharing` for a classifier, whose head must read only one token's last hidden state."""
+    try:
+        found = classifying_of(Model(module, "it", "classifier"), "it")
+        reason = None if found.by_backbone else found.reason
+    except (ArgumentTypeError, UserTypeError) as error:
+        reason = str(error)
+    if not reason:
+        return sharing(module, report)
+    report(reason)
+    return contextlib.nullcontext()
 
 
 def padding_of(model: Model) -> int | None:
@@ -186,7 +203,7 @@ def _takes_padding(model: Model, ids: Tensor, expected: list[Tensor], is_causal:
 
 
 @contextlib.contextmanager
-def _unless_refused() -> Any:
+def _unless_refused() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -169,6 +169,11 @@ class Model:
                         attributes[name] = _Checkpointer(usual, self)
             yield
 
+    @property
+    def is_distributed(self) -> bool:
+        """Whether other ranks may take part in its forward pass."""
+        return bool(self._groups())
+
     def most_over_ranks(self, count: int) -> int:
         """The largest `count` among the ranks that take part in this model's forward pass."""
         if not (groups := self._groups()):

@@ -1,7 +1,7 @@
 """Swaps functions into a trainer, all of them or none, and out again."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -36,9 +36,10 @@ class Patch:
             target, (theirs, ours) = self.applied.popitem()
             self._exchange(target, ours, theirs)
 
-    def announce(self, where: str = "") -> None:
-        """Prints to stderr which functions were patched."""
-        served = (t for t, (_, ours) in self.applied.items() if not getattr(ours, "refusal", None))
+    def announce(self, where: str = "", among: Container[str] | None = None) -> None:
+        """Prints to stderr which functions were patched, of all or of those `among`."""
+        served = [t for t, (_, ours) in self.applied.items() if not getattr(ours, "refusal", None)]
+        served = [t for t in served if among is None or t in among]
         say(f"patched {self._host}{where}: {', '.join(t.partition(':')[2] for t in served)}")
 
     def _exchange(self, target: str, old: Any, new: Any) -> None:

@@ -1,8 +1,7 @@
-"""TRL's log-probs and entropy, under its names and signatures; its fused layer and divergences."""
+"""TRL's log-probs and entropy, under its names and signatures, and a patch for its trainers."""
 
 import functools
 import inspect
-import re
 import sys
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
@@ -13,8 +12,7 @@ from torch import Tensor
 
 import rlhf_ext
 from _rlhf_ext_hooks import after_import
-from rlhf_ext.integrations import _trl_distillation, _trl_layer, _trl_sharing
-from rlhf_ext.integrations._counts import count, note_left, say
+from rlhf_ext.integrations._counts import count
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch
 from rlhf_ext.integrations._probe import Probe
@@ -25,6 +23,8 @@ from rlhf_ext.integrations._serving import (
     require_tokens,
     softmax_dtype,
 )
+from rlhf_ext.integrations._trl import distillation, summary, trainers
+from rlhf_ext.integrations._trl.layer import output_layer
 
 __all__ = [
     "entropy_from_logits",
@@ -37,11 +37,10 @@ __all__ = [
 _HOST = Host("trl", "trl", "1.12.0, 1.16.0 or 1.21.0")
 _UTILS = "trl.trainer.utils"
 _LAYER, _USE_TRITON = f"{_UTILS}:_ChunkedLogProbFunction", f"{_UTILS}:_use_triton"
-_LAYER_NAME = "trl.ChunkedLogProbFunction"
 # These trainers are slow to import, and some warn, so each is patched only once it is imported.
 _DISTILLATION: dict[str, tuple[Any, Any]] = {
     "trl.trainer.distillation_trainer:_chunked_divergence_loss": (
-        _trl_distillation.chunked_divergence_loss,
+        distillation.chunked_divergence_loss,
         _cases.chunked_divergences,
     ),
     **{
@@ -50,13 +49,19 @@ _DISTILLATION: dict[str, tuple[Any, Any]] = {
             _cases.divergences,
         )
         for name, trainer, ours in [
-            ("gkd", "GKDTrainer", _trl_distillation.gkd_loss),
-            ("gold", "GOLDTrainer", _trl_distillation.gold_loss),
-            ("iw_opd", "IWOPDTrainer", _trl_distillation.iw_opd_loss),
+            ("gkd", "GKDTrainer", distillation.gkd_loss),
+            ("gold", "GOLDTrainer", distillation.gold_loss),
+            ("iw_opd", "IWOPDTrainer", distillation.iw_opd_loss),
         ]
     },
 }
+# Functions that do their usual work, except inside the methods in `trainers.AROUND`.
+_HELPERS: dict[str, Callable[[Any], Any]] = {
+    _USE_TRITON: trainers.scores_only_the_labels,
+    f"{_UTILS}:split_tensor_dict": trainers.regrouping_first,
+}
 _PATCH = Patch(_HOST)
+_wanted: set[str] = set()  # What the patch replaces, as soon as TRL has imported it.
 _devices: set[str] = set()  # Those that the patch serves.
 _obstacles: dict[tuple[int, torch.device], str] = {}
 
@@ -119,11 +124,11 @@ def _layer_probe(layer: Any) -> Probe:
         return layer.apply(*bound.args)
 
     theirs.__signature__ = signature  # type: ignore[attr-defined]
-    ours = or_host(theirs, _LAYER_NAME)(_trl_layer.output_layer)
+    ours = or_host(theirs, summary.LAYER)(output_layer)
     return Probe(ours, theirs, _cases.output_layers, optional=True)
 
 
-_their_layer, _use_triton = (_HOST.find(name, optional=True) for name in (_LAYER, _USE_TRITON))
+_their_layer = _HOST.find(_LAYER, optional=True)
 if getattr(_their_layer, "__module__", None) == "trl.kernels.chunked_logprob":
     _HOST.probes[_LAYER] = _layer_probe(_their_layer)
 else:
@@ -157,77 +162,78 @@ def _on_devices(probe: Probe) -> Callable[..., Any]:
     return choose
 
 
-def _patch_distillation(target: str, announce: bool = False) -> None:
-    """Swaps in one trainer's loss, if the patch is on and TRL has imported that trainer."""
-    if not _devices or target.partition(":")[0] not in sys.modules:
-        return
-    if target not in _HOST.probes:
+def _swap_for(target: str) -> tuple[Any, Any] | None:
+    """TRL's `target` and our replacement, unless this release must keep its own."""
+    if target in _DISTILLATION and target not in _HOST.probes:
         ours, cases = _DISTILLATION[target]
         _HOST.replaces(target, cases, optional=True)(ours)
         if target not in _HOST.probes:  # This release has no such function.
-            return
+            return None
         _HOST.verify(target)
-    if not (probe := _HOST.probes[target]).ours.refusal:
-        _PATCH.apply({target: (probe.theirs, _on_devices(probe))})
-        if announce:
-            say(f"patched {target.partition(':')[2]} too")
+    if probe := _HOST.probes.get(target):
+        if probe.ours.refusal:
+            return None
+        chosen = _on_devices(probe)
+        is_layer = target == _LAYER
+        return (_their_layer, SimpleNamespace(apply=chosen)) if is_layer else (probe.theirs, chosen)
+    if (theirs := _HOST.find(target, optional=True)) is None:
+        _HOST.lacks(target)
+        return None
+    if target in _HELPERS:
+        return theirs, _HELPERS[target](theirs)
+    return theirs, trainers.wrapped(target, theirs, _devices)
 
 
-def _patch_sharing(target: str) -> None:
-    """Makes one trainer's method share prefixes, if the patch is on and TRL has imported it."""
-    if not _devices or target.partition(":")[0] not in sys.modules or target in _PATCH.applied:
-        return
-    if method := _HOST.find(target, optional=True):
-        _PATCH.apply({target: (method, _trl_sharing.with_sharing(method, _devices))})
-    else:
-        _HOST.lacks(target, _trl_sharing.COUNTED_AS)
+def _swap_in(*targets: str) -> None:
+    """Replaces those of the wanted `targets` whose modules TRL has imported, all or none."""
+    ready = (t for t in targets if t in _wanted and t.partition(":")[0] in sys.modules)
+    found = {t: _swap_for(t) for t in ready if t not in _PATCH.applied}
+    if swaps := {target: swap for target, swap in found.items() if swap}:
+        _PATCH.apply(swaps)
 
 
-for _target in _DISTILLATION:
-    after_import(_target.partition(":")[0], functools.partial(_patch_distillation, _target, True))
-for _target in _trl_sharing.METHODS:
-    after_import(_target.partition(":")[0], functools.partial(_patch_sharing, _target))
+def _watch_imports(targets: list[str]) -> None:
+    for module in {target.partition(":")[0] for target in targets}:
+        own = (target for target in targets if target.startswith(f"{module}:"))
+        after_import(module, functools.partial(_swap_in, *own))
 
 
-def patch(*, devices: Collection[str] = ("cpu", "cuda")) -> None:
-    """Swaps in this module's functions, shared prefixes, our fused layer and our divergences.
+_watch_imports([*_DISTILLATION, *trainers.AROUND])
+
+
+def patch(*, devices: Collection[str] = ("cpu", "cuda"), sampling: bool = True) -> None:
+    """Makes TRL's trainers sample, share prefixes and run their output layers by rlhf_ext.
+
+    After a trainer's first step, one line on stderr says what was served.
 
     Args:
         devices: of "cpu" and "cuda", those whose tensors we take. On CUDA, each function is
             compared with TRL's at its first call, and is used only if they agree.
+        sampling: draw by `hf.sample` where TRL would call `generate`. It is the same distribution,
+            with dropout off, but from other random numbers. If false, TRL draws its own.
     """
     if isinstance(devices, str) or not devices or not set(devices) <= {"cpu", "cuda"}:
         raise ValueError(f"devices must be a list of 'cpu' or 'cuda' or both, got {devices!r}")
-    if set(devices) == _devices:
+    left = [] if sampling else [*trainers.SAMPLING]
+    if _LAYER not in _HOST.probes or _HOST.probes[_LAYER].ours.refusal:
+        left.append(_USE_TRITON)
+    targets = [*_HOST.probes, *_HELPERS, *_DISTILLATION, *trainers.AROUND]
+    wanted = dict.fromkeys(target for target in targets if target not in left)
+    if (set(devices), set(wanted)) == (_devices, _wanted):
         return
     unpatch()
-    probes = {
-        name: probe
-        for name, probe in _HOST.probes.items()
-        if not probe.ours.refusal and name not in _DISTILLATION
-    }
-    layer = probes.pop(_LAYER, None)
-    swaps = {name: (p.theirs, _on_devices(p)) for name, p in probes.items()}
-    if layer:
-        ours = SimpleNamespace(apply=_on_devices(layer))
-        swaps[_LAYER] = _their_layer, ours  # type: ignore[assignment]
-        # Without Triton, TRL also projects the prompts and the padding, and then drops them. Its
-        # switch for that is set only if it has no other use in that module.
-        source = inspect.getsource(sys.modules[_UTILS])
-        if set(re.findall(r"(\S* \S* )_use_triton\(", source)) == {"compact = "}:
-            swaps[_USE_TRITON] = _use_triton, lambda on: on.type in _devices or _use_triton(on)
-        else:
-            note_left(_HOST.name_of(_USE_TRITON), f"in {_HOST} it is not used as it was tested")
-    _PATCH.apply(swaps)
     _devices.update(devices)
-    for target in _DISTILLATION:
-        _patch_distillation(target)
-    for target in _trl_sharing.METHODS:
-        _patch_sharing(target)
-    _PATCH.announce(f" on {' and '.join(sorted(_devices))}")
+    _wanted.update(wanted)
+    try:
+        _swap_in(*wanted)
+    except BaseException:
+        unpatch()
+        raise
+    _PATCH.announce(f" on {' and '.join(sorted(_devices))}", among=_HOST.probes)
 
 
 def unpatch() -> None:
     """Gives TRL its own functions back."""
     _PATCH.undo()
     _devices.clear()
+    _wanted.clear()

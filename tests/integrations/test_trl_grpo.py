@@ -2,62 +2,20 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 import trl
 from datasets import Dataset
 
 from rlhf_ext.hf._layout import Layout
-from rlhf_ext.integrations import call_counts
-from rlhf_ext.integrations import trl as adapter
 from rlhf_ext.train import PPOTrainer
 from tests.integrations.comparing import with_ops_seen
+from tests.integrations.trl_runs import patched, trained
 from tests.lm.templates import TEMPLATES, tokenizer_of
 from tests.train import toys
 
 GEMMA = {"final_logit_softcapping": 2.0, "head_dim": 8}
 OPT = {"ffn_dim": 32, "word_embed_proj_dim": 16, "dropout": 0.0, "init_std": 0.4}
-SAMPLING = {"num_iterations": 2, "num_generations": 4, "max_completion_length": 6}
-SAMPLING["temperature"] = 0.8
-PAIRS = {"prompt": toys.PROMPTS, "chosen": [" good cat"] * 4, "rejected": [" bad"] * 4}
-
-
-def goodness(prompts, completions, **_):
-    return list(map(float, toys.goodness(prompts, completions)))
-
-
-def trained(method, start, out, lora):
-    """The change in each weight, and the last metrics."""
-    config = getattr(trl, f"{method}Config")(
-        out,
-        use_cpu=True,
-        bf16=False,
-        report_to="none",
-        save_strategy="no",
-        logging_steps=1,
-        optim="sgd",  # Adam would blow the rounding of a gradient near 0 up to a whole step.
-        learning_rate=0.1,
-        max_steps=4,
-        per_device_train_batch_size=8,
-        disable_dropout=True,
-        beta=0.04,
-        **{} if method == "DPO" else SAMPLING,
-    )
-    torch.manual_seed(0)
-    trainer = getattr(trl, f"{method}Trainer")(
-        start,
-        None if method == "DPO" else goodness,
-        config,
-        train_dataset=Dataset.from_dict(PAIRS if method == "DPO" else {"prompt": toys.PROMPTS}),
-        processing_class=toys.tokenizer(),
-        peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if lora else None,
-    )
-    before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
-    trainer.train()
-    logged = {key: value for row in trainer.state.log_history for key, value in row.items()}
-    metrics = {key: logged[key] for key in ("loss", "kl", "entropy") if key in logged}
-    return {name: x - before[name] for name, x in trainer.model.state_dict().items()}, metrics
 
 
 @pytest.mark.parametrize(
@@ -76,23 +34,20 @@ def test_the_update_is_the_same(tmp_path, monkeypatch, method, family, lora):
     model = toys.of_family(family, **{"gemma2": GEMMA, "opt": OPT}.get(family, {}))
     lengths = {len(ids) for ids in toys.tokenizer()(toys.PROMPTS)["input_ids"]}
     assert len(lengths) > 1  # So TRL pads the prompts on the left.
-    given = method, toys.save(tmp_path / "start", model), str(tmp_path / "out"), lora
-    (expected, their_metrics), seen = with_ops_seen(lambda: trained(*given))
+    given = method, toys.save(tmp_path / "start", model), tmp_path / "out"
+    settings = {"lora": lora, "max_steps": 4, "per_device_train_batch_size": 8, "beta": 0.04}
+    settings |= {} if method == "DPO" else {"num_iterations": 2}
+    (expected, their_metrics), seen = with_ops_seen(lambda: trained(*given, **settings))
     assert not seen
-    names = ["trl.shared_prefixes", "trl.ChunkedLogProbFunction"][: 1 + (method != "DPO")]
-    before = {name: call_counts().get(name, {"served": 0, "left": {}}) for name in names}
     flat, lay_out = [], Layout.flat
     monkeypatch.setattr(Layout, "flat", lambda *args: flat.append(args[2].size) or lay_out(*args))
-    adapter.patch()
-    try:
-        (found, metrics), seen = with_ops_seen(lambda: trained(*given))
-    finally:
-        adapter.unpatch()
+    with patched(sampling=False) as counts:
+        (found, metrics), seen = with_ops_seen(lambda: trained(*given, **settings))
     assert seen
     assert sum(size > 12 for size in flat) >= 4  # The probe's trees have 12 nodes.
-    for name in names:
-        assert call_counts()[name]["served"] >= before[name]["served"] + 4
-        assert call_counts()[name]["left"] == before[name]["left"]
+    for name in ["shared_prefixes", "ChunkedLogProbFunction"][: 1 + (method != "DPO")]:
+        assert counts[name][0] >= 4
+        assert not counts[name][1]
     assert max(change.abs().max() for change in expected.values()) > 1e-2
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     assert metrics == pytest.approx(their_metrics, rel=1e-4, abs=1e-6)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from trl.trainer import utils
 
-from rlhf_ext.integrations import _trl_layer, call_counts
+from rlhf_ext.integrations import call_counts
 from rlhf_ext.integrations import trl as adapter
+from rlhf_ext.integrations._trl import layer, trainers
 from tests.integrations.comparing import assert_agrees
 from tests.train import toys
 
@@ -67,14 +68,21 @@ def test_the_rows_that_pad_an_output_layer_are_not_scored(ids):
 
 
 def test_only_the_positions_with_a_label_are_projected(monkeypatch):
-    rows, op = [], _trl_layer.linear_logprobs
+    rows, op = [], layer.linear_logprobs
 
     def spy(hidden, *args, **options):
         rows.append(len(hidden))
         return op(hidden, *args, **options)
 
-    monkeypatch.setattr(_trl_layer, "linear_logprobs", spy)
-    labels = assert_patch_agrees("llama", ("log_probs",))
+    monkeypatch.setattr(layer, "linear_logprobs", spy)
+    tokens, model = torch.randint(8, (3, 9)), toys.of_family("llama")
+    utils.add_fused_lm_head(model, outputs=("log_probs",))
+    labels = tokens.masked_fill(torch.rand(3, 9) >= 0.6, -100)
+    adapter.patch()
+    try:
+        trainers._scoring_labels(None, lambda: model(tokens, labels=labels, fused_lm_head=True))
+    finally:
+        adapter.unpatch()
     assert rows == [(labels[:, 1:] != -100).sum()]
 
 

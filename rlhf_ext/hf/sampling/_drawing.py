@@ -81,6 +81,18 @@ def draw(model: Model, batch: Batch, request: Request) -> Drawn:
         return _rescored(model, path, prompts, drawn, options["temperature"])
 
 
+def why_not_sampled(model: Model, longest: int) -> str | None:
+    """The reason, if there is one, to leave rows of that length to the model's own `generate`."""
+    if longest > (context_of(model.core) or longest):
+        return "a row may pass the end of the model's context"
+    if gathers_at_each_pass(model):
+        return "the weights are sharded by FSDP1 or ZeRO-3"
+    sharded = sum(x.numel() * x.element_size() for x in model.module.parameters() if is_sharded(x))
+    if sharded and sharded > _free_bytes(model.device) / 2:
+        return "the sharded weights would not fit on one device beside the cache"
+    return None
+
+
 def _checked_prompts(model: Model, batch: Batch, request: Request) -> tuple[Prompts | None, Tensor]:
     """The distinct prompts, if there are any, and the most tokens of each row's response."""
     batch.check_below(model.vocabulary)

@@ -12,7 +12,7 @@ from rlhf_ext.integrations._serving import (
     require_plain,
     require_wide,
 )
-from rlhf_ext.integrations._trl_layer import unpadded
+from rlhf_ext.integrations._trl.layer import unpadded
 from rlhf_ext.ops import divergence_and_entropy
 
 
