@@ -277,5 +277,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "scans": lambda: _against_all(results_in("scans")),
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{f.__name__: f for f in (sampling, prefixes, patch, layer, memory, steps, gpu, hosts, headline)},
+    **{
+        f.__name__: f
+        for f in (sampling, prefixes, patch, layer, memory, steps, gpu, hosts, headline)
+    },
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import rlhf_ext
 from _rlhf_ext_hooks import after_import
-from rlhf_ext.integrations._counts import count
+from rlhf_ext.integrations._counts import count, say
 from rlhf_ext.integrations._host import Host
 from rlhf_ext.integrations._patch import Patch
 from rlhf_ext.integrations._probe import Probe
@@ -184,18 +184,20 @@ def _swap_for(target: str) -> tuple[Any, Any] | None:
     return theirs, trainers.wrapped(target, theirs, _devices)
 
 
-def _swap_in(*targets: str) -> None:
+def _swap_in(*targets: str, announce: bool = False) -> None:
     """Replaces those of the wanted `targets` whose modules TRL has imported, all or none."""
     ready = (t for t in targets if t in _wanted and t.partition(":")[0] in sys.modules)
     found = {t: _swap_for(t) for t in ready if t not in _PATCH.applied}
     if swaps := {target: swap for target, swap in found.items() if swap}:
         _PATCH.apply(swaps)
+    for target in swaps.keys() & _DISTILLATION.keys() if announce else ():
+        say(f"patched {target.partition(':')[2]} too")
 
 
 def _watch_imports(targets: list[str]) -> None:
     for module in {target.partition(":")[0] for target in targets}:
         own = (target for target in targets if target.startswith(f"{module}:"))
-        after_import(module, functools.partial(_swap_in, *own))
+        after_import(module, functools.partial(_swap_in, *own, announce=True))
 
 
 _watch_imports([*_DISTILLATION, *trainers.AROUND])

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_next import modeling_qwen3_next
 
@@ -24,6 +26,8 @@ def remembering(kind):
 @pytest.mark.parametrize("how", ["plain", "lora", "recomputing"])
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "mamba2", "kimi_linear"])
 def test_values_and_gradients(monkeypatch, device, kind, how):
+    if kind in ("lfm2", "mamba2") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this release may not hand its keyword arguments to the convolution")
     monkeypatch.setattr(_recurrence, "_SHORTEST_LANE", 4)
     model = remembering(kind).to(device)
     if how == "recomputing":

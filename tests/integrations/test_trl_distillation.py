@@ -113,7 +113,7 @@ def test_it_trains_the_same_when_patched(tmp_path, method, beta, vocab_size):
     if method in EXPERIMENTAL:
         counted = f"trl.{method}Trainer.generalized_jsd_loss"
     changes, metrics = trained(method, beta, tmp_path, vocab_size)
-    adapter.patch()
+    adapter.patch(sampling=False)
     before = call_counts().get(counted, {}).get("served", 0)
     found = trained(method, beta, tmp_path, vocab_size)
     assert call_counts()[counted]["served"] == before + 3
