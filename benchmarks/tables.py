@@ -243,13 +243,13 @@ def headline() -> str:
             "  It gains most on long prompts.",
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
             f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
-            f"logits. There a GRPO step of our own trainer is {figure(grpo_gain, 2)} times as fast as "
-            f"one of TRL {newest['version'].removesuffix('.0')}.",
-            f"- With one line, a whole GRPO step of TRL {trl} is {figure(_patch_gain(short), 2)} times "
-            "as fast, on distilgpt2 with 4 prompts of 128 tokens,\n  8 responses of 64 to each, and "
-            "micro-batches of 4. The gain grows with the prompts' length and falls with the "
-            f"responses':\n  it is {figure(_patch_gain(long), 2)} for SmolLM2-135M with LoRA and "
-            "responses of 256.",
+            f"logits. There a GRPO step of our own trainer is {figure(grpo_gain, 2)} times as fast "
+            f"as one of TRL {newest['version'].removesuffix('.0')}.",
+            f"- With one line, a whole GRPO step of TRL {trl} is {figure(_patch_gain(short), 2)} "
+            "times as fast, on distilgpt2 with 4 prompts of 128 tokens,\n  8 responses of 64 to "
+            "each, and micro-batches of 4. The gain grows with the prompts' length and falls with "
+            f"the responses':\n  it is {figure(_patch_gain(long), 2)} for SmolLM2-135M with LoRA "
+            "and responses of 256.",
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
             f"as fast as the usual Python loop, and {ratio(scan, CHUNKED)} times as fast as\n"
             "  the best plain PyTorch we can write.",
@@ -277,8 +277,6 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "scans": lambda: _against_all(results_in("scans")),
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
-    **{
-        f.__name__: f
-        for f in (sampling, prefixes, patch, layer, memory, steps, gpu, hosts, headline)
-    },
+    **{f.__name__: f for f in (sampling, prefixes, patch, layer, memory)},
+    **{f.__name__: f for f in (steps, gpu, hosts, headline)},
 }

@@ -1,6 +1,6 @@
 """PPO in one page: distilgpt2 learns to write sentences that a reward model finds positive.
 
-python examples/ppo.py [--steps 30]
+python examples/ppo.py [--steps 16]
 """
 
 import argparse
@@ -17,7 +17,7 @@ POLICY, JUDGE = (
     "distilbert/distilgpt2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 )
-PROMPTS = ["The film was", "I thought the food", "My week has been", "This old hotel is"]
+PROMPTS = ["The film was", "I thought the food", "Sadly, my week", "The best part is"]
 
 
 def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float, float, str]]:
@@ -28,9 +28,11 @@ def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float,
     tokenizer, judges_tokenizer = map(AutoTokenizer.from_pretrained, (POLICY, JUDGE))
     tokenizer.pad_token, reference = tokenizer.eos_token, copy.deepcopy(model)
     prompts = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
-    head = torch.nn.Linear(model.config.n_embd, 1, device=device)
-    torch.nn.init.zeros_(head.weight)
-    groups = [{"params": model.parameters(), "lr": 3e-5}, {"params": head.parameters(), "lr": 2e-4}]
+    # A few of GPT-2's features are huge, so the head scales each by the first batch's statistics.
+    scaling = torch.nn.BatchNorm1d(model.config.n_embd, momentum=None, affine=False)
+    head = torch.nn.Sequential(scaling, last := torch.nn.Linear(model.config.n_embd, 1)).to(device)
+    torch.nn.init.zeros_(last.weight)
+    groups = [{"params": model.parameters(), "lr": 2e-5}, {"params": head.parameters(), "lr": 1e-3}]
     optimizer = torch.optim.Adam(groups)
 
     for _ in range(steps):
@@ -49,6 +51,7 @@ def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float,
             scores = hf.scores(judge, read.input_ids, read.attention_mask).softmax(-1)[:, 1]
             _, old_values, final = hf.logprobs_and_values(model, *s[:3], value_head=head)
             ref_logprobs = hf.logprobs(reference, *s[:3])
+        scaling.eval()
         # A response that was cut off gets no score. It is paid the value of its last state.
         rewards, kl = kl_rewards(
             scores, s.logprobs, ref_logprobs, mask, beta=0.02, truncated=cut_off
@@ -76,7 +79,7 @@ def train(steps: int, samples: int, device: str) -> Iterator[tuple[float, float,
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--samples", type=int, default=8, help="responses to each prompt")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     for step, (score, kl, explained, text) in enumerate(train(args.steps, args.samples, device), 1):
