@@ -32,7 +32,7 @@ RANDOM: dict[str, dict[str, Any]] = {
         "layer_types": ["conv", "conv", "conv", "full_attention"] * 2,
         "block_auto_adjust_ff_dim": False,
     },
-    "llama": _SIZES | {"num_hidden_layers": 3, "vocab_size": 4096, "max_position_embeddings": 8192},
+    "llama": _SIZES | {"num_hidden_layers": 2, "vocab_size": 4096, "max_position_embeddings": 8192},
 }
 
 
@@ -78,6 +78,7 @@ SCORES: Ways = {
     ),
 }
 BOTH: Ways = LOGPROBS | {UNSHARED: functools.partial(shared, share=False)}
+OTHERS: Ways = {name: way for name, way in BOTH.items() if name != FUSED}
 # Here the rows cannot all run unshared, so the first one does, and only its results are compared.
 ONE_ROW: Ways = {OURS: shared, EAGER: lambda model, *batch: shared(model, *(x[:1] for x in batch))}
 
@@ -96,13 +97,13 @@ CASES = {
     "8 responses of 32 to a prompt of 256": Case(BOTH, 8, 256, 32, 32),
     "the same, with values": Case(VALUES, 8, 256, 32, 32),
     "the same, `hf.scores`": Case(SCORES, 8, 256, 32, 32),
-    "the same, a Qwen 3.5": Case(BOTH, 8, 256, 32, 32, "qwen3_5_text"),
-    "the same, an LFM2": Case(BOTH, 8, 256, 32, 32, "lfm2"),
+    "the same, a Qwen 3.5": Case(OTHERS, 8, 256, 32, 32, "qwen3_5_text"),
+    "the same, an LFM2": Case(OTHERS, 8, 256, 32, 32, "lfm2"),
     "8 responses of 32 to 128 to a prompt of 128": Case(BOTH, 8, 128, 32, 128),
     "8 responses of 112 to a prompt of 16": Case(BOTH, 8, 16, 112, 112),
     "8 rows of 128 with nothing to save": Case(BOTH, 1, 1, 127, 127),
-    "a Llama, 2 responses of 384 to 4,096": Case(BOTH, 2, 4096, 384, 384, "llama", 2),
-    "a Llama, 2 responses of 3,456 to 1,024": Case(BOTH, 2, 1024, 3456, 3456, "llama", 2),
+    "a Llama, 2 responses of 384 to 4,096": Case(OTHERS, 2, 4096, 384, 384, "llama", 2),
+    "a Llama, 2 responses of 3,456 to 1,024": Case(OTHERS, 2, 1024, 3456, 3456, "llama", 2),
     "a Llama, 32 responses of 16 to 4,096": Case(ONE_ROW, 32, 4096, 16, 16, "llama", 32),
 }
 

@@ -75,7 +75,7 @@ class _Generate:
 
 
 def _draw(model: Any, ids: Tensor, mask: Tensor | None, config: Any) -> Tensor:
-    filters = {name: getattr(config, name) or None for name in ("top_k", "top_p", "min_p")}
+    filters: Any = {name: getattr(config, name) or None for name in ("top_k", "top_p", "min_p")}
     drawn = hf.sample(
         model,
         ids,
