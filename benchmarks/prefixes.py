@@ -130,7 +130,7 @@ def measure(model: Any, name: str, rows: int, rounds: int) -> dict[str, Any]:
     def run(way: Callable[..., Tensor]) -> list[Tensor]:
         result = way(model, *batch)
         gradients = torch.autograd.grad(result.sum(), weights)
-        return [result.detach()[:1]] if ways is ONE_ROW else [result.detach(), gradients[1]]
+        return [result.detach()[:1]] if ways is ONE_ROW else [result.detach(), gradients[0]]
 
     runs = {key: functools.partial(run, way) for key, way in ways.items()}
     found = measured_in_turns(name, runs, 0, model.dtype, rounds, slow=torch.inf)
