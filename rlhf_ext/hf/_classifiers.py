@@ -8,6 +8,7 @@ head the n wanted states as `[1, 1, n, H]`, so any pooling of "the last token" r
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,12 +50,14 @@ class Classifying:
 @host_by_default()
 def classifying_of(model: Model, name: str) -> Classifying:
     """How to run that classifier, which is the argument `name`."""
-    if model.backbone is model.core or model.core.can_generate():
-        raise UserTypeError(
-            f"{name} must be a model with a head for classification, got "
-            f"{type(model.core).__name__}"
-        )
+    if model.core.can_generate():
+        raise _no_classifier(model, name)
     return remembered(model, "classifying", lambda: _probe(model.local()))
+
+
+def _no_classifier(model: Model, name: str) -> UserTypeError:
+    kind = type(model.core).__name__
+    return UserTypeError(f"{name} must be a model with a head for classification, got {kind}")
 
 
 def classifier_sharing(
@@ -106,10 +109,15 @@ def _own_call(model: Model, ids: Tensor, is_causal: bool) -> Tensor:
     """The classifier's logits for rows that have -1 after their ends."""
     padding = max(padding_of(model) or 0, 0)
     inputs = {"input_ids": ids.where(ids >= 0, padding), "attention_mask": (ids >= 0).long()}
-    options = {"use_cache": False} if is_causal else {}  # An encoder may not know the argument.
+    # An encoder, or a class of the user's, may not know the argument.
+    takes = inspect.signature(type(model.core).forward).parameters
+    options = {"use_cache": False} if is_causal and takes.keys() & {"use_cache", "kwargs"} else {}
     with model.running():
         moved = {name: upload(x, model.device) for name, x in inputs.items()}
-        return model.module(**moved, **options, return_dict=True).logits
+        output = model.module(**moved, **options)
+    if not hasattr(output, "logits"):
+        raise _no_classifier(model, "the model")
+    return output.logits
 
 
 def _through_the_head(model: Model, layout: Layout, positions: Tensor) -> Tensor:
@@ -157,6 +165,8 @@ def _probe(model: Model) -> Classifying:
 
 def _path_of_backbone(model: Model, row: Tensor) -> tuple[Path, str | None]:
     """The backbone's path, and the reason, if there is one, that it cannot be called apart."""
+    if model.backbone is model.core:
+        return Path(Rows.NOT_CAUSAL), "it has no backbone of transformers"
     found: list[tuple[Path, str | None]] = []
     reason = _config.why_alone(model) or _config.why_whole(model)
 

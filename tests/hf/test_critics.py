@@ -1,11 +1,17 @@
 """Values and scores are those of each row alone, with their gradients."""
 
 import copy
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.models.auto import modeling_auto
 
 from rlhf_ext import hf, reference
@@ -146,6 +152,19 @@ def test_a_soft_prompt_reaches_a_classifier():
     assert_close(with_gradients(classifier, hf.scores(classifier, *batch()[:2])), expected)
 
 
+def test_a_classifier_of_the_users_own_making():
+    class Mine(PreTrainedModel):
+        def __init__(self):
+            super().__init__(PreTrainedConfig())
+            self.embed_tokens = torch.nn.Embedding(61, 2)
+
+        def forward(self, input_ids, attention_mask):
+            return SimpleNamespace(logits=self.embed_tokens(input_ids).mean(1))  # Padding too.
+
+    classifier, given = Mine(), batch()[:2]
+    assert_close(hf.scores(classifier, *given), own_scores(classifier, *given))
+
+
 def test_a_float32_head_on_a_bfloat16_model():
     model, head = tiny("llama").bfloat16(), torch.nn.Linear(32, 1)
     found = hf.logprobs_and_values(model, *batch(), value_head=head)
@@ -199,6 +218,7 @@ IDS = torch.ones(2, 5).long()
         (lambda: hf.values(classifier_of("llama", 1), IDS), "must be a ...ForTokenClassification"),
         (lambda: hf.values(critic_of("bert", is_decoder=False), IDS), "critic must be causal"),
         (lambda: hf.scores(critic_of("llama"), IDS), "must be a ...ForSequenceClassification"),
+        (lambda: hf.scores(tiny("llama").model, IDS), "with a head for classification"),
         (lambda: hf.scores("gpt2", IDS), "classifier must be a loaded classifier"),
         (lambda: hf.scores(classifier_of("llama"), [[1]]), "input_ids must be a tensor"),
         (lambda: hf.scores(classifier_of("llama"), IDS, IDS.tril(-1)), "row 0 has none"),

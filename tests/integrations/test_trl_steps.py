@@ -7,7 +7,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
+from transformers import AutoModelForSequenceClassification, GenerationMixin
 
 from rlhf_ext import hf
 from tests import launching
@@ -178,6 +178,15 @@ def test_an_option_in_the_models_own_generation_config_counts(run):
     assert counts["generate"] == (0, ["hf.sample has no no_repeat_ngram_size"])
 
 
+def test_a_generate_of_the_users_is_kept(run):
+    trainer = trainer_of(*run)
+    trainer.model.generate = mine = lambda input_ids, **_: input_ids.repeat(1, 2)
+    with patched() as counts:
+        assert completions_of(trainer, 2)[0] == [toys.THE, toys.CAT]
+    assert counts["generate"] == (0, ["the model has a generate of its own"])
+    assert trainer.model.generate is mine
+
+
 def test_a_run_with_trls_defaults_of_bfloat16_and_checkpointing(run):
     with patched() as counts:
         change, _ = trained(*run, lora=True, bf16=True, **SCATTERED)
@@ -233,7 +242,7 @@ def tool_run(tmp_path, monkeypatch):
         ids = scripted(*given)
         return SimpleNamespace(input_ids=ids, attention_mask=torch.ones_like(ids).bool())
 
-    monkeypatch.setattr(LlamaForCausalLM, "generate", scripted)
+    monkeypatch.setattr(GenerationMixin, "generate", scripted)
     monkeypatch.setattr(hf, "sample", sample)
     start = toys.save(tmp_path / "start", toys.of_family("llama", vocab_size=len(tokenizer)))
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": x}]} for x in ("Go", "Stop")])

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -29,17 +29,19 @@ _OFF_AT_1 |= {"repetition_penalty", "encoder_repetition_penalty"}
 def sampling(model: Any) -> Iterator[None]:
     """Inside the block, `model.generate` draws by `hf.sample` wherever that can take the call."""
     with contextlib.ExitStack() as stack:
+        ours = _Generate(model)
         if "generate" in vars(model):
             stack.callback(vars(model).__setitem__, "generate", model.generate)
         else:
             stack.callback(vars(model).pop, "generate")
-        vars(model)["generate"] = _Generate(model, model.generate)
+        vars(model)["generate"] = ours
         yield
 
 
 class _Generate:
-    def __init__(self, model: Any, theirs: Callable[..., Any]) -> None:
-        self._model, self._theirs = model, theirs
+    def __init__(self, model: Any) -> None:
+        self._model, self._theirs = model, model.generate
+        self._is_replaced = any("generate" in vars(part) for part in model.modules())
 
     def __call__(self, *args: Any, **given: Any) -> Any:
         found = hf.Model(self._model)
@@ -57,6 +59,10 @@ class _Generate:
 
     def _planned(self, found: Any, args: Any, given: dict[str, Any]) -> tuple[str | None, Any]:
         """The reason, if there is one, to leave the call to TRL; or else the function to call."""
+        from transformers import GenerationMixin
+
+        if self._is_replaced or type(found.core).generate is not GenerationMixin.generate:
+            return "the model has a generate of its own", None
         ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
         # As `generate` does it: what the trainer leaves open comes from the model's own config.
         config, _ = found.core._prepare_generation_config(given.pop("generation_config", None))
