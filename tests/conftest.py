@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 
@@ -128,11 +130,24 @@ def _same_start():
     _backend.cpu.use_instruction_set(instruction_set)
 
 
+def _thin_out(items):
+    """Of a `mostly_slow` test's cases, marks all but every fifth on each back end as slow."""
+    seen = collections.Counter()
+    for item in (item for item in items if item.get_closest_marker("mostly_slow")):
+        given = item.callspec.params
+        key = item.path, item.originalname, *map(given.get, ("ops", "kernels", "device"))
+        if seen[key] % 5:
+            item.add_marker("slow")
+        seen[key] += 1
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     """Tests that need a GPU are left out where there is none, and counted as deselected.
 
     Slow tests go first, so that no worker is left with one when the others have finished.
     """
+    _thin_out(items)
     items.sort(
         key=lambda item: (item.path.stem not in BUILDING, not item.get_closest_marker("slow"))
     )

@@ -31,6 +31,7 @@ def unwarned(monkeypatch):
     monkeypatch.setattr(_backend, "_warned", set())
 
 
+@pytest.mark.slow
 def test_importing_loads_only_torch_and_the_extension():
     result = python(
         "import sys, torch; before = set(sys.modules); import rlhf_ext; "
@@ -42,6 +43,7 @@ def test_importing_loads_only_torch_and_the_extension():
     assert result.stdout == "[] False\n", result.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_cpu_extension_is_an_import_error(tmp_path):
     source = Path(rlhf_ext.__file__).parent
     shutil.copytree(source, tmp_path / "rlhf_ext", ignore=shutil.ignore_patterns("*.so"))
@@ -54,6 +56,7 @@ def test_a_missing_cpu_extension_is_an_import_error(tmp_path):
     assert "ImportError: rlhf_ext's compiled CPU extension did not load" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_instruction_set_can_be_chosen():
     script = "from rlhf_ext._cli import main; main(['info'])"
     assert "compiled portable kernels" in python(script, RLHF_EXT_CPU="portable").stdout

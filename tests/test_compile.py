@@ -62,6 +62,7 @@ def forms(name, device):
 
 
 @pytest.mark.parametrize("private", [op for op in vars(_backend.ops) if op not in FOR_SAMPLING])
+@pytest.mark.mostly_slow
 def test_opcheck(private, device, monkeypatch):
     """Each private op, with the arguments that the public functions give it."""
     op = getattr(_backend.ops, private)
@@ -98,6 +99,7 @@ def test_opcheck_with_moments_and_gradients_wanted(device):
 
 
 @every_op
+@pytest.mark.mostly_slow
 def test_one_graph_serves_every_shape(name, device):
     function = getattr(rlhf_ext, name)
     counter = CompileCounterWithBackend("aot_eager")

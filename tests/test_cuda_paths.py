@@ -92,6 +92,7 @@ def test_launches(emulated, name, case, options, path, count):
 
 
 @pytest.mark.parametrize("name", paths.OPS)
+@pytest.mark.mostly_slow
 def test_both_sides_of_every_threshold(emulated, name):
     taken = set()
     for given in paths.calls(name, emulation.MULTIPROCESSORS):
@@ -102,6 +103,7 @@ def test_both_sides_of_every_threshold(emulated, name):
 
 
 @pytest.mark.parametrize("name", PER_TOKEN)
+@pytest.mark.mostly_slow
 def test_as_many_parts_as_a_block_has_threads(emulated, name):
     """On a large card, a scan's parts reach that cap and a sum's pass it."""
     emulation.configure(multiprocessors=2 * H100)

@@ -3,6 +3,7 @@
 import datetime
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -62,6 +63,7 @@ def run_rank(rank, rendezvous):
     os._exit(0)  # Compiled code keeps gloo's threads, which can abort Python as it shuts down.
 
 
+@pytest.mark.slow
 def test_the_statistics_cover_all_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     emulation.library()  # Built once here, not by both ranks at the same time.

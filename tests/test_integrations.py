@@ -26,6 +26,7 @@ def test_the_adapters():
     assert ADAPTERS == ["openrlhf", "rsl_rl", "sb3", "torchrl", "trl", "verl"]
 
 
+@pytest.mark.slow
 def test_importing_the_package_looks_for_no_host():
     code = (
         "import sys, torch; asked = []\n"

@@ -119,6 +119,7 @@ def test_retrace_and_dreamers_returns():
 
 
 @pytest.mark.parametrize("objective", grpo.OBJECTIVES)
+@pytest.mark.mostly_slow
 def test_the_examples_first_ratios_are_1(objective):
     assert max(mismatch for _, mismatch in grpo.train(objective, 3)) < 1e-5
 
@@ -129,6 +130,7 @@ def test_the_example_learns():
 
 
 @pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
+@pytest.mark.slow
 def test_a_student_comes_closer_to_its_teacher(kind):
     student, teacher = (toys.of_family("llama", initializer_range=x).eval() for x in (0.02, 0.5))
     prompts = {"input_ids": torch.randint(8, (16, 2)), "attention_mask": torch.ones(16, 2).long()}

@@ -36,6 +36,7 @@ def evaluate(train):
     return lambda *flags: main([*usual, "--stop-strings", "--max-response-tokens=1", *flags])
 
 
+@pytest.mark.slow
 def test_against_figures_worked_out_by_hand(evaluate, capsys):
     assert evaluate(*JUDGES, "--queries=600", "--frontier-samples=2000") == 0
     summary = summary_of("e")
@@ -81,6 +82,7 @@ def test_a_run_is_judged_on_the_prompts_it_held_out(train):
     assert summary["frontier"]["best_score_at_its_kl"] is None
 
 
+@pytest.mark.slow
 def test_a_run_that_learned_its_reward_is_scored_by_that(train, tmp_path):
     flags = [flag for flag in toys.flags(tmp_path) if not flag.startswith("--reward")]
     assert main([*flags, JUDGES[0], "--total-labels=8", "--out=run"]) == 0
@@ -184,6 +186,7 @@ def test_a_win_by_length_alone_shows():
     assert (found["rate"], found["rate_by_length"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_runs_own_reward_judges_it_unless_a_labeler_is_named(evaluate, train):
     write_rows("rows.jsonl", [{"prompt": p, "liked": "bad"} for p in toys.PROMPTS])
     Path("liking.py").write_text(

@@ -136,6 +136,7 @@ def test_something_is_always_left_to_train_on():
     assert rule.split([first] * 3 + [second, training[0]]) == ([first] * 3 + training[:1], [second])
 
 
+@pytest.mark.slow
 def test_labels_from_a_run_still_give_an_accuracy(train, tmp_path, monkeypatch):
     flags = [flag for flag in toys.flags(tmp_path) if not flag.startswith("--reward")]
     Path("prompts.txt").write_text("\n".join(PROMPTS))

@@ -44,6 +44,7 @@ def test_only_the_completion_and_its_end_are_learned():
     assert batch["labels"].tolist() == [[-100] * 3 + [GOOD, EOS], [-100] * 2 + [BAD] * 3]
 
 
+@pytest.mark.slow
 def test_it_learns_and_rl_starts_from_it(sft, train):
     assert sft("--epochs=40", "--micro-batch-size=4", "--gradient-checkpointing") == 0
     summary = summary_of("tuned")
@@ -143,6 +144,7 @@ def test_by_default_an_example_is_whole_or_refused(sft, capsys):
 
 # Room for neither, and for the weights but not for Adam's state, which torch.save writes.
 @pytest.mark.parametrize("room", [10_000, 30_000])
+@pytest.mark.slow
 def test_a_full_disk_is_named_in_one_line(sft, capsys, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))

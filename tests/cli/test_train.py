@@ -54,6 +54,7 @@ def test_the_saved_config_repeats_the_run(train, tmp_path):
         (["--book"], "no run of whole sentences of 32 to 64 tokens"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_bad_input_leaves_the_folder_usable(train, capsys, flags, message):
     assert train(*flags) == 1
     assert message in capsys.readouterr().err

@@ -118,6 +118,7 @@ def test_no_label_is_asked_for_twice(online, tmp_path, monkeypatch, at, status):
     assert metrics_of(tmp_path / "run") == metrics_of(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_training_waits_for_one_person_who_skips_some(online, tmp_path):
     done, received = threading.Event(), []
 
@@ -160,6 +161,7 @@ def test_in_two_processes(online, tmp_path):
 
 
 @pytest.mark.parametrize("given", [4, -1, 1.0, True, None, "a"])
+@pytest.mark.mostly_slow
 def test_a_labeler_must_give_an_index(online, monkeypatch, capsys, given):
     monkeypatch.setattr(helpers, "pick", lambda *_: given)
     assert online(PICK, *SMALL) == 1

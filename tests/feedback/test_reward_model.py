@@ -56,6 +56,7 @@ def test_the_new_head(tmp_path):
     assert not torch.equal(first, other)
 
 
+@pytest.mark.slow
 def test_it_learns_and_ppo_learns_from_it(fit, train, tmp_path, monkeypatch):
     tie = {"prompt": "a", "responses": ["cat", "dog"], "best": "tie"}
     write_rows("l.jsonl", [*preferences(600), tie, tie | {"responses": ["a", "a"], "best": 0}])

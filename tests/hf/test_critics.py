@@ -95,6 +95,7 @@ def test_values(device, kind, how):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("padding", [None, 0])
 @pytest.mark.parametrize(("kind", "how"), [*WAYS, ("bert", "encoder"), ("roberta", "encoder")])
+@pytest.mark.mostly_slow
 def test_scores(device, kind, how, padding):
     options = {"long": SWITCHING, "encoder": {"is_decoder": False}}.get(how, {})
     padding = 1 if kind == "roberta" else padding

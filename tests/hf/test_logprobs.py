@@ -55,6 +55,7 @@ def with_lora(model, **options):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("kind", [*SHARED, "mamba"])
+@pytest.mark.mostly_slow
 def test_values_and_gradients(kind, recompute):
     model = tiny(kind)
     if recompute:
@@ -334,6 +335,7 @@ def test_threads_that_are_inside_the_model_at_once():
 
 
 @pytest.mark.parametrize("part", ["whole", "layers"])
+@pytest.mark.slow
 def test_a_compiled_model(part):
     model, given = tiny("llama"), batch()
     expected = alone(model, *given)

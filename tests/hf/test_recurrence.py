@@ -25,6 +25,7 @@ def remembering(kind):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("how", ["plain", "lora", "recomputing"])
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "mamba2", "kimi_linear"])
+@pytest.mark.mostly_slow
 def test_values_and_gradients(monkeypatch, device, kind, how):
     if kind in ("lfm2", "mamba2") and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("this release may not hand its keyword arguments to the convolution")
@@ -41,6 +42,7 @@ def test_values_and_gradients(monkeypatch, device, kind, how):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "bamba"])
+@pytest.mark.mostly_slow
 def test_random_trees(monkeypatch, kind, seed):
     torch.manual_seed(seed)
     monkeypatch.setattr(_recurrence, "_SHORTEST_LANE", 1 + seed)

@@ -137,6 +137,7 @@ def test_the_tokens_are_those_of_each_rows_seed_under_the_filters():
 
 @pytest.mark.parametrize("kind", ["mistral", "lfm2"])
 @pytest.mark.parametrize("max_rows", [1, 2, 4])
+@pytest.mark.mostly_slow
 def test_a_rows_draws_do_not_depend_on_its_batch(waits, monkeypatch, kind, max_rows):
     model, (ids, attended) = tiny(kind), prompts()
     together = hf.sample(model, ids, attended, **USUAL | {"seed": range(15)})

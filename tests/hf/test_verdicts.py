@@ -97,6 +97,7 @@ def centred(states):
 
 @pytest.mark.parametrize("change", [smoothed, from_column(3), from_column(20), centred])
 @pytest.mark.parametrize("how", ["hook", "forward", "module", "class", "global", "head"])
+@pytest.mark.mostly_slow
 def test_the_users_code_that_is_added_after_the_first_call(monkeypatch, request, how, change):
     model = tiny("llama")
     assert SHARES in hf.explain(model)

@@ -34,6 +34,7 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo"])
+@pytest.mark.mostly_slow
 def test_each_loss_gets_its_own_update_from_regrouped_rows(run, kind):
     settings = SCATTERED | UNORDERED | {"loss_type": kind, "num_iterations": 2}
     counts = assert_same_update(*run, tied_for_dogs, **settings)
@@ -65,6 +66,7 @@ def test_a_loss_that_depends_on_the_micro_batches_keeps_trls_order_and_metrics(r
         {"beta": 0.04},
     ],
 )
+@pytest.mark.mostly_slow
 def test_every_optimiser_step_keeps_its_rows(run, settings):
     counts = assert_same_update(*run, tied_for_dogs, **SCATTERED | UNORDERED | settings)
     assert counts["groups_together"][0]
@@ -122,6 +124,7 @@ def completions_of(trainer, rows):
 @pytest.mark.parametrize(
     "settings", [{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.3, "temperature": 1.5}]
 )
+@pytest.mark.mostly_slow
 def test_our_sampling_has_trls_distribution(run, settings):
     trainer = trainer_of(*run, max_completion_length=2, **settings)
 
@@ -143,6 +146,7 @@ def test_our_sampling_has_trls_distribution(run, settings):
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+@pytest.mark.mostly_slow
 def test_greedy_sampling_gives_trls_tokens(run, method, lora):
     trainer = trainer_of(method, *run[1:], lora=lora, generation_kwargs={"do_sample": False})
     expected = completions_of(trainer, 4)

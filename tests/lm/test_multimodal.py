@@ -103,6 +103,7 @@ def sft(*flags):
 
 
 @pytest.mark.parametrize(("kind", "tied"), [*((kind, False) for kind in _KINDS), ("qwen3_5", True)])
+@pytest.mark.mostly_slow
 def test_sft_keeps_the_whole_model(train, kind, tied):
     assert sft(f"--model={saved_base(kind, tied=tied)}") == 0
     assert_loads_as_base("run/model", "base")
@@ -131,6 +132,7 @@ def test_our_adapter_works_on_each_class_of_its_base(train, kind):
 
 
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.slow
 def test_save_model_of_the_text_part(tmp_path, rank):
     model = AutoModelForCausalLM.from_pretrained(base := saved_base("qwen3_5", tmp_path / "base"))
     trainer = trainer_of(model, steps=1, learning_rate=0.01, lora_rank=rank, max_response_tokens=4)
@@ -163,6 +165,7 @@ def adapter_on(model, folder="adapter"):
 
 
 @pytest.mark.parametrize("loader", [AutoModelForImageTextToText, AutoModelForCausalLM])
+@pytest.mark.slow
 def test_an_adapter_of_either_class_as_the_model(train, loader):
     tuned = adapter_on(loader.from_pretrained(saved_base("qwen3_5")))
     assert not torch.allclose(logits_of(tuned), logits_of(whole("base")), atol=1e-2)

@@ -25,6 +25,7 @@ def waits(request, monkeypatch):
     ("family", "options"),
     [("llama", {}), ("mistral", {"sliding_window": 3}), ("openai-gpt", {}), ("mamba", {})],
 )
+@pytest.mark.mostly_slow
 def test_a_row_gets_the_response_that_it_would_get_alone(waits, family, options):
     model, settings = toys.of_family(family, **options), {"max_response_tokens": 10}
     together, alone = (

@@ -79,6 +79,7 @@ def test_sft_with_lora(train, capsys):
 
 
 @pytest.mark.parametrize("rank", ["none", "2"])
+@pytest.mark.mostly_slow
 def test_train(train, rank):
     assert train(f"--model={saved_base()}", f"--lora-rank={rank}", "--steps=1") == 0
     assert_stops("run/model")

@@ -240,6 +240,7 @@ def test_keywords_from_the_settings_and_from_a_column(tmp_path, model):
         ({"images": ["cat.png"]}, "would not see the column images"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_every_command_refuses_what_would_be_lost(train, model, capsys, command, change, words):
     model.save_pretrained("chat")
     tokenizer_of(TEMPLATES["gemma"]).save_pretrained("chat")
@@ -279,6 +280,7 @@ def with_a_marker(chance):
 
 
 @pytest.mark.parametrize("family", [*TEMPLATES, None])
+@pytest.mark.mostly_slow
 def test_a_marker_in_any_field_reaches_the_model_or_is_refused(tmp_path, model, family):
     tokenizer, chance, outcomes = tokenizer_of(TEMPLATES.get(family, "")), random.Random(0), set()
     for _ in range(80):

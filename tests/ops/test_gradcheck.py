@@ -18,6 +18,7 @@ STOPPED = ["cispo_loss", "dppo_loss", "gspo_loss"]
 @every_loss
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.mostly_slow
 def test_first_and_second_derivatives(ops, name, reduction, packed):
     offsets = torch.tensor([0, 3, 3, 8]) if packed else None
     given = arguments(name, (8,) if packed else (2, 4), torch.float64, cu_seqlens=offsets)

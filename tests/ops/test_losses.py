@@ -147,6 +147,7 @@ def test_every_size_against_the_loop(ops, name, case, seed):
 @every_loss
 @every_reduction
 @pytest.mark.parametrize("case", [(37,), (2, 3, 10), (3, 140), [0, 9, 30, 0, 1]], ids=case_id)
+@pytest.mark.mostly_slow
 def test_every_option_against_the_loop(ops, name, reduction, case):
     for seed in range(6):
         check_against_loop(
@@ -231,6 +232,7 @@ def test_a_long_sum_of_equal_terms(ops):
 @pytest.mark.parametrize("reduction", ["row_sum", "row_mean"])
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("case", [*CASES, (9,), (2, 3, 10), (4, 0)], ids=case_id)
+@pytest.mark.mostly_slow
 def test_a_number_for_each_row(ops, reduction, case, seed):
     batch = Batch(case, seed)
     x = batch.tokens().requires_grad_()

@@ -83,6 +83,7 @@ def test_a_nan_stays_in_its_episode(one_env, length, ending):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("shape", "dim"), BUFFERS, ids=buffer_id)
+@pytest.mark.mostly_slow
 def test_against_the_loop(ops, shape, dim, seed):
     batch = Batch(shape, seed)
     # With no discount and few ends, a lost carry shows.

@@ -85,6 +85,7 @@ def test_0_d_scalars_have_no_say_in_the_dtype(ops):
 @pytest.mark.parametrize(
     "layout", [*LAYOUTS[1:], "expanded rows", "expanded tokens", "inner slice"]
 )
+@pytest.mark.mostly_slow
 def test_views_give_what_their_copies_give(ops, name, layout):
     def view(x):
         if layout.startswith("expanded"):
@@ -158,6 +159,7 @@ def test_a_rollout_made_in_inference_mode_can_be_trained_on(ops, name):
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in LINEAR])
 @pytest.mark.parametrize("shape", [(700, 70), (2, 25_000)], ids=str)
+@pytest.mark.mostly_slow
 def test_the_same_bits_at_any_thread_count(kernels, name, shape):
     """In the emulation, each repeat also has another order of blocks and warps."""
     if name in VOCABULARY:

@@ -40,6 +40,7 @@ def test_on_policy_vtrace_is_gae(ops):
 
 @pytest.mark.parametrize("seed", range(4))
 @every_buffer
+@pytest.mark.mostly_slow
 def test_against_the_loop(ops, shape, dim, seed):
     """Even seeds are V-trace, and odd ones GAE with a discount for each step."""
     batch, rate = Batch(shape, seed), [0.001, 0.05, 0.3, 0.001][seed]

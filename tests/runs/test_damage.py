@@ -115,6 +115,7 @@ def test_metrics_without_their_last_newline(run):
     assert [row["step"] for row in metrics_of(Path("run"))] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_steps_taken_again_have_the_labels_and_the_reward_model_that_they_had(run):
     assert run("online") == 0
     expected = metrics_of(Path("run"))
@@ -125,6 +126,7 @@ def test_steps_taken_again_have_the_labels_and_the_reward_model_that_they_had(ru
     assert metrics_of(Path("run")) == expected
 
 
+@pytest.mark.slow
 def test_labels_that_give_no_reward_model_can_be_added_to(run, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -142,6 +144,7 @@ def test_labels_that_give_no_reward_model_can_be_added_to(run, capsys, monkeypat
     assert run("online") == 0
 
 
+@pytest.mark.slow
 def test_before_and_after_are_scored_by_the_last_reward_model(run):
     assert run("online", "--eval-episodes=30") == 0
     for side in ("before", "after"):

@@ -43,6 +43,7 @@ def during_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.mostly_slow
 def test_a_signal_saves_and_stops(train, tmp_path, monkeypatch, number):
     assert train("--out=unbroken", "--adam=tensorflow") == 0
     handler = signal.getsignal(number)
@@ -61,6 +62,7 @@ def test_a_signal_saves_and_stops(train, tmp_path, monkeypatch, number):
     ("trouble", "status"),
     [(KeyboardInterrupt, 130), (BrokenPipeError, 1), (torch.OutOfMemoryError, 1)],
 )
+@pytest.mark.slow
 def test_steps_that_are_whole_are_saved_whatever_stops_the_next(
     train, tmp_path, monkeypatch, trouble, status
 ):
@@ -104,6 +106,7 @@ def test_a_signal_during_sampling_drops_that_batch(train, tmp_path, monkeypatch)
         (lambda scores: {}["key"], "toys:goodness raised KeyError: 'key' ("),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_reward_that_fails_loses_no_step(train, tmp_path, monkeypatch, capsys, spoil, message):
     assert train("--out=unbroken") == 0
     goodness, calls = toys.goodness, []
@@ -138,6 +141,7 @@ def fill_the_disk(_):
         (fill_the_disk, "could not write run/checkpoint.safetensors"),
     ],
 )
+@pytest.mark.slow
 def test_the_last_checkpoint_stays_whole(train, tmp_path, monkeypatch, capsys, trouble, message):
     assert train("--out=unbroken") == 0
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -67,6 +67,7 @@ def test_from_python_models_that_may_be_empty_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.mostly_slow
 def test_a_file_system_without_locks_still_keeps_a_second_run_out(train, monkeypatch, capsys, code):
     def flock(*_):
         raise OSError(code, os.strerror(code))

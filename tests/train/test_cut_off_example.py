@@ -22,6 +22,7 @@ def test_ending_at_the_limit_learns_values_that_are_too_low():
     assert (learned < chance[1:-1] + 0.02).all()
 
 
+@pytest.mark.slow
 def test_lambda_trades_bias_for_variance():
     bias, variance = cut_off.bias_and_variance(torch.zeros(LAST - 1))
     # At lambda 0 a critic of zeros sees only the moves that end the walk.

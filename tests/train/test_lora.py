@@ -76,6 +76,7 @@ def test_load_under_a_fresh_adapter(tmp_path, own):
 
 
 @pytest.mark.parametrize("again", [[], ["--lora-rank=2"]])
+@pytest.mark.slow
 def test_an_adapter_as_the_model(train, again):
     assert train("--lora-rank=2", "--out=first") == 0
     assert not any("wte" in name for name in load_file("first/checkpoint.safetensors"))
@@ -140,6 +141,7 @@ def test_an_adapter_whose_base_has_changed_is_refused(train, capsys):
         ("mamba", "mixer.dt_proj, mixer.out_proj"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_what_gets_no_adapter_is_named(recwarn, kind, left):
     trainer = trainer_of(
         model := tiny(kind), toys.noisy, lora_rank=2, max_response_tokens=4, **SMALL
@@ -188,6 +190,7 @@ def test_a_lora_run_as_the_start_of_a_reward_model(train):
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora-rank=2"]])
+@pytest.mark.slow
 def test_sft_trains_the_text_model_of_a_multimodal_one(train, lora):
     write_rows("d.jsonl", [{"prompt": "the " * n + "cat", "completion": "good"} for n in range(20)])
     flags = ["--data=d.jsonl", "--learning-rate=0.01", "--epochs=3", "--gradient-checkpointing"]

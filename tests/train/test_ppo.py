@@ -96,6 +96,7 @@ def test_the_metrics_of_a_step(monkeypatch):
         assert metrics[share] == 1 / 3
 
 
+@pytest.mark.slow
 def test_an_entropy_bonus_flattens_the_policy():
     model, found = toys.model(0.5), []
     for weight in (0, 1):
@@ -209,6 +210,7 @@ def test_whatever_the_head_does_the_logprobs_are_the_models_own(monkeypatch, fam
         ("rwkv", {"num_hidden_layers": 2}),  # No mask.
     ],
 )
+@pytest.mark.mostly_slow
 def test_other_families_sample_as_they_would_each_row_alone(family, options):
     model = toys.of_family(family, **options)
     trainer = trainer_of(model, max_response_tokens=6, epochs=1, stop_at_eos=False, cut_off="score")

@@ -57,6 +57,7 @@ def test_an_older_rollout_is_held_to_the_policy_that_sampled_it():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("trained", ["all", "some", "a new adapter", "its own adapter"])
+@pytest.mark.mostly_slow
 def test_what_is_trained_is_float32(dtype, trained):
     from peft import LoraConfig
 

@@ -127,6 +127,7 @@ def test_a_batch_that_nothing_judges_changes_no_weight(settings):
     torch.testing.assert_close(weights_of(trainer), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_command_with_two_rewards_and_an_evaluation(train, capsys):
     write_rows("test.jsonl", [{"prompt": "a cat"}, {"prompt": "the dog"}])
     both = ["--reward=tests.train.test_rewards:length", "--reward=tests.train.toys:noisy"]

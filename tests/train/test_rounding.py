@@ -36,6 +36,7 @@ def in_turn(*scores):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow
 def test_equal_scores_leave_the_starting_model_as_it_is(settings, scores):
     usual = {"steps": 3, "batch_size": 8, "max_response_tokens": 6, "learning_rate": 0.01}
     trainer = trainer_of(toys.model(0.3), in_turn(*scores), **usual | settings)

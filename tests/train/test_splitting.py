@@ -28,6 +28,7 @@ def assert_same_update(found, wanted):
     ids=str,
 )
 @pytest.mark.parametrize("method", one_update.METHODS)
+@pytest.mark.mostly_slow
 def test_in_one_process(settings, method):
     settings = settings | one_update.METHODS[method]
     whole = one_update.run(**one_update.METHODS[method])
