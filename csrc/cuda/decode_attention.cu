@@ -213,8 +213,15 @@ class Block {
   float sums_[kOwnQueries][kSlices][kOwnColumns] = {};
 };
 
+// For Blackwell, ptxas spills in the 128 registers that two resident blocks would leave a thread.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kFewestResident = 1;
+#else
+constexpr int kFewestResident = resident::kDecodeAttention;
+#endif
+
 template <int kSlices>
-__global__ void __launch_bounds__(kMostThreads / kSlices, resident::kDecodeAttention)
+__global__ void __launch_bounds__(kMostThreads / kSlices, kFewestResident)
     decode_attention_kernel(const __grid_constant__ DecodeAttentionArgs args,
                             const __grid_constant__ Parts parts) {
   Block<kSlices>(args, parts).run();

@@ -75,6 +75,11 @@ class Classifier:
             model, tokenizer = _heads.load_with_saved_head(name, device)
         else:
             model, tokenizer = _loading.load(_loading.CLASSIFIER, name, device)
+        # Weights may stay where the file has them, and a product's rounding depends on their
+        # alignment. A loaded model must give the bits that it gave before it was saved.
+        for weight in model.parameters():
+            if weight.data_ptr() % 64:
+                weight.data = weight.data.clone()
         return cls(model, tokenizer, config, label, chat)
 
     def _tokens(self, prompt: PromptLike, response: PromptLike, **options: Any) -> list[int]:
