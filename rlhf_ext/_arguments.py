@@ -205,3 +205,10 @@ def result_dtype(*inputs: Tensor | None) -> torch.dtype:
         if tensor is not None and tensor.dtype == torch.float64 and tensor.dim() > 0:
             return torch.float64
     return torch.float32
+
+
+def positive_count(name: str, value: object) -> int:
+    """A whole number of at least 1."""
+    if (count := whole_number(name, value)) == 0:
+        raise ArgumentValueError(f"{name} must be at least 1, got 0")
+    return count

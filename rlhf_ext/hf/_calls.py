@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_ext import ops
-from rlhf_ext._arguments import whole_number
+from rlhf_ext._arguments import positive_count
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 from rlhf_ext.hf._batch import Batch, host_by_default
 from rlhf_ext.hf._classifiers import classifying_of, logits_at, logits_of_rows, padding_of
@@ -207,8 +207,8 @@ def divergence(
     """
     options: dict[str, Any] = {"kind": kind, "beta": beta, "temperature": temperature}
     ops.token_divergence(torch.empty(0, 1), torch.empty(0, 1), **options)
-    if vocab_size is not None and whole_number("vocab_size", vocab_size) == 0:
-        raise ArgumentValueError("vocab_size must be at least 1, got 0")
+    if vocab_size is not None:
+        positive_count("vocab_size", vocab_size)
     student, other = Model(model), Model(teacher, "teacher").local()
     path, teacher_path = path_of_lm(student), path_of_lm(other, "teacher")
     batch = _batch(student, input_ids, attention_mask, loss_mask)

@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf_ext._arguments import whole_number
-from rlhf_ext._errors import ArgumentValueError
+from rlhf_ext._arguments import positive_count
 from rlhf_ext.hf._batch import Batch, host_by_default, upload
 from rlhf_ext.hf._tree import Tree, branches_of, tree_of
 
@@ -43,8 +42,7 @@ def micro_batches(
     Returns:
         The numbers of each micro-batch's rows, on the device of `input_ids`. The smallest is first.
     """
-    if whole_number("max_tokens", max_tokens) == 0:
-        raise ArgumentValueError("max_tokens must be at least 1, got 0")
+    positive_count("max_tokens", max_tokens)
     parts = _split(Batch(input_ids, attention_mask, None).attended_ids, max_tokens, math.inf)
     if process_group is not None:
         counts: list[Any] = [None] * dist.get_world_size(process_group)

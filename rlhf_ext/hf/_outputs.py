@@ -14,7 +14,7 @@ from rlhf_ext.hf._probe import path_of_lm
 
 
 class Outputs(NamedTuple):
-    """Each has a row for each scored token, for `Batch.spread`, or is None if it is not wanted."""
+    """A model's outputs, with a row for each scored token. Those not asked for are None."""
 
     logprobs: Tensor
     entropy: Any
@@ -42,7 +42,7 @@ def token_outputs(
     share: bool = True,
     for_trainer: bool = False,
 ) -> Outputs:
-    """Runs the model once.
+    """The log-probs of the scored tokens, and if asked the entropy and the hidden states there.
 
     With `for_trainer`, the fused layer may wait for the device to skip the tokens whose gradient is
     0, and any other layer runs outside autocast.

@@ -15,13 +15,18 @@ _probing = contextvars.ContextVar("probing", default=False)
 
 
 @contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """Keeps the block's calls out of the counts and the messages."""
-    token = _probing.set(True)
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Gives a context variable that value inside the block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _probing.reset(token)
+        variable.reset(token)
+
+
+def uncounted() -> contextlib.AbstractContextManager[None]:
+    """Keeps the block's calls out of the counts and the messages."""
+    return setting(_probing, True)
 
 
 def say(text: str) -> None:

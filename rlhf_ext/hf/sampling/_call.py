@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf_ext._arguments import number, whole_number
+from rlhf_ext._arguments import number, positive_count
 from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 from rlhf_ext.hf._batch import Batch, host_by_default
 from rlhf_ext.hf._config import eos_tokens
@@ -71,17 +71,17 @@ def sample(
     """
     found, prompts = Model(model), Batch(input_ids, attention_mask, None)
     num_samples, is_greedy = (
-        _count("num_samples", num_samples),
+        positive_count("num_samples", num_samples),
         number("temperature", temperature, 0) == 0,
     )
     request = Request(
-        max_new_tokens=_count("max_new_tokens", max_new_tokens),
+        max_new_tokens=positive_count("max_new_tokens", max_new_tokens),
         num_samples=num_samples,
         temperature=0 if is_greedy else temperature,
         filters={"top_k": top_k, "top_p": top_p, "min_p": min_p},
         rule=StopRule(_eos(found, eos_token_id), _strings(stop_strings, tokenizer), tokenizer),
         seeds=_seeds(seed, len(input_ids) * num_samples),
-        max_rows=None if max_rows is None else _count("max_rows", max_rows),
+        max_rows=None if max_rows is None else positive_count("max_rows", max_rows),
     )
     drawn = draw(found, prompts, request)
 
@@ -99,12 +99,6 @@ def sample(
         sampler_logprobs=after(nothing, drawn.sampler_logprobs),
         truncated=drawn.truncated,
     )
-
-
-def _count(name: str, value: object) -> int:
-    if (count := whole_number(name, value)) == 0:
-        raise ArgumentValueError(f"{name} must be at least 1, got 0")
-    return count
 
 
 def _integers(name: str, value: Any) -> list[int]:

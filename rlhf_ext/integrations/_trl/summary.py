@@ -21,7 +21,7 @@ Counts = dict[str, dict[str, Any]]
 
 
 def of_a_step(args: Any, before: Counts, after: Counts) -> str:
-    """From the trainer's settings, and `call_counts()` before and after the step."""
+    """The line for one step, from the trainer's settings and `call_counts()` before and after."""
     served, costs, nothing = [], [], {"served": 0, "left": {}}
     for name, part in _PARTS.items():
         old: Any = before.get(name, nothing)

@@ -8,13 +8,13 @@ import contextvars
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from rlhf_ext import hf
-from rlhf_ext.integrations._counts import call_counts, count, say
+from rlhf_ext.integrations._counts import call_counts, count, say, setting
 from rlhf_ext.integrations._trl import batches, sampling, summary
 
 Call = functools.partial[Any]
@@ -27,15 +27,6 @@ _scoring = contextvars.ContextVar("scoring", default=False)
 _at_start: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 # Why each trainer's last pass shared nothing, or None.
 _unshared: "weakref.WeakKeyDictionary[Any, str | None]" = weakref.WeakKeyDictionary()
-
-
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _splits_rows(trainer: Any) -> bool:
@@ -60,7 +51,7 @@ def _sharing(trainer: Any, call: Callable[[], Any]) -> Any:
 
 
 def _scoring_labels(_: Any, call: Callable[[], Any]) -> Any:
-    with _setting(_scoring, True):
+    with setting(_scoring, True):
         return call()
 
 
@@ -84,7 +75,7 @@ def _logprobs(trainer: Any, call: Call) -> Any:
 
 def _loss(trainer: Any, call: Call) -> Any:
     inputs = call.keywords.get("inputs") or call.args[2]
-    with _setting(_idle, batches.idle_rows(trainer, inputs) if trainer.model.training else None):
+    with setting(_idle, batches.idle_rows(trainer, inputs) if trainer.model.training else None):
         return call()
 
 
@@ -94,7 +85,7 @@ def _generating(trainer: Any, call: Call) -> Any:
 
 
 def _preparing(trainer: Any, call: Call) -> Any:
-    with _setting(_regrouping, trainer):
+    with setting(_regrouping, trainer):
         return call()
 
 
