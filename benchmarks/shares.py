@@ -27,9 +27,9 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
     """Adds up by how much `meter` rises in each part of the trainer's steps inside the block."""
     models, spent = trainer._models, collections.defaultdict[str, float](int)
     parts = [
-        (trainer._sampler, "generator", "sampling"),
+        (trainer._sampler.replies, "generator", "sampling"),
         (trainer, "_rewards", "the reward model"),
-        (models.reference, "logprobs", "the reference's log-probs"),
+        (models, "reference_logprobs", "the reference's log-probs"),
         (models.policy, "forward", "forward"),
         (Tensor, "backward", "backward"),
         (models.adam, "step", "Adam and the gradient's norm"),

@@ -1,72 +1,90 @@
-"""A tool loop: where the model writes `[2 + 3 =`, a calculator adds ` 5]`, which is masked.
+"""A tool: SmolLM2 learns to call `multiply` for products that it cannot work out, and to answer.
 
-python examples/calculator.py
+python examples/calculator.py products    # writes train.jsonl, test.jsonl and model/ there
+rlhf-ext train --model products/model --prompts products/train.jsonl \\
+    --tool examples/calculator.py:multiply --reward examples/calculator.py:correct ...
 """
 
-import operator
+import json
 import random
-import re
-from collections.abc import Callable
+import sys
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from rlhf_ext import hf
-from rlhf_ext.train import PPOConfig, PPOTrainer
-
-CALL = re.compile(r"\[\s*(\d{1,9})\s*([-+*])\s*(\d{1,9})\s*=$")
-OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-
-
-def with_calculator(model: Any, tokenizer: Any, limit: int) -> Callable[..., Any]:
-    """Makes a function for `generate=`. A response ends at a full stop, or after `limit` draws."""
-
-    def generate(prompts: list[list[int]]) -> list[dict[str, Any]]:
-        responses: list[dict[str, Any]] = [{"tokens": [], "mask": []} for _ in prompts]
-        going = list(zip(prompts, responses, strict=True))
-        while going:  # Each turn runs to the next "=" or full stop.
-            rows = [torch.tensor(prompt + response["tokens"]) for prompt, response in going]
-            ids = pad_sequence(rows, batch_first=True, padding_value=-1)
-            stops: dict[str, Any] = {"stop_strings": ["=", "."], "eos_token_id": []}
-            drawn = hf.sample(
-                model, ids, ids >= 0, max_new_tokens=limit, tokenizer=tokenizer, **stops
-            )
-            for (_, response), row, mask in zip(
-                going, drawn.input_ids, drawn.loss_mask, strict=True
-            ):
-                add_turn(response, row[mask].tolist()[: limit - sum(response["mask"])])
-            going = [(p, r) for p, r in going if r["truncated"] and sum(r["mask"]) < limit]
-        return responses
-
-    def add_turn(response: dict[str, Any], written: list[int]) -> None:
-        text, added = tokenizer.decode(response["tokens"] + written), []
-        if call := CALL.search(text):
-            result = OPERATORS[call[2]](int(call[1]), int(call[3]))
-            added = tokenizer(f" {result}]", add_special_tokens=False)["input_ids"]
-        response["tokens"] += written + added
-        response["mask"] += [1] * len(written) + [0] * len(added)
-        response["truncated"] = not text.endswith(".")
-
-    return generate
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, HELD_OUT = 2000, 200
+# This model's own template has no tools. These two say how calls are written, and how found.
+CHAT_TEMPLATE = """\
+{% for tool in tools or [] %}
+<|im_start|>system
+You may call {{ tool.function.name }}. {{ tool.function.description }}<|im_end|>
+{% endfor %}
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{{ message.content }}
+{%- for call in message.tool_calls or [] %}
+CALL {{ call.function.name }} {{ call.function.arguments | tojson }}
+{%- endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+RESPONSE_TEMPLATE = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"CALL (?P<name>\w+) ",
+            "close": "<|im_end|>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
 
 
-def correct(responses: list[str], answer: list[int]) -> list[bool]:
-    return [text.endswith(f"] {x}.") for text, x in zip(responses, answer, strict=True)]
+def multiply(a: int, b: int) -> int:
+    """Multiplies two numbers.
+
+    Args:
+        a: the first number.
+        b: the second number.
+    """
+    return int(a) * int(b)
+
+
+def correct(completions: list[list[dict[str, Any]]], answer: list[int]) -> list[bool]:
+    """Whether an episode's last reply is the right number, and nothing else."""
+    last = (messages[-1]["content"].strip() for messages in completions)
+    return [text == str(wanted) for text, wanted in zip(last, answer, strict=True)]
+
+
+def row_of(a: int, b: int) -> dict[str, Any]:
+    """A question, after a solved one: a small model never tries a call that it has not seen."""
+    call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": 12, "b": 7}}}
+    turns = [
+        {"role": "user", "content": "What is 12 times 7?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "84"},
+        {"role": "assistant", "content": "84"},
+        {"role": "user", "content": f"What is {a} times {b}?"},
+    ]
+    return {"prompt": turns, "answer": a * b}
+
+
+def main(folder: Path) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    formats = {"chat_template": CHAT_TEMPLATE, "response_template": RESPONSE_TEMPLATE}
+    AutoTokenizer.from_pretrained(MODEL, **formats).save_pretrained(folder / "model")
+    AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(folder / "model")
+    numbers = range(101, 1000)
+    pairs = random.Random(0).sample([(a, b) for a in numbers for b in numbers], ROWS + HELD_OUT)
+    lines = [json.dumps(row_of(a, b)) + "\n" for a, b in pairs]
+    (folder / "train.jsonl").write_text("".join(lines[HELD_OUT:]))
+    (folder / "test.jsonl").write_text("".join(lines[:HELD_OUT]))
 
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
-    shown = "".join(
-        f"{a} times {b} is [{a} * {b} = {a * b}] {a * b}.\n" for a, b in [(12, 7), (31, 5)]
-    )
-    pairs = ((random.randrange(99), random.randrange(99)) for _ in range(200))
-    rows = [{"prompt": f"{shown}{a} times {b} is", "answer": a * b} for a, b in pairs]
-    config = PPOConfig.preset("reasoning", steps=8, batch_size=32, learning_rate=1e-5)
-    trainer = PPOTrainer(
-        model, tokenizer, correct, config, generate=with_calculator(model, tokenizer, 10)
-    )
-    for metrics in trainer.train(rows):
-        print("step {step}: {score:.0%} right".format(**metrics), flush=True)
+    main(Path(sys.argv[1]))

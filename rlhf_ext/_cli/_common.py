@@ -9,8 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlhf_ext._data import PromptLike
+from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import Rewards, default_model
-from rlhf_ext._runs import CONFIG, Ranks, StoppedError, saved_settings, without_launcher_config
+from rlhf_ext._runs import (
+    CONFIG,
+    Ranks,
+    StoppedError,
+    blame_of,
+    saved_settings,
+    without_launcher_config,
+)
 from rlhf_ext._settings import (
     CommandSettings,
     SamplingSettings,
@@ -95,6 +103,8 @@ def _execute(work: Callable[[_C, Ranks], int], settings: _C) -> int:
         except BaseException as error:
             if not ranks.all_raised(error):
                 ranks.abandon()
+            if blame := blame_of(error):
+                raise UserValueError(blame) from error
             if not isinstance(error, StoppedError):
                 raise
             signal = error.signal

@@ -227,6 +227,11 @@ def _with_run(given: dict[str, Any]) -> dict[str, Any]:
         return given
     run = Path(given["from_run"])
     saved = _runs.saved_settings(TrainSettings, run)
+    if saved.get("tool") or saved.get("environment"):
+        raise UserValueError(
+            f"the run in {run} has tools or an environment, and evaluate compares single replies: "
+            "resume that run with --eval-prompts instead"
+        )
     shared = [*settings_in(SamplingSettings), *settings_in(RewardSource)]
     shared += [] if "prompts" in given else settings_in(PromptSource)
     shared += ["preset", "labeler", "labeler_label", "instructions"]

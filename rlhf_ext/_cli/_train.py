@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from rlhf_ext._cli._common import (
     say_example,
 )
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
+from rlhf_ext._cli._train_samples import Measures
 from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
@@ -28,6 +28,7 @@ from rlhf_ext._settings import (
     CommandSettings,
     PromptSource,
     RewardSource,
+    Settings,
     adapter_defaults,
     add_flags,
     flattened,
@@ -35,7 +36,45 @@ from rlhf_ext._settings import (
     setting,
 )
 from rlhf_ext.feedback import _online, _reward
-from rlhf_ext.train import PPOConfig, PPOTrainer
+from rlhf_ext.train import Agent, PPOConfig, PPOTrainer
+
+_SHOWN = (("score", "score"), ("kl", "KL"), ("divergence", "divergence"))  # By the progress bar.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partners(Settings):
+    """Tools, an environment and a teacher."""
+
+    tool: tuple[str, ...] = setting(
+        (),
+        "a function that the model may call, as module:name or file.py:name",
+        holds="source",
+        one_or_more=True,
+        metavar="F",
+    )
+    environment: str | None = setting(
+        None,
+        "the class of which each episode gets an instance, as module:name or file.py:name",
+        holds="source",
+        metavar="F",
+    )
+    response_template: dict[str, Any] | None = setting(
+        None, "how tool calls are found in a reply, if the tokenizer has no response_template"
+    )
+    teacher: str | None = setting(
+        None,
+        "a language model to learn from. With no --reward, its divergence is the whole loss",
+        holds="source",
+        metavar="M",
+    )
+
+    def imported(self) -> dict[str, Any]:
+        """The arguments `tools` and `environment_factory`."""
+        factory = self.environment and _runs.import_callable(self.environment)
+        return {
+            "tools": list(map(_runs.import_callable, self.tool)),
+            "environment_factory": factory,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +85,7 @@ class TrainSettings(CommandSettings):
 
     source: PromptSource = group()
     reward: RewardSource = group()
+    partners: Partners = group()
     ppo: PPOConfig = group()
     save_every: int = setting(50, "the number of steps between checkpoints", ge=1, may_change=True)
     held_out: float = setting(
@@ -70,6 +110,8 @@ class TrainSettings(CommandSettings):
         super().__post_init__()
         if self.online.labeling.labeler and self.reward.reward:
             raise UserValueError("give --labeler or --reward, not both: the labels make the reward")
+        if self.online.labeling.labeler and (self.partners.tool or self.partners.environment):
+            raise UserValueError("--labeler compares single replies, not episodes: give --reward")
 
     @classmethod
     def preset_values(cls, name: str) -> Mapping[str, Any]:
@@ -87,6 +129,7 @@ class TrainSettings(CommandSettings):
 def train(settings: TrainSettings, ranks: Ranks) -> int:
     """Runs or resumes PPO training. Returns the signal that stopped it, or 0."""
     config, name, labeling = settings.ppo, str(settings.run.model), settings.online.labeling
+    partners = settings.partners
     # Everything that can be refused quickly comes before the slow imports and downloads.
     with ranks.together():
         _check_no_forgotten_labeler(settings)
@@ -94,6 +137,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
         for function in filter(_runs.names_function, settings.reward.reward):
             _runs.import_function(function)
+        agent = Agent(*(acting := partners.imported()).values())
         eval_prompts = _data.read_eval_prompts(config.eval_prompts, settings.source.prompt_column)
 
     with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
@@ -102,34 +146,44 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             ranks.say(f"Training {name} on {ranks.device.type}.")
             seed_all(config, 0, ranks)
             model, tokenizer = _lm.load_causal_lm(name, ranks.device)
+            if partners.response_template:
+                tokenizer.response_template = partners.response_template
+            teacher = (
+                _lm.load_causal_lm(partners.teacher, ranks.device)[0] if partners.teacher else None
+            )
             all_prompts = read_prompts(tokenizer)
             run.check_same("prompts", all_prompts, settings.source.prompts)
             chat, online = _lm.uses_chat(tokenizer, config), None
             if labeling.labeler:
                 online = _online.OnlineReward(run, settings.online, config, chat)
-            reward = online or _reward.named_reward(settings.reward, ranks.device, config, chat)
-            rewards = _lm.Rewards(reward, config.reward_weights)
-            columns, all_prompts = rewards.columns(all_prompts), rewards.prepared(all_prompts)
-            unseen = rewards.prepared(eval_prompts) if eval_prompts else []
+            reward: Any = online
+            # The default reward is for a run that names nothing else to learn from or to act on.
+            if not online and (settings.reward.reward or not (agent or partners.teacher)):
+                reward = _reward.named_reward(settings.reward, ranks.device, config, chat)
+            rewards = agent.rewards(reward, config.reward_weights)
+            columns = rewards.columns(all_prompts) | agent.columns(all_prompts)
+            all_prompts = agent.prepared(all_prompts, rewards)
+            unseen = agent.prepared(eval_prompts, rewards) if eval_prompts else []
             hold_out = _runs.hold_out_of(run.facts, settings.held_out, config.seed)
             prompts, held_out = _split(run, hold_out, all_prompts, unseen)
             check_readable(online.judge.scorer if online else rewards, all_prompts + unseen, config)
-            run.check_same_weights(model=model, **models_in(rewards))
+            run.check_same_weights(model=model, teacher=teacher, **models_in(rewards))
         if columns:
             run.check_same("columns", columns.items())
 
         # `Outputs` evaluates, on prompts that were read with the command's own settings.
-        trainer = PPOTrainer(
-            model, tokenizer, reward, replace(config, eval_prompts=None, eval_every=None)
-        )
-        (text := _lm.TextCodec(model, tokenizer, config)).check(held_out + unseen)
+        own = replace(config, eval_prompts=None, eval_every=None)
+        if online:  # Its queries also have responses of the starting model.
+            own = replace(own, measure_kl=True)
+        trainer = PPOTrainer(model, tokenizer, reward, own, teacher=teacher, **acting)
+        text = _lm.TextCodec(model, tokenizer, config)
+        text.check(list(map(agent.with_tools, held_out + unseen)))
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
         ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
-        say_example(
-            ranks, tokenizer, "The first prompt", ("prompt", text.encode(all_prompts[0])[0])
-        )
-        ranks.say(_stopping_rule(config, text))
+        first, _ = text.encode(agent.with_tools(all_prompts[0]))
+        say_example(ranks, tokenizer, "The first prompt", ("prompt", first))
+        ranks.say(_stopping_rule(config, text, bool(agent), bool(rewards.count)))
         if saved_step:
             trainer.load(run.out / CHECKPOINT)
             ranks.say(f"Resuming after step {trainer.step}.")
@@ -147,6 +201,7 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             settings.eval_episodes,
             online,
             unseen,
+            Measures(score=bool(rewards.count), divergence=teacher is not None),
         )
         with _runs.stop_requests(ranks) as stop:
             labels = online and _online.LabelCollector(
@@ -189,7 +244,7 @@ def _split(
     return training, held_out
 
 
-def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:
+def _stopping_rule(config: PPOConfig, text: _lm.TextCodec, has_turns: bool, is_paid: bool) -> str:
     """Tells the user where responses will stop, and what one that is cut off is paid."""
     ends = [text.shown([token]) for token in sorted(text.eos) if config.stop_at_eos]
     if config.stop_at_eos and text.template and text.template.stop_string:
@@ -198,10 +253,12 @@ def _stopping_rule(config: PPOConfig, text: _lm.TextCodec) -> str:
         start = f" (from token {config.stop_from} on)" * bool(config.stop_from)
         ends.append(f"{' or '.join(map(repr, config.stop_strings))}{start}")
     paid = {"bootstrap": "the critic's value", "score": "its score", "penalty": config.penalty}
-    return printable(
-        f"A response ends at {' or at '.join(ends) or 'nothing'}. After "
-        f"{config.max_response_tokens} tokens it is cut off, and paid {paid[str(config.cut_off)]}."
-    )
+    ending, limit = " or at ".join(ends) or "nothing", f"{config.max_response_tokens} tokens"
+    rule = f"A response ends at {ending}. After {limit} it is cut off"
+    if has_turns:
+        limit += f" or {config.max_turns} replies"
+        rule = f"A reply ends at {ending}. After {limit} an episode is cut off"
+    return printable(f"{rule}, and paid {paid[str(config.cut_off)]}." if is_paid else f"{rule}.")
 
 
 def _check_no_forgotten_labeler(settings: TrainSettings) -> None:
@@ -265,8 +322,8 @@ def _take_steps(
                         log(metrics)
                         logged_step, latest = trainer.step, rollout
 
-                    progress = f"score {metrics.get('score', math.nan):.2f}, KL {metrics['kl']:.2f}"
-                    bar.set_postfix_str(progress, refresh=False)
+                    shown = (f"{name} {metrics[key]:.2f}" for key, name in _SHOWN if key in metrics)
+                    bar.set_postfix_str(", ".join(shown), refresh=False)
                     bar.update()
                     if trainer.step % settings.save_every == 0:
                         outputs.save(latest)

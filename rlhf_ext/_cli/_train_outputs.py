@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_ext._cli._common import printable
+from rlhf_ext._cli._train_samples import Measures, responses_of, show
 from rlhf_ext._data import PromptLike, text_of
 from rlhf_ext._lm import Completion, Rewards, export, uses_chat
 from rlhf_ext._runs import (
     AFTER,
     BEFORE,
     CHECKPOINT,
-    KEPT_RESPONSES,
     MODEL,
     Ranks,
     Response,
@@ -23,8 +23,6 @@ from rlhf_ext._runs import (
 )
 from rlhf_ext.feedback._online import OnlineReward
 from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
-
-_PRINTED = 6
 
 
 def seed_all(config: PPOConfig, step: int, ranks: Ranks) -> None:
@@ -48,7 +46,9 @@ class Outputs:
         episodes: int,
         learned: OnlineReward | None,
         unseen: Sequence[PromptLike],
+        measures: Measures,
     ) -> None:
+        self._measures = measures
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
         count = min(len(held_out), episodes)
@@ -93,7 +93,7 @@ class Outputs:
         if self._run.ranks.is_main and self._episodes:
             before, after = (read_samples(self._run.out / name) for name in (BEFORE, AFTER))
             if before and after:
-                _show(before, after)
+                show(before, after)
         self._say_evaluation()
 
     def _say_evaluation(self) -> None:
@@ -115,8 +115,12 @@ class Outputs:
 
         score_again(self._run.out / BEFORE, score, reward.summary["round"])
 
-    def _responses(self, rollout: Rollout) -> list[Response]:
-        return self._run.ranks.joined(responses_of(rollout, self._tokenizer, self._trainer.config))
+    def _responses(self, rollout: Rollout, is_fresh: bool = False) -> list[Response]:
+        """`is_fresh` says that the present weights have sampled the rollout."""
+        trainer, (has_score, has_teacher) = self._trainer, self._measures
+        divergences = trainer.divergences(rollout) if has_teacher and is_fresh else None
+        own = responses_of(rollout, self._tokenizer, trainer.config, has_score, divergences)
+        return self._run.ranks.joined(own)
 
     def _sample_held_out(self) -> list[Response]:
         trainer, ranks = self._trainer, self._run.ranks
@@ -126,7 +130,9 @@ class Outputs:
         while left > 0:
             size = max(min(left, trainer.config.batch_size), ranks.count)
             prompts = ranks.share(list(itertools.islice(endless, size)))
-            responses += self._responses(trainer.rollout(prompts, samples_per_prompt=1))
+            responses += self._responses(
+                trainer.rollout(prompts, samples_per_prompt=1), is_fresh=True
+            )
             left -= size
         return responses
 
@@ -141,63 +147,3 @@ class Outputs:
             facts |= {"reward_round": self._learned.summary["round"]}
         if responses:
             self._run.ranks.on_main(lambda: write_samples(path, responses, **facts))
-
-
-def responses_of(rollout: Rollout, tokenizer: Any, config: PPOConfig) -> list[Response]:
-    """Converts a rollout to plain data.
-
-    The first few responses also keep all that the report needs to run `gae`.
-    """
-    responses = []
-    for row, length in enumerate(rollout.mask.sum(-1).tolist()):
-        if rollout.scores[row].isnan():  # No reward judged it.
-            continue
-        cut_off = rollout.stops[row] == "length"
-        response: Response = {
-            "prompt": str(rollout.prompts[row]),
-            "response": rollout.responses[row],
-            "score": rollout.scores[row].item(),
-            # A KL just below 0 would be shown as -0.0.
-            "kl": round(rollout.kl[row].item(), 3) or 0.0,
-            "cut_off": cut_off,
-        }
-        if row < KEPT_RESPONSES:
-            bootstrapped = cut_off and config.cut_off == "bootstrap"
-            first, *rest = _pieces(tokenizer, rollout.tokens[row, :length].tolist())
-            lost_space = response["response"].startswith(" ") and not first.startswith(" ")
-            response |= {
-                "tokens": [" " * (lost_space and bool(first)) + first, *rest],
-                "rewards": rollout.rewards[row, :length].tolist(),
-                "values": rollout.values[row, :length].tolist(),
-                "bootstrap_value": rollout.final_values[row].item() if bootstrapped else None,
-            }
-        responses.append(response)
-    return responses
-
-
-def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    """The text that each token adds. Decoded alone, a token might lose a space or half a letter."""
-    pieces, known = [], 0
-    for count in range(1, len(ids) + 1):
-        text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
-        text = text if count == len(ids) else text.rstrip("\ufffd")
-        pieces.append(text[known:])
-        known = max(known, len(text))
-    return pieces
-
-
-def _show(before: dict[str, Any], after: dict[str, Any]) -> None:
-    later = {new["prompt"]: new for new in reversed(after["responses"])}
-    for old in [old for old in before["responses"] if old["prompt"] in later][:_PRINTED]:
-        print(f"\n{printable(old['prompt'].strip())[-200:]} ...")
-        for label, response in (("before", old), ("after", later[old["prompt"]])):
-            text = printable(response["response"].strip()) + " [cut off]" * response["cut_off"]
-            print(f"  {label:<6} {response['score']:+5.1f}  {text}")
-
-    print(f"\n{after['count']} responses to {after['source']}:")
-    print("          positive   score     KL   cut off")
-    for label, all_ in (("before", before), ("after", after)):
-        figures = "{positive:9.0%} {score:+7.2f} {kl:6.2f} {cut_off:9.0%}".format(**all_)
-        print(f"  {label:<6} {figures}")
-    if before.get("reward_round") != after.get("reward_round"):
-        print("The two are scored by different reward models.")

@@ -1,7 +1,7 @@
 """Reads data files: text, tables, conversations, prompts and books."""
 
 from rlhf_ext._data._completions import COMPLETIONS, read_completions
-from rlhf_ext._data._conversations import Turn, text_or_turns, transcript, turn
+from rlhf_ext._data._conversations import Turn, as_tool, text_or_turns, transcript, turn
 from rlhf_ext._data._eval_prompts import left_for_training, read_eval_prompts
 from rlhf_ext._data._held_out import HELD_OUT, HoldOut, opening_of, without
 from rlhf_ext._data._order import shuffled
@@ -21,8 +21,8 @@ from rlhf_ext._data._record import (
     text_of,
     turns_of,
 )
-from rlhf_ext._data._rows import Row, is_blank, parsed
+from rlhf_ext._data._rows import Row, column_name, is_blank, parsed
 from rlhf_ext._data._seeded_split import SeededSplit
 from rlhf_ext._data._tables import is_table, read_rows
 from rlhf_ext._data._weights import LOSS_FIELDS, is_row_weight
-from rlhf_ext._data._writing import replacing, staging, write_text, writing
+from rlhf_ext._data._writing import replacing, staging, unsigned_zeros, write_text, writing

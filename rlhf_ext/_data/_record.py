@@ -39,14 +39,14 @@ class RolloutPrompt(str):
     Only `as_prompts` reads `whole`.
     """
 
-    whole: Prompt
+    whole: PromptLike
 
 
-def for_rollout(prompt: PromptLike) -> str:
-    """The prompt as an entry of `Rollout.prompts`."""
-    if isinstance(prompt, str):
-        return prompt
-    entry = RolloutPrompt(prompt.text)
+def for_rollout(prompt: PromptLike, seen: PromptLike) -> str:
+    """The prompt as an entry of `Rollout.prompts`. `seen` also has what an environment added."""
+    if isinstance(seen, str):
+        return seen
+    entry = RolloutPrompt(seen.text)
     entry.whole = prompt
     return entry
 

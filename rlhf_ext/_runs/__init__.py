@@ -21,7 +21,15 @@ from rlhf_ext._runs._folder import (
     check_room,
     read_metrics,
 )
-from rlhf_ext._runs._functions import import_function, names_function, users_code
+from rlhf_ext._runs._functions import (
+    blame_of,
+    blamed,
+    import_callable,
+    import_function,
+    names_function,
+    on_event_loop,
+    users_code,
+)
 from rlhf_ext._runs._launcher import without_launcher_config
 from rlhf_ext._runs._locks import is_running
 from rlhf_ext._runs._ranks import Ranks

@@ -16,13 +16,22 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class Adam:
-    """Adam on whole or sharded weights, with gradients that are optionally clipped by norm."""
+    """Adam on whole or sharded weights, with optional clipping by norm and decoupled decay."""
 
-    def __init__(self, module: nn.Module, form: str, max_norm: float | None, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        form: str,
+        max_norm: float | None,
+        ranks: Ranks,
+        weight_decay: float = 0.0,
+    ) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         self.steps = 0
         self._form, self._max_norm, self.ranks = form, max_norm, ranks
-        self._inner = torch.optim.Adam(self.weights.values(), betas=_BETAS, fused=True)
+        self._inner = torch.optim.AdamW(
+            self.weights.values(), betas=_BETAS, weight_decay=weight_decay, fused=True
+        )
 
     def step(self, learning_rate: float) -> float:
         """Takes one optimiser step. Returns the norm of the gradient, before any clipping."""

@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_ext._data import check_version, read_json, write_text
 from rlhf_ext._errors import UserValueError
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 KEPT_RESPONSES = 24
 Response = dict[str, Any]
 
@@ -21,13 +21,24 @@ def write_samples(path: Path, responses: list[Response], /, **facts: object) -> 
         **facts,
         "format": _FORMAT_VERSION,
         "count": len(responses),
-        "positive": statistics.fmean(r["score"] > 0 for r in responses),
-        **{key: statistics.fmean(r[key] for r in responses) for key in ("score", "kl", "cut_off")},
+        **_means(responses),
         "responses": [responses[row] for row in shown],
     }
     if "reward_round" in facts:  # A later reward model will score them all again.
         samples["others"] = [r for row, r in enumerate(responses) if row not in shown]
-    write_text(path, json.dumps(samples) + "\n")
+    write_text(path, json.dumps(samples, default=str) + "\n")
+
+
+def _means(responses: list[Response]) -> dict[str, float]:
+    """The means of the figures that the responses have. The divergence's is over their tokens."""
+    keys = (key for key in ("score", "kl", "cut_off") if key in responses[0])
+    means: dict[str, float] = {key: statistics.fmean(r[key] for r in responses) for key in keys}
+    if "score" in means:
+        means["positive"] = statistics.fmean(r["score"] > 0 for r in responses)
+    if "divergence" in responses[0]:
+        total, tokens = (sum(r[key] for r in responses) for key in ("divergence", "length"))
+        means["divergence"] = total / tokens
+    return means
 
 
 def read_samples(path: Path) -> dict[str, Any] | None:

@@ -40,6 +40,8 @@ def migrated(values: Mapping[str, Any], command: str) -> dict[str, Any]:
             former["max_response_tokens"] = 256
         if command == "evaluate" and not values.get("summaries"):
             former["labeler"] = "mock"
+    if format <= 4 and values.get("beta") == 0:
+        former["measure_kl"] = True
     today = former | {name: value for name, value in values.items() if name not in REMOVED}
     if values.get("text_only") or values.get("verbatim"):
         today["strict"] = False  # Both let the model miss a part of a row.

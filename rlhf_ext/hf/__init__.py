@@ -28,10 +28,14 @@ from rlhf_ext.hf._path import Logits as Logits
 from rlhf_ext.hf._probe import path_of_lm as path_of_lm
 from rlhf_ext.hf._sharding import gathered as gathered
 from rlhf_ext.hf._switches import without_cudnn_attention as without_cudnn_attention
+from rlhf_ext.hf._teacher import TeacherOutputs as TeacherOutputs
+from rlhf_ext.hf.sampling import Answer as Answer
+from rlhf_ext.hf.sampling import Drawn as Drawn
 from rlhf_ext.hf.sampling import Request as Request
 from rlhf_ext.hf.sampling import Samples, sample
 from rlhf_ext.hf.sampling import StopRule as StopRule
 from rlhf_ext.hf.sampling import TokenText as TokenText
+from rlhf_ext.hf.sampling import Turns as Turns
 from rlhf_ext.hf.sampling import draw as draw
 from rlhf_ext.hf.sampling import why_not_sampled as why_not_sampled
 

@@ -12,11 +12,10 @@ from rlhf_ext._errors import ArgumentTypeError, ArgumentValueError
 from rlhf_ext.hf._batch import Batch, host_by_default
 from rlhf_ext.hf._classifiers import classifying_of, logits_at, logits_of_rows, padding_of
 from rlhf_ext.hf._config import media_tokens
-from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._outputs import token_outputs
-from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._probe import path_of_lm
+from rlhf_ext.hf._teacher import TeacherOutputs
 from rlhf_ext.hf.sampling import decoding_of, ready
 
 
@@ -113,9 +112,8 @@ def logprobs_and_values(
     _check_temperature(temperature)
     found = Model(model)
     batch = _batch(found, input_ids, attention_mask, loss_mask, with_ends=True)
-    own, _, hidden = token_outputs(
-        found, batch, temperature, with_hidden=True, share=share_prefixes
-    )
+    outputs = token_outputs(found, batch, temperature, with_hidden=True, share=share_prefixes)
+    own, hidden = outputs.logprobs, outputs.hidden
     # DDP and FSDP start their backward from the model's outputs, which the values do not come from.
     values = _apply_head(value_head, hidden).to(own.device) + own[:0].float().sum()
     return batch.spread(own.float()), batch.spread(values), batch.spread_ends(values)
@@ -209,36 +207,11 @@ def divergence(
     ops.token_divergence(torch.empty(0, 1), torch.empty(0, 1), **options)
     if vocab_size is not None:
         positive_count("vocab_size", vocab_size)
-    student, other = Model(model), Model(teacher, "teacher").local()
-    path, teacher_path = path_of_lm(student), path_of_lm(other, "teacher")
+    student, other = Model(model), Model(teacher, "teacher")
+    path_of_lm(student)  # Refuses a wrong model before the teacher runs.
     batch = _batch(student, input_ids, attention_mask, loss_mask)
-    kept: list[Head] = []
-
-    def keep(head: Head, *_: Tensor) -> list[Tensor]:
-        head = head.first_ids(vocab_size, "teacher")
-        # FSDP frees a weight after the pass.
-        freed = any(hasattr(part, "reshard") for part in other.parts)
-        weight, bias = (
-            x if x is None else x.detach().to(copy=freed) for x in (head.weight, head.bias)
-        )
-        kept[:] = [head._replace(weight=weight, bias=bias)]
-        return [head.hidden if head.logits is None else head.logits]
-
-    # A weight that autocast casts without a gradient must not be kept for the student.
-    device = other.device.type
-    uncached = torch.autocast(
-        device, enabled=torch.is_autocast_enabled(device), cache_enabled=False
-    )
-    with torch.no_grad(), uncached:
-        (states,) = read(other, teacher_path, batch, keep, share_prefixes)
-
-    def formula(head: Head, _: Tensor, scored: Tensor) -> list[Tensor]:
-        own, device = states[scored.to(states.device)], scored.device
-        theirs = kept[0]._replace(hidden=own) if kept[0].logits is None else Head(None, own)
-        moved = Head._make(x.to(device) if isinstance(x, Tensor) else x for x in theirs)
-        return [head.first_ids(vocab_size, "model").divergence(moved, **options)]
-
-    return batch.spread(read(student, path, batch, formula, share_prefixes)[0].float())
+    taught = TeacherOutputs(other, batch, share_prefixes, vocab_size, **options)
+    return batch.spread(taught.of_student(student, batch, share_prefixes))
 
 
 @host_by_default()

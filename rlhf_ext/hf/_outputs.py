@@ -11,6 +11,7 @@ from rlhf_ext.hf._model import Model
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._path import Path
 from rlhf_ext.hf._probe import path_of_lm
+from rlhf_ext.hf._teacher import TeacherOutputs
 
 
 class Outputs(NamedTuple):
@@ -19,6 +20,7 @@ class Outputs(NamedTuple):
     logprobs: Tensor
     entropy: Any
     hidden: Any  # The output layer's input, at the position before the token.
+    divergence: Any
 
 
 def path_with_a_head(model: Model) -> Path:
@@ -39,23 +41,25 @@ def token_outputs(
     *,
     with_entropy: bool = False,
     with_hidden: bool = False,
+    teacher: TeacherOutputs | None = None,
     share: bool = True,
     for_trainer: bool = False,
 ) -> Outputs:
-    """The log-probs of the scored tokens, and if asked the entropy and the hidden states there.
+    """The log-probs of the scored tokens, and whatever else is asked for there, from one pass.
 
     With `for_trainer`, the fused layer may wait for the device to skip the tokens whose gradient is
     0, and any other layer runs outside autocast.
     """
     path = path_with_a_head(model) if with_hidden else path_of_lm(model)
 
-    def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-        results = head.logprobs(tokens, temperature, with_entropy, allow_sync=for_trainer)
-        return (*results, head.hidden) if with_hidden else results
+    def formula(head: Head, tokens: Tensor, scored: Tensor) -> list[Tensor]:
+        results = [*head.logprobs(tokens, temperature, with_entropy, allow_sync=for_trainer)]
+        results += [head.hidden] if with_hidden else []
+        return results + (teacher.divergence(head, tokens, scored) if teacher else [])
 
     logprobs, *others = read(model, path, batch, formula, share, wide_head=for_trainer)
-    entropy = others[0] if with_entropy else None
-    return Outputs(logprobs, entropy, others[-1] if with_hidden else None)
+    asked = with_entropy, with_hidden, teacher
+    return Outputs(logprobs, *(others.pop(0) if is_asked else None for is_asked in asked))
 
 
 def final_states(model: Model, ids: Tensor, attended: Tensor) -> Tensor:

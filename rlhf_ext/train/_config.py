@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf_ext._arguments import option
 from rlhf_ext._errors import UserValueError
+from rlhf_ext._lm import LORA_ALPHA
 from rlhf_ext._settings import (
     MOST_ROWS,
     MOST_WEIGHT,
@@ -34,12 +35,18 @@ class PPOConfig(SamplingSettings):
     epochs: int = setting(2, "the number of gradient steps on each batch", ge=1)
     learning_rate: float = setting(
         5e-5,
-        "the first step's learning rate",
+        "the learning rate, after any warm-up and before any decay",
         gt=0,
         may_change=True,
     )
     schedule: str = setting(
         "linear", "whether the learning rate decays to 0", choices=("linear", "constant")
+    )
+    warmup_steps: int = setting(
+        0, "the number of steps over which the learning rate rises to its full size", ge=0
+    )
+    weight_decay: float = setting(
+        0.0, "the decoupled weight decay, as in AdamW", ge=0, le=MOST_WEIGHT
     )
     adam: str = setting(
         "pytorch",
@@ -54,6 +61,9 @@ class PPOConfig(SamplingSettings):
         may_change=True,
     )
     lora_rank: int | None = lora_rank_setting()
+    lora_alpha: int = setting(
+        LORA_ALPHA, "the adapter's output is scaled by this over lora_rank", ge=1, le=MOST_WEIGHT
+    )
     fsdp: bool = setting(
         False,
         "shard the policy, the reference and Adam's state over the processes",
@@ -69,7 +79,25 @@ class PPOConfig(SamplingSettings):
     samples_per_prompt: int = setting(
         1, "the number of responses to each prompt. batch_size counts them all", ge=1
     )
+    top_p: float | None = setting(
+        None, "sample from the fewest most likely tokens whose probability reaches this", gt=0, le=1
+    )
+    max_turns: int = setting(
+        10, "the most replies in an episode. One that has not ended by then is cut off", ge=1
+    )
+    tool_threads: bool = setting(
+        False,
+        "give each episode a thread for its tools and environment, so that slow calls overlap. "
+        "async functions need none",
+        may_change=True,
+    )
     objective: str = setting("ppo", "the policy loss", choices=tuple(OBJECTIVES))
+    reduction: str | None = setting(
+        None,
+        "how the policy loss, and a KL in the loss, are reduced over the batch's tokens "
+        "(default: the objective's own)",
+        choices=("token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "sum"),
+    )
     critic: str = setting(
         "ridge",
         "how the critic learns: by ridge regression on recent batches, or as in the paper by "
@@ -103,6 +131,20 @@ class PPOConfig(SamplingSettings):
         320.0,
         "the number of responses over which beta moves by 20% at most. At least batch_size",
         gt=0,
+    )
+    measure_kl: bool | None = setting(
+        None,
+        "keep the starting model, and measure the KL to it (default: if there is a KL penalty)",
+        may_change=True,
+    )
+
+    teacher_weight: float = setting(
+        1.0, "the weight of the mean divergence a token from the teacher", ge=0, le=MOST_WEIGHT
+    )
+    divergence: str = setting(
+        "reverse_kl",
+        "the divergence from the teacher",
+        choices=("reverse_kl", "forward_kl", "jsd"),
     )
 
     gamma: float = setting(1.0, "the discount factor", ge=0, le=1)
@@ -185,6 +227,15 @@ class PPOConfig(SamplingSettings):
                 f"kl_horizon must be at least batch_size, {self.batch_size}, "
                 f"got {self.kl_horizon:g}"
             )
+
+    def learning_rate_of(self, step: int) -> float:
+        """The learning rate of that step, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.learning_rate
+        taken, steps = step - 1 - self.warmup_steps, self.steps - self.warmup_steps
+        return self.learning_rate * (1 - taken / steps)
 
     def evaluates_after(self, step: int) -> bool:
         """Whether `eval_prompts` are evaluated on after that step."""

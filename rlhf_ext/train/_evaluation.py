@@ -10,7 +10,9 @@ import torch
 
 from rlhf_ext import _lm, _runs
 from rlhf_ext._data import PromptLike
+from rlhf_ext.train._episodes import EpisodeSampler
 from rlhf_ext.train._metrics import means_of
+from rlhf_ext.train._models import Models
 
 _GREEDY = 1e-30  # At this temperature the likeliest token has all the probability.
 
@@ -27,29 +29,40 @@ def _own_randomness(device: torch.device) -> Iterator[None]:
         numpy.random.set_state(states[1])
 
 
-def sampler_at(temperature: float, policy: _lm.LanguageModel, tokenizer: object) -> _lm.Sampler:
+def sampler_at(
+    temperature: float, policy: _lm.LanguageModel, usual: EpisodeSampler
+) -> EpisodeSampler:
     """Our own sampler of `policy`, at another temperature. At 0 it is greedy."""
     other = policy.running(policy.model)
     other.config = dataclasses.replace(policy.config, temperature=max(temperature, _GREEDY))
-    return _lm.Sampler(other, tokenizer)
+    replies = _lm.Sampler(other, usual.text.tokenizer, top_p=usual.config.top_p)
+    return EpisodeSampler(replies, usual.agent, usual.config)
 
 
 def evaluation(
     prompts: Sequence[PromptLike],
-    sampler: _lm.Sampler,
+    sampler: EpisodeSampler,
     rewards: _lm.Rewards,
-    size: int,
+    models: Models,
     ranks: _runs.Ranks,
 ) -> dict[str, float]:
-    """The mean scores of one response to each prompt. A rank samples `size` at a time."""
+    """The mean scores of one response to each prompt, and the mean divergence from any teacher."""
+    size, divergence, tokens = models.config.batch_size, 0.0, 0
     own, rows = ranks.share(range(len(prompts))), list[dict[str, float]]()
     with ranks.together(), _own_randomness(ranks.device):
         for start in range(0, len(own), size):
             some = [prompts[i] for i in own[start : start + size]]
             sample = sampler(some, "evaluation", own[start])
-            scores = rewards(some, sample.completions)
+            scores = rewards(sample.prompts, sample.completions)
+            if models.teacher:
+                divergence += models.divergences(sample.episodes).sum().item()
+                tokens += int(sample.generated.mask.sum())
             rows += (
-                part | {"score": x}
+                part | ({"score": x} if rewards.count else {})
                 for part, x in zip(scores.by_row(), scores.total.tolist(), strict=True)
             )
-    return {f"eval/{name}": mean for name, mean in means_of(rows, ranks).items()}
+    means = means_of(rows, ranks)
+    if models.teacher:
+        sums = ranks.sums(divergence=divergence, tokens=tokens)
+        means["divergence"] = sums["divergence"] / max(sums["tokens"], 1)
+    return {f"eval/{name}": mean for name, mean in means.items()}

@@ -32,7 +32,11 @@ def describe(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
         | {f"reward/{name}": part for name, part in parts.items()}
         for (score, kl, length), (stop, cut, parts) in zip(numbers, facts, strict=True)
     )
-    return means_of(rows, ranks) | {"entropy": -mean_of(rollout.mask, ranks, rollout.logprobs)}
+    entropy = -mean_of(rollout.mask, ranks, rollout.logprobs)
+    metrics = means_of(rows, ranks) | {"entropy": entropy} | means_of(rollout._counts, ranks)
+    if (failed := metrics.pop("failed_calls", None)) is not None:
+        metrics["tool_failures"] = failed / (metrics["tool_calls"] or 1)
+    return metrics
 
 
 def mean_of(mask: Tensor, ranks: Ranks, x: Tensor) -> float:

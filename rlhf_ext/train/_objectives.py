@@ -16,13 +16,16 @@ class Objective(NamedTuple):
 
     with_clip: Callable[[float, float], Loss]  # Takes the lower range and the upper.
     usual_clip: float
-    by_response: bool  # A mean over responses of their tokens' means, not a mean over tokens.
+    reduction: str
 
 
+_TOKENS, _RESPONSES = "token_mean", "seq_mean_token_mean"
 OBJECTIVES = {
-    "ppo": Objective(lambda low, high: partial(ppo_loss, clip=low, clip_high=high), 0.2, False),
-    "gspo": Objective(lambda low, high: partial(gspo_loss, clip=low, clip_high=high), 4e-4, True),
-    "cispo": Objective(lambda _, high: partial(cispo_loss, max_ratio=1 + high), 4.0, False),
-    "sapo": Objective(lambda *_: sapo_loss, 0.2, True),
-    "dppo": Objective(lambda low, high: partial(dppo_loss, clip=low, clip_high=high), 0.2, False),
+    "ppo": Objective(lambda low, high: partial(ppo_loss, clip=low, clip_high=high), 0.2, _TOKENS),
+    "gspo": Objective(
+        lambda low, high: partial(gspo_loss, clip=low, clip_high=high), 4e-4, _RESPONSES
+    ),
+    "cispo": Objective(lambda _, high: partial(cispo_loss, max_ratio=1 + high), 4.0, _TOKENS),
+    "sapo": Objective(lambda *_: sapo_loss, 0.2, _RESPONSES),
+    "dppo": Objective(lambda low, high: partial(dppo_loss, clip=low, clip_high=high), 0.2, _TOKENS),
 }

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ import torch
 from rlhf_ext import AdaptiveKL, _lm, _runs, kl_rewards
 from rlhf_ext._data import PromptLike, as_prompts, left_for_training, read_eval_prompts, shuffled
 from rlhf_ext._errors import UserTypeError, UserValueError
+from rlhf_ext.train._agent import Agent, Tool
 from rlhf_ext.train._config import PPOConfig
+from rlhf_ext.train._episodes import EpisodeSampler
 from rlhf_ext.train._evaluation import evaluation, sampler_at
 from rlhf_ext.train._loss import BatchLoss
 from rlhf_ext.train._metrics import describe
@@ -38,29 +40,47 @@ class PPOTrainer:
         tokenizer: its tokenizer.
         reward: a function that gives a score, or None, for each response; or several, by name. It
             gets a list for each of `prompts`, `responses`, `completions`, `completion_ids` and the
-            columns that its signature names.
+            columns that its signature names. It may be None if there is a `teacher`, or an
+            environment with a `get_reward`.
         config: the settings.
         generate: samples in our place. Given a list of prompts' ids, it returns a mapping for each,
             with `tokens`, `truncated`, and optionally `mask` and `logprobs`.
+        tools: functions that the model may call, with type hints and docstrings.
+        environment_factory: makes an environment for each episode. See docs/agents.md.
+        teacher: a language model with the same tokenizer, whose divergence is added to the loss.
     """
 
     def __init__(
         self,
         model: Any,
         tokenizer: Any,
-        reward: _lm.Reward | Mapping[str, _lm.Reward],
+        reward: _lm.Reward | Mapping[str, _lm.Reward] | None = None,
         config: PPOConfig | None = None,
         *,
         generate: _lm.Generate | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Callable[[], Any] | None = None,
+        teacher: Any = None,
     ) -> None:
         if generate is not None and not callable(generate):
             raise UserTypeError(f"generate must be callable, got {type(generate).__name__}")
         if not isinstance(config, PPOConfig | None):
             raise UserTypeError(f"config must be a PPOConfig, got {type(config).__name__}")
         self.config = config = config or PPOConfig()
-        self._rewards, self._ranks = _lm.Rewards(reward, config.reward_weights), _runs.Ranks()
-        self._models = models = Models(model, config, self._ranks)
-        self._sampler = _lm.Sampler(models.policy, tokenizer, models.critic, generate)
+        self._agent = agent = Agent(tools, environment_factory)
+        self._rewards, self._ranks = agent.rewards(reward, config.reward_weights), _runs.Ranks()
+        if generate and agent:
+            raise UserValueError(
+                "generate samples whole episodes, so it takes no tools or environment"
+            )
+        if not (has_reward := bool(self._rewards.count)) and teacher is None:
+            raise UserTypeError(
+                "there is nothing to learn from: give a reward, a teacher, or an environment that "
+                "has a get_reward"
+            )
+        self._models = models = Models(model, tokenizer, teacher, config, has_reward, self._ranks)
+        replies = _lm.Sampler(models.policy, tokenizer, models.critic, generate, config.top_p)
+        self._sampler = EpisodeSampler(replies, agent, config)
         self._controller = AdaptiveKL(config.beta, config.target_kl or 1, config.kl_horizon)
         # The count of rollouts so far seeds the next one's sampling.
         self._step = self._rollouts = self._rollouts_at_update = 0
@@ -70,6 +90,10 @@ class PPOTrainer:
     @property
     def reference_model(self) -> Any:
         """The frozen starting model, which the KL is measured against."""
+        if not self._models.reference:
+            raise AttributeError(
+                "a run with no KL penalty keeps no reference model: set measure_kl"
+            )
         return self._models.reference.model
 
     @property
@@ -134,20 +158,17 @@ class PPOTrainer:
         config, ranks, models = self.config, self._ranks, self._models
         group = samples_per_prompt or config.samples_per_prompt
         with ranks.together():
-            self._sampler.text.check_seen_whole(prompts := as_prompts(prompts))
+            prompts = as_prompts(prompts)
+            self._sampler.text.check_seen_whole(list(map(self._agent.with_tools, prompts)))
         prompts = [prompt for prompt in prompts for _ in range(group)]
 
         # 1. Sample, score, and ask the starting model how likely it finds each token.
         first = ranks.offset(len(prompts))
         with models.whole(reference=False), ranks.together():
             sample = self._sampler(prompts, self._rollouts, first)
-        with models.whole(policy=False), ranks.together():
-            scores = self._rewards(prompts, sample.completions)
-            ref_logprobs = models.reference.logprobs(sample.episodes)
-        # While the policy is the reference, the sampler's log-probs differ from the reference's by
-        # rounding alone. Whitening and Adam would scale that KL up to a full step.
-        if models.policy_is_reference():
-            ref_logprobs = sample.generated.logprobs
+        with ranks.together():
+            scores = self._rewards(sample.prompts, sample.completions)
+        ref_logprobs = models.reference_logprobs(sample)
         self._rollouts += 1
         groups = torch.arange(len(prompts)) // group + (self._rollouts << 32)
         rollout = unestimated(prompts, sample, scores, ref_logprobs, groups, models.adam.steps)
@@ -164,6 +185,7 @@ class PPOTrainer:
         given = paid, rollout.logprobs, rollout._ref_logprobs, rollout._written
         rewards, kl = kl_rewards(*given, beta=beta, truncated=self._unpaid(rollout))
         mask = rollout._written & ~rollout.scores.isnan()[:, None]  # Less what no reward judged.
+        kl = kl if self._models.reference else torch.full_like(kl, torch.nan)
         return replace(rollout, rewards=rewards * mask, kl=kl, mask=mask)
 
     def _estimated(self, rollout: Rollout) -> Rollout:
@@ -200,26 +222,29 @@ class PPOTrainer:
         if not (responses := sum(ranks.gather(len(rollout.stops)))):
             raise UserValueError("the rollout has no responses")
         metrics = describe(rollout, ranks) | models.estimator.metrics(rollout)
-        self._check_judged("score" in metrics, responses)
-        self._check_paid(metrics["cut_off"], responses)
+        if models.has_reward:
+            self._check_judged("score" in metrics, responses)
+            self._check_paid(metrics["cut_off"], responses)
 
         # 5. A few gradient steps on the whole batch.
-        decay = self._step / config.steps if config.schedule == "linear" else 0
-        learning_rate, beta = config.learning_rate * (1 - decay), self._controller.beta
+        learning_rate, beta = config.learning_rate_of(self._step + 1), self._controller.beta
         loss = BatchLoss(models, rollout, beta, ranks)
         models.adam.reset()
         for epoch in range(config.epochs):
             metrics |= models.engine.backward(loss.passes(last_epoch=epoch == config.epochs - 1))
             metrics["gradient_norm"] = models.adam.step(learning_rate)
         models.estimator.end_update(loss.episodes)
-        metrics["sampler_gap"] = loss.sampler_gap()
+        if models.has_reward:
+            metrics |= {"sampler_gap": loss.sampler_gap(), "beta": beta}
+        else:
+            metrics.pop("score")
 
         # 6. Steer beta towards the target KL.
-        if config.target_kl is not None:
+        if config.target_kl is not None and models.has_reward and beta:
             self._controller.update(metrics["kl"], min(responses, int(config.kl_horizon)))
         self._step, self._rollouts_at_update = self._step + 1, self._rollouts
         self._awaits_iteration = False
-        return {"step": self._step, **metrics, "beta": beta, "learning_rate": learning_rate}
+        return {"step": self._step, **metrics, "learning_rate": learning_rate}
 
     @torch.no_grad()
     def evaluate(self, prompts: Sequence[Any]) -> dict[str, float]:
@@ -229,14 +254,22 @@ class PPOTrainer:
         """
         sampler, temperature = self._sampler, self.config.eval_temperature
         if temperature is not None:
-            sampler = sampler_at(temperature, self._models.policy, sampler.text.tokenizer)
-        prompts, size = self._checked(prompts), self.config.batch_size
+            sampler = sampler_at(temperature, self._models.policy, sampler)
+        prompts = self._checked(prompts)
         with self._models.whole(reference=False):
-            return evaluation(prompts, sampler, self._rewards, size, self._ranks)
+            return evaluation(prompts, sampler, self._rewards, self._models, self._ranks)
+
+    def divergences(self, rollout: Rollout) -> torch.Tensor:
+        """Each token's divergence from the teacher under the present weights, or 0 if masked."""
+        if not self._models.teacher:
+            raise UserValueError("there are no divergences without a teacher")
+        with self._models.whole(reference=False), self._ranks.together():
+            return self._models.divergences(rollout._episodes)
 
     def _checked(self, prompts: Sequence[Any]) -> list[PromptLike]:
-        self._sampler.text.check(listed := as_prompts(prompts))
-        return self._rewards.prepared(listed)
+        listed = as_prompts(prompts)
+        self._sampler.text.check(list(map(self._agent.with_tools, listed)))
+        return self._agent.prepared(listed, self._rewards)
 
     def _check_judged(self, any_judged: bool, episodes: int) -> None:
         """Stops a run that has nothing to learn from, as every score is None."""

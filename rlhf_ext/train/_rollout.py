@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_ext._data import PromptLike, for_rollout
+from rlhf_ext._data import PromptLike, Turn, for_rollout, turns_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm import Episodes, Sample, Scores, padded
+from rlhf_ext._lm import Completion, Episodes, Sample, Scores, copied, padded
 
+_NESTED = ("prompt_messages", "prompt_ids", "messages")
 # These were sampled together, and the log-probs of the policy and the reference are for them.
-_FIXED = ("prompts", "responses", "stops", "tokens", "logprobs")
+_FIXED = ("prompts", "responses", "stops", "tokens", "logprobs", *_NESTED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,10 +27,13 @@ class Rollout:
     """
 
     prompts: list[str]  # Their texts. Given one of these, `rollout` uses the whole row again.
+    prompt_messages: list[list[Turn]]
+    prompt_ids: list[list[int]]  # What the policy read before it began to respond.
     responses: list[str]
+    messages: list[list[Turn]]  # Each response as turns: the replies, and what answered them.
     stops: list[str]  # Why each response stopped: "eos", "stop_token" or "length".
     scores: Tensor  # As the reward gave them, however cut-off responses are treated. NaN for None.
-    kl: Tensor  # Each response's summed log-ratio to the reference.
+    kl: Tensor  # Each response's summed log-ratio to the reference. NaN if there is none.
     final_values: Tensor  # The critic's, after the last token. Valid where `stops` is "length".
     tokens: Tensor
     mask: Tensor  # The tokens that are trained on.
@@ -38,7 +42,7 @@ class Rollout:
     rewards: Tensor  # As GAE got them.
     advantages: Tensor  # Before whitening.
     returns: Tensor
-    _prompt_ids: list[list[int]]
+    _counts: list[dict[str, int]]  # An episode's turns and calls.
     _prompts_cut: list[bool]
     _parts: list[dict[str, float]]  # The named rewards' scores.
     _attended: Tensor  # All of a response's tokens, whoever wrote them.
@@ -72,7 +76,7 @@ class Rollout:
 
     @property
     def _episodes(self) -> Episodes:
-        prompts = padded(self._prompt_ids, self.tokens.device, "left")
+        prompts = padded(self.prompt_ids, self.tokens.device, "left")
         return Episodes(*prompts, self.tokens, self._attended, self.mask)
 
     @property
@@ -118,8 +122,11 @@ def unestimated(
     """A new rollout, whose rewards, KL, advantages and returns are still 0."""
     drawn, zeros = sample.generated, torch.zeros_like(ref_logprobs)
     return Rollout(
-        prompts=list(map(for_rollout, prompts)),
+        prompts=list(map(for_rollout, prompts, sample.prompts)),
+        prompt_messages=[copied(turns_of(prompt)) for prompt in sample.prompts],
+        prompt_ids=sample.prompt_ids,
         responses=sample.responses,
+        messages=[completion.messages for completion in sample.completions],
         stops=sample.stops,
         scores=scores.total.float().to(zeros.device),
         kl=zeros[:, 0],
@@ -131,7 +138,7 @@ def unestimated(
         rewards=zeros,
         advantages=zeros,
         returns=zeros,
-        _prompt_ids=sample.prompt_ids,
+        _counts=list(map(_counts_of, sample.completions)),
         _prompts_cut=sample.prompts_cut,
         _parts=scores.by_row(),
         _attended=drawn.attended,
@@ -143,9 +150,20 @@ def unestimated(
     )
 
 
+def _counts_of(completion: Completion) -> dict[str, int]:
+    if not (outcome := completion.outcome):
+        return {}
+    if outcome.tool_calls is None:
+        return {"turns": outcome.turns}
+    calls = {"tool_calls": outcome.tool_calls, "failed_calls": outcome.failed_calls}
+    return {"turns": outcome.turns, **calls}
+
+
 def sealed(rollout: Rollout) -> Rollout:
     """The rollout, with the copy by which `edits_of` will find what was changed."""
     copy = _mapped([rollout], lambda x: x[0].clone() if isinstance(x[0], Tensor) else list(x[0]))
+    nested = {name: copied(vars(copy)[name]) for name in _NESTED}
+    copy = dataclasses.replace(copy, **nested)
     return dataclasses.replace(rollout, _as_made=copy)
 
 

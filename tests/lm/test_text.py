@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlhf_ext._cli import _train_outputs
+from rlhf_ext._cli import _train_samples
 from rlhf_ext._lm import TextCodec, cut
 from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.train import toys
@@ -48,7 +48,7 @@ def test_a_response_keeps_the_space_that_parts_it_from_its_prompt(monkeypatch):
     rollout = trainer_of(max_response_tokens=2).rollout(["the cat"])
     assert toys.tokenizer().decode([GOOD, DOG]) == "good dog"
     assert rollout.responses == [" good dog"]
-    assert _train_outputs.responses_of(rollout, toys.tokenizer(), PPOConfig())[0]["tokens"] == [
+    assert _train_samples.responses_of(rollout, toys.tokenizer(), PPOConfig())[0]["tokens"] == [
         " good",
         " dog",
     ]
@@ -70,7 +70,7 @@ def test_with_gpt2s_tokenizer():
     )
     assert cut(tokenizer, "One two three", 2, "lines") == "One two"
     assert cut(tokenizer, "a🙂🙂", 4, "start") == "a🙂"
-    assert _train_outputs._pieces(tokenizer, tokenizer("a🙂 b")["input_ids"]) == [
+    assert _train_samples._pieces(tokenizer, tokenizer("a🙂 b")["input_ids"]) == [
         "a",
         "",
         "🙂",

@@ -143,7 +143,9 @@ def test_rollouts_of_different_lengths_and_steps_join():
     trainer = fresh(**GRPO)
     old = trainer.rollout(["cat"])
     trainer.update(old)
-    trainer._sampler.generator.policy.config = replace(trainer.config, max_response_tokens=1)
+    trainer._sampler.replies.generator.policy.config = replace(
+        trainer.config, max_response_tokens=1
+    )
     joined = Rollout.cat([old, trainer.rollout(["the bad dog"])])
     assert joined.mask[4:].sum(1).tolist() == [1] * 4
     assert len(set(joined._groups.tolist())) == 2

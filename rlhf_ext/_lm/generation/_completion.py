@@ -2,10 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlhf_ext._data import Turn, turn
 from rlhf_ext._lm.text._codec import TextCodec
+
+
+class Outcome(NamedTuple):
+    """What an episode of several turns came to."""
+
+    environment: Any  # None if the episode had only tools.
+    score: Any  # What the environment's `get_reward` returned.
+    turns: int
+    tool_calls: int | None  # None if it had no tools.
+    failed_calls: int
 
 
 class Completion(NamedTuple):
@@ -14,6 +24,7 @@ class Completion(NamedTuple):
     text: str
     messages: list[Turn]
     ids: list[int] | None  # None if only the text was stored. Tokenising it may give other ids.
+    outcome: Outcome | None = None
 
     @classmethod
     def stored(cls, text: str) -> "Completion":

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_ext import hf
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.generation._interface import Generated
 from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._model import LanguageModel
 from rlhf_ext._runs import users_code
@@ -29,7 +28,10 @@ class ExternalGenerator:
     critic: Callable[[Tensor], Tensor] | None
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[list[int]], seeds: Sequence[str]) -> Generated:
+    def __call__(
+        self, prompts: Sequence[list[int]], seeds: Sequence[str], turns: hf.Turns | None = None
+    ) -> hf.Drawn:
+        assert turns is None, "the function runs any turns itself"
         name, device = (
             f"generate ({getattr(self.generate, '__name__', 'f')})",
             self.policy.model.device,
@@ -61,9 +63,16 @@ class ExternalGenerator:
             if self.critic:
                 values[place] = self.critic(output.hidden)
                 final_values[place[0]] = self.critic(output.final_hidden)
-        theirs = theirs.where(~theirs.isnan(), logprobs)
-        per_token = tokens, attended, mask, logprobs, theirs * mask, values * mask
-        return Generated._make([*per_token, truncated, final_values.where(truncated, 0)])
+        return hf.Drawn(
+            tokens=tokens,
+            attended=attended,
+            mask=mask,
+            logprobs=logprobs,
+            sampler_logprobs=theirs.where(~theirs.isnan(), logprobs) * mask,
+            values=values * mask,
+            truncated=truncated,
+            final_values=final_values.where(truncated, 0),
+        )
 
     def _checked(self, response: Any, prompt: int) -> tuple[Tensor, Tensor, Tensor]:
         """A response's tokens, its mask, and the sampler's log-probs or NaN."""

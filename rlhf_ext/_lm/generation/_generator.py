@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rlhf_ext import hf
-from rlhf_ext._lm.generation._interface import Generated
 from rlhf_ext._lm.models._episodes import padded
 from rlhf_ext._lm.models._model import LanguageModel
 from rlhf_ext._lm.models._running import running
@@ -30,18 +29,22 @@ class ModelGenerator:
     policy: LanguageModel
     rule: hf.StopRule
     critic: Callable[[Tensor], Tensor] | None
+    top_p: float | None
 
-    def __call__(self, prompts: Sequence[list[int]], seeds: Sequence[str]) -> Generated:
+    def __call__(
+        self, prompts: Sequence[list[int]], seeds: Sequence[str], turns: hf.Turns | None = None
+    ) -> hf.Drawn:
         model, config = self.policy.model, self.policy.config
         request = hf.Request(
             max_new_tokens=config.max_response_tokens,
             rule=self.rule,
             temperature=config.temperature,
+            filters={"top_p": self.top_p},
             seeds=seeds,
             max_rows=config.sampling_batch_size,
             value_head=self.critic,
+            turns=turns,
         )
         batch = hf.Batch(*padded(prompts, torch.device("cpu"), "right"), None)
         with running(model, config.bf16):
-            drawn = hf.draw(hf.Model(model), batch, request)
-        return Generated(attended=drawn.mask, **drawn._asdict())
+            return hf.draw(hf.Model(model), batch, request)

@@ -1,18 +1,19 @@
 """Samples responses to prompts: from text to ids, through a `Generator`, and back."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from rlhf_ext import hf
 from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import NotFiniteError
 from rlhf_ext._lm.generation._completion import Completion, completion_of
 from rlhf_ext._lm.generation._external import ExternalGenerator, Generate
 from rlhf_ext._lm.generation._generator import ModelGenerator, stop_rule
-from rlhf_ext._lm.generation._interface import Generated, Generator
+from rlhf_ext._lm.generation._interface import Generator
 from rlhf_ext._lm.models._episodes import Episodes, padded
 from rlhf_ext._lm.models._model import LanguageModel
 from rlhf_ext._lm.text._codec import TextCodec
@@ -22,9 +23,10 @@ from rlhf_ext._lm.text._codec import TextCodec
 class Sample:
     """A batch of sampled responses."""
 
+    prompts: list[PromptLike]  # With any text that an environment has added.
     prompt_ids: list[list[int]]
     prompts_cut: list[bool]
-    generated: Generated
+    generated: hf.Drawn
     completions: list[Completion]
     stops: list[str]  # "eos", "stop_token" or "length".
 
@@ -38,6 +40,16 @@ class Sample:
         return Episodes(*prompts, *self.generated[:3])
 
 
+class Dialogues(hf.Turns, Protocol):
+    """The other side of a batch's episodes, which answers the policy's replies."""
+
+    def begin(self, prompt_ids: Sequence[list[int]]) -> None:
+        """Takes what the policy reads before its first replies."""
+
+    def completions(self, ids: list[list[int]]) -> list[Completion]:
+        """Ends the episodes, whose tokens are `ids`."""
+
+
 class Sampler:
     """Samples a policy's responses, with a critic's values if there is one."""
 
@@ -47,16 +59,23 @@ class Sampler:
         tokenizer: Any,
         critic: Callable[[Tensor], Tensor] | None = None,
         generate: Generate | None = None,
+        top_p: float | None = None,
     ) -> None:
         self.text, self._seed = (
             TextCodec(policy.model, tokenizer, policy.config),
             policy.config.seed,
         )
         self._rule = stop_rule(self.text, policy.config)
-        own = ModelGenerator(policy, self._rule, critic)
+        own = ModelGenerator(policy, self._rule, critic, top_p)
         self.generator: Generator = ExternalGenerator(generate, policy, critic) if generate else own
 
-    def __call__(self, prompts: list[PromptLike], key: object, first: int = 0) -> Sample:
+    def __call__(
+        self,
+        prompts: list[PromptLike],
+        key: object,
+        first: int = 0,
+        dialogues: Dialogues | None = None,
+    ) -> Sample:
         """Samples a response to each prompt.
 
         Row i's random numbers depend on the seed, `key` and `first + i` alone, so a batch gets the
@@ -64,7 +83,9 @@ class Sampler:
         """
         rows, cuts = zip(*map(self.text.encode, prompts), strict=True)
         seeds = [f"{self._seed} {key} {first + i}" for i in range(len(rows))]
-        generated = self.generator(rows, seeds)
+        if dialogues:
+            dialogues.begin(rows)
+        generated = self.generator(rows, seeds, dialogues)
         if not generated.logprobs.isfinite().all():
             raise NotFiniteError("the model's logits are not finite")
 
@@ -76,11 +97,14 @@ class Sampler:
                 stacklevel=1,
             )
         stops = list(map(self._why_stopped, ids, generated.truncated.tolist()))
-        completions = [
-            completion_of(self.text, prompt, own, written[: len(own)])
-            for prompt, own, written in zip(rows, ids, generated.mask.tolist(), strict=True)
-        ]
-        return Sample([*rows], [*cuts], generated, completions, stops)
+        if dialogues:
+            completions = dialogues.completions(ids)
+        else:
+            completions = [
+                completion_of(self.text, prompt, own, written[: len(own)])
+                for prompt, own, written in zip(rows, ids, generated.mask.tolist(), strict=True)
+            ]
+        return Sample(prompts, [*rows], [*cuts], generated, completions, stops)
 
     def _why_stopped(self, response: list[int], truncated: bool) -> str:
         if truncated:

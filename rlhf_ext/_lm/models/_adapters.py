@@ -14,7 +14,7 @@ from rlhf_ext._errors import UserValueError, require
 
 PEFT_PREFIX = "base_model.model."  # Of each weight's name in an adapter's file.
 # With alpha fixed, the best learning rate hardly depends on the rank.
-_ALPHA = 32
+LORA_ALPHA = 32
 # peft refuses the `out_proj` of these types, whose kernels read its weight themselves.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
@@ -40,7 +40,9 @@ def _unadaptable(model: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def _new_adapter(model: Any, rank: int, seed: int, head: nn.Module | None = None) -> Iterator[Any]:
+def _new_adapter(
+    model: Any, rank: int, alpha: int, seed: int, head: nn.Module | None = None
+) -> Iterator[Any]:
     """Gives an adapter's config. Inside the block, its random half depends on `seed` alone."""
     from transformers import Conv1D
 
@@ -51,7 +53,7 @@ def _new_adapter(model: Any, rank: int, seed: int, head: nn.Module | None = None
     left = _unadaptable(model)
     config = peft().LoraConfig(
         r=rank,
-        lora_alpha=_ALPHA,
+        lora_alpha=alpha,
         target_modules="all-linear",
         exclude_modules=left + [n for n, module in model.named_modules() if module is head] or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -67,9 +69,9 @@ def _new_adapter(model: Any, rank: int, seed: int, head: nn.Module | None = None
         warnings.warn(f"LoRA adapts every linear layer but {', '.join(kinds)}.", stacklevel=1)
 
 
-def add_adapter(model: Any, rank: int, seed: int) -> None:
+def add_adapter(model: Any, rank: int, alpha: int, seed: int) -> None:
     """Freezes a language model, and adds an adapter to it in place."""
-    with _new_adapter(model, rank, seed) as config:
+    with _new_adapter(model, rank, alpha, seed) as config:
         model.add_adapter(config)
 
 
@@ -78,7 +80,7 @@ def with_adapter(model: Any, rank: int, seed: int, head: nn.Module | None = None
 
     `head` gets no adapter, and is trained whole.
     """
-    with _new_adapter(model, rank, seed, head) as config:
+    with _new_adapter(model, rank, LORA_ALPHA, seed, head) as config:
         wrapped = peft().get_peft_model(model, config)
     if head:
         head.requires_grad_(True)

@@ -30,15 +30,26 @@ class Episodes:
     attended: Tensor
     mask: Tensor  # The tokens whose log-probs are wanted.
 
-    def split(self, size: int | None) -> Iterator[tuple[tuple[Tensor, slice], "Episodes"]]:
+    def batch(self, with_ends: bool = False) -> hf.Batch:
+        """The whole rows, in which the tokens under `mask` are scored."""
+        tokens = torch.cat([self.prompt_tokens, self.tokens], -1)
+        seen = torch.cat([self.prompt_mask, self.attended], -1)
+        scored = torch.cat([torch.zeros_like(self.prompt_mask), self.mask], -1)
+        return hf.Batch(tokens, seen, scored, with_ends)
+
+    def split(
+        self, size: int | None, only: Sequence[int] | None = None
+    ) -> Iterator[tuple[tuple[Tensor, slice], "Episodes"]]:
         """Yields (index, micro-batch) pairs. The index selects it in per-token tensors.
 
-        Columns that hold only padding are trimmed.
+        Columns that hold only padding are trimmed. With `only`, the other rows are left out.
         """
         before, after = self.prompt_mask.sum(-1).tolist(), self.attended.sum(-1).tolist()
         both = zip(self.prompt_tokens.tolist(), before, self.tokens.tolist(), after, strict=True)
         whole = [prompt[len(prompt) - a :] + response[:b] for prompt, a, response, b in both]
-        for group in hf.batches_of_rows(whole, size):
+        taken = range(len(whole)) if only is None else only
+        for places in hf.batches_of_rows([whole[row] for row in taken], size):
+            group = [taken[place] for place in places]
             rows = torch.tensor(group, device=self.mask.device)
             prompt = rows, slice(-max(before[i] for i in group), None)
             at = rows, slice(max(after[i] for i in group))

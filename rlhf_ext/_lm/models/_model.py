@@ -21,6 +21,7 @@ class PolicyOutput(NamedTuple):
     hidden: Tensor  # The output layer's input, at the position before the token.
     entropy: Tensor | None
     final_hidden: Tensor  # `[B, H]`, after each row's last token. Zeros unless it is asked for.
+    divergence: Tensor | None  # From a teacher.
 
 
 def width_of(model: Any) -> int:
@@ -45,20 +46,33 @@ class LanguageModel:
         return other
 
     def forward(
-        self, episodes: Episodes, with_entropy: bool = False, with_ends: bool = False
+        self,
+        episodes: Episodes,
+        with_entropy: bool = False,
+        with_ends: bool = False,
+        teacher: hf.TeacherOutputs | None = None,
     ) -> PolicyOutput:
         """Runs one micro-batch, with gradients if they are on."""
-        tokens = torch.cat([episodes.prompt_tokens, episodes.tokens], -1)
-        seen = torch.cat([episodes.prompt_mask, episodes.attended], -1)
-        scored = torch.cat([torch.zeros_like(episodes.prompt_mask), episodes.mask], -1)
-        batch, config = hf.Batch(tokens, seen, scored, with_ends), self.config
-        wanted = {"with_entropy": with_entropy, "with_hidden": True, "for_trainer": True}
+        batch, config = episodes.batch(with_ends), self.config
+        wanted: dict[str, Any] = {"with_entropy": with_entropy, "with_hidden": True}
+        wanted |= {"teacher": teacher, "for_trainer": True}
         with running(self.model, config.bf16, config.gradient_checkpointing):
             found = hf.token_outputs(hf.Model(self.model), batch, config.temperature, **wanted)
         spread = functools.partial(batch.spread, start=episodes.prompt_tokens.shape[1])
-        entropy = spread(found.entropy) if with_entropy else None
-        final_hidden = batch.spread_ends(found.hidden)
-        return PolicyOutput(spread(found.logprobs), spread(found.hidden), entropy, final_hidden)
+        return PolicyOutput(
+            logprobs=spread(found.logprobs),
+            hidden=spread(found.hidden),
+            entropy=spread(found.entropy) if with_entropy else None,
+            final_hidden=batch.spread_ends(found.hidden),
+            divergence=spread(found.divergence.float()) if teacher else None,
+        )
+
+    def divergence(self, episodes: Episodes, teacher: hf.TeacherOutputs) -> Tensor:
+        """`forward` for the divergence alone."""
+        batch = episodes.batch()
+        with running(self.model, self.config.bf16, self.config.gradient_checkpointing):
+            found = teacher.of_student(hf.Model(self.model), batch)
+        return batch.spread(found, episodes.prompt_tokens.shape[1])
 
     @torch.no_grad()
     def logprobs(self, episodes: Episodes) -> Tensor:

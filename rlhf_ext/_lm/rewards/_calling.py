@@ -1,12 +1,8 @@
 """Calling one reward function: the arguments that it names, and the check of its scores."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
-import os
-import threading
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any
@@ -17,7 +13,7 @@ from torch import Tensor
 from rlhf_ext._data import Prompt, PromptLike, columns_of, place_of, turns_of
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext._lm.generation._completion import Completion
-from rlhf_ext._runs import users_code
+from rlhf_ext._runs import on_event_loop, users_code
 
 # Gives a score, or None, for each response. Its parameters' names say what it is called with.
 Reward = Callable[..., Tensor | Sequence[float | None]]
@@ -26,9 +22,14 @@ _BATCH = ("prompts", "responses", *_OF_TRL)
 
 
 class Call:
-    """A reward function, called with the arguments that it names. Errors call it `name`."""
+    """A reward function, called with the arguments that it names. Errors call it `name`.
 
-    def __init__(self, reward: Reward, name: str) -> None:
+    Args:
+        with_environments: it may also name `environments`, as in TRL.
+    """
+
+    def __init__(self, reward: Reward, name: str, with_environments: bool = False) -> None:
+        self._extras = ("environments",) if with_environments else ()
         if not callable(reward):
             raise UserTypeError(f"{name} must be callable, got {type(reward).__name__}")
         self.reward, self._name, inner = reward, name, inspect.unwrap(reward)
@@ -40,7 +41,7 @@ class Call:
             signature = inspect.signature(lambda *_: None)
         self._parameters = named = signature.parameters
         self._as_trl = bool({*_OF_TRL} & {*named})
-        self._by_name = self._as_trl or "responses" in named
+        self._by_name = self._as_trl or bool({"responses", *self._extras} & {*named})
         try:
             # With no name for the responses, the first two are the prompts and the responses.
             self._leading = () if self._by_name else signature.bind_partial([], []).arguments
@@ -63,7 +64,8 @@ class Call:
         for at, (name, parameter) in enumerate(named.items()):
             alike = [column for column in columns if column.strip().casefold() == name.casefold()]
             if parameter.kind is Parameter.VAR_KEYWORD:
-                parts |= {x: x for x in ("prompts", *_OF_TRL) if self._as_trl and x not in named}
+                usual = "prompts", *_OF_TRL, *self._extras
+                parts |= {x: x for x in usual if self._as_trl and x not in named}
                 cells |= {x: x for x in columns if x not in named and x not in parts}
             elif name in self._leading or parameter.kind is Parameter.VAR_POSITIONAL:
                 continue
@@ -72,7 +74,7 @@ class Call:
                     f"{self._name} takes {name}, which is both a column and the batch's own: "
                     "rename the column"
                 )
-            elif name in _BATCH:
+            elif name in (*_BATCH, *self._extras):
                 parts[name] = name
             elif alike:
                 cells[name] = alike[0]
@@ -98,22 +100,31 @@ class Call:
         responses = [completion.text for completion in completions]
         batch: dict[str, Callable[[], Any]] = {
             "prompts": lambda: shown,
-            "responses": lambda: list(responses),
+            "responses": lambda: list(map(self._response, completions)),
             "completions": lambda: [
-                one.text if isinstance(prompt, str) else _copied(one.messages)
+                one.text if isinstance(prompt, str) and not one.outcome else copied(one.messages)
                 for prompt, one in zip(shown, completions, strict=True)
             ],
             "completion_ids": lambda: [_sampled_ids(one) for one in completions],
+            "environments": lambda: [
+                one.outcome and one.outcome.environment for one in completions
+            ],
         }
         parts, columns = self._sources(prompts)
-        keywords = _copied(columns) | {name: batch[part]() for name, part in parts.items()}
+        keywords = copied(columns) | {name: batch[part]() for name, part in parts.items()}
         leading = [] if self._by_name else [shown, list(responses)]
         leading += [keywords.pop(name) for name in self._positional() if name in keywords]
         with users_code(self._name):
             given: Any = self.reward(*leading, **keywords)
             if inspect.iscoroutine(given):
-                given = asyncio.run_coroutine_threadsafe(given, _event_loop(os.getpid())).result()
-        return self._checked(given, prompts, responses)
+                given = on_event_loop(given).result()
+        return checked_scores(self._name, given, prompts, responses)
+
+    def _response(self, completion: Completion) -> PromptLike:
+        """The response's text. A classifier of chats gets an episode's turns, for its template."""
+        reads_turns = getattr(self.reward, "reads_conversations", False) and completion.outcome
+        is_chat = reads_turns and getattr(self.reward, "chat", False)
+        return Prompt(completion.messages) if is_chat else completion.text
 
     def _positional(self) -> list[str]:
         """The named parameters that go by position: a decorator may take the usual two only so."""
@@ -126,29 +137,33 @@ class Call:
         if not isinstance(prompt, Prompt) or getattr(self.reward, "reads_conversations", False):
             return prompt
         if self._as_trl and prompt.as_messages:
-            return _copied(turns_of(prompt))
-        return prompt.text if prompt.given is None else _copied(prompt.given)
+            return copied(turns_of(prompt))
+        return prompt.text if prompt.given is None else copied(prompt.given)
 
-    def _checked(self, given: Any, prompts: Sequence[PromptLike], responses: list[str]) -> Tensor:
-        try:
-            listed = given.tolist() if hasattr(given, "tolist") else list(given)
-            numbers = [math.nan if x is None else x for x in listed]
-            scores = torch.as_tensor(numbers, dtype=torch.float64)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UserTypeError(f"{self._name} must return numbers, got {given!r:.80}") from error
-        if scores.shape != (len(responses),) or isinstance(given, dict):
+
+def checked_scores(
+    name: str, given: Any, prompts: Sequence[PromptLike], responses: list[str]
+) -> Tensor:
+    """What the reward `name` has given, in float64 and with NaN for None."""
+    try:
+        listed = given.tolist() if hasattr(given, "tolist") else list(given)
+        numbers = [math.nan if x is None else x for x in listed]
+        scores = torch.as_tensor(numbers, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserTypeError(f"{name} must return numbers, got {given!r:.80}") from error
+    if scores.shape != (len(responses),) or isinstance(given, dict):
+        raise UserValueError(
+            f"{name} must return one score per response, shape [{len(responses)}], "
+            f"got {'a dict' if isinstance(given, dict) else list(scores.shape)}"
+        )
+    narrow = scores.float()  # As the trainer will keep them.
+    for row in (~narrow.isfinite()).nonzero().flatten().tolist():
+        if listed[row] is not None:
             raise UserValueError(
-                f"{self._name} must return one score per response, shape [{len(responses)}], "
-                f"got {'a dict' if isinstance(given, dict) else list(scores.shape)}"
+                f"{name} must be finite, got {narrow[row].item()} in row {row}, for "
+                f"{responses[row]!r:.200} to {place_of(prompts[row])}"
             )
-        narrow = scores.float()  # As the trainer will keep them.
-        for row in (~narrow.isfinite()).nonzero().flatten().tolist():
-            if listed[row] is not None:
-                raise UserValueError(
-                    f"{self._name} must be finite, got {narrow[row].item()} in row {row}, for "
-                    f"{responses[row]!r:.200} to {place_of(prompts[row])}"
-                )
-        return scores
+    return scores
 
 
 def _sampled_ids(completion: Completion) -> list[int]:
@@ -156,24 +171,16 @@ def _sampled_ids(completion: Completion) -> list[int]:
     return list(completion.ids)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """A deep copy in which no two items are the same object, as a group's cells would be."""
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
+        return type(value)(map(copied, value))
     try:
         return copy.deepcopy(value)
     except TypeError:  # A handle, such as a lock or a connection, is meant to be shared.
         return value
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """A process's one loop: a reward's locks and clients are bound to the first that they meet."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 def _hides(wrapper: Reward) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf_ext._data import Prompt, PromptLike, warn_of_unused
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.generation._completion import Completion
-from rlhf_ext._lm.rewards._calling import Call, Reward
+from rlhf_ext._lm.rewards._calling import Call, Reward, checked_scores
 from rlhf_ext._lm.rewards._classifier import Classifier
 
 
@@ -27,28 +27,44 @@ class Scores(NamedTuple):
 
 
 class Rewards:
-    """One reward, or several by name. Training, evaluation and judging all score through it.
+    """One reward, several by name, or none. Training, evaluation and judging all score through it.
 
     Args:
         weights: in the rewards' order. By default all are 1.
+        with_environments: each response is an episode that had an environment.
+        environment_reward: the name of the environment's own reward, if it has one. That reward is
+            the last, and its weight may be left out.
     """
 
     def __init__(
-        self, reward: Reward | Mapping[str, Reward], weights: Sequence[float] = ()
+        self,
+        reward: Reward | Mapping[str, Reward] | None,
+        weights: Sequence[float] = (),
+        with_environments: bool = False,
+        environment_reward: str | None = None,
     ) -> None:
-        self._is_named = isinstance(reward, Mapping)
-        named = reward if isinstance(reward, Mapping) else {_name_of(reward): reward}
+        named: Mapping[str, Reward] = {}
+        if isinstance(reward, Mapping):
+            if not (named := reward) or {"score", environment_reward} & {*named}:
+                taken = f" or {environment_reward}" if environment_reward else ""
+                raise UserValueError(
+                    f"reward must name at least one function, and none of them score{taken}"
+                )
+        elif reward is not None:
+            named = {_name_of(reward) or ("reward" if environment_reward else ""): reward}
         self._calls = {
-            name: Call(one, f"the reward {name}".rstrip()) for name, one in named.items()
+            name: Call(one, f"the reward {name}".rstrip(), with_environments)
+            for name, one in named.items()
         }
-        self._weights = weights or [1.0] * len(named)
-        if not named or (self._is_named and "score" in named):
-            raise UserValueError("reward must name at least one function, and none of them score")
-        if len(self._weights) != len(named):
+        self._environment_reward = environment_reward
+        self.count = len(named) + bool(environment_reward)
+        self._is_named = isinstance(reward, Mapping) or self.count > 1
+        if weights and len(weights) not in (len(named), self.count):
             raise UserValueError(
-                f"reward_weights must have a number for each of the {len(named)} rewards, "
+                f"reward_weights must have a number for each of the {self.count} rewards, "
                 f"got {len(weights)}"
             )
+        self._weights = [*weights, *[1.0] * (self.count - len(weights))]
 
     @property
     def classifiers(self) -> list[Classifier]:
@@ -68,12 +84,18 @@ class Rewards:
         for index, prompt in enumerate(prompts):
             if isinstance(prompt, Prompt):
                 own = {name: cells[index] for name, cells in columns.items()}
-                prompt = replace(prompt, columns=own or prompt.columns, unused=())
+                prompt = replace(prompt, columns={**prompt.columns, **own}, unused=())
             prepared.append(prompt)
         return prepared
 
     def __call__(self, prompts: Sequence[PromptLike], completions: Sequence[Completion]) -> Scores:
+        if not self.count:
+            return Scores(torch.zeros(len(prompts), dtype=torch.float64), {})
         parts = {name: call(prompts, completions) for name, call in self._calls.items()}
+        if name := self._environment_reward:
+            given = [one.outcome and one.outcome.score for one in completions]
+            texts = [one.text for one in completions]
+            parts[name] = checked_scores(f"{name}.get_reward", given, prompts, texts)
         table = torch.stack(list(parts.values()), 1)
         total = (table * table.new_tensor(self._weights)).nansum(1)
         return Scores(

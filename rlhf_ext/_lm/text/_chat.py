@@ -13,15 +13,16 @@ from rlhf_ext._lm.text._calls import as_object, as_text, with_arguments
 from rlhf_ext._settings import PromptFormat
 
 MARK = "Xq7"  # Stands for a turn's content, to find what the template writes around it.
+CALL_ID = "call00001"  # Mistral's template wants nine letters or digits.
 Options = Mapping[str, Any]
 _ASKED, _REPLY = turn("user", "a"), turn("assistant", MARK)
 _ARGUMENTS = {"x": MARK}
 
 
-def _calling(arguments: Any) -> Turn:
+def calling(arguments: Any, name: str = "f") -> Turn:
     """A turn in which the assistant calls a tool."""
-    function = {"name": "f", "arguments": arguments}
-    call = {"id": "call00001", "type": "function", "function": function}
+    function = {"name": name, "arguments": arguments}
+    call = {"id": CALL_ID, "type": "function", "function": function}
     return turn("assistant", "") | {"tool_calls": [call]}
 
 
@@ -53,8 +54,8 @@ class ChatTemplate:
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "messages"} - {"tools", "documents", "kwargs"}
 
-    def render(self, turns: Sequence[Turn], options: Options) -> str:
-        """The conversation's text. Unless it ends with a reply, the start of one is added."""
+    def render(self, turns: Sequence[Turn], options: Options, asks: bool = False) -> str:
+        """The conversation's text. If it `asks`, or ends with no reply, a reply is started."""
         from jinja2 import TemplateError
 
         if reserved := self._reserved & set(options):
@@ -63,7 +64,7 @@ class ChatTemplate:
             return own + "".join(one["content"] + self.after_reply for one in turns[1:])
         turns = with_arguments(turns, self._arguments)
         try:
-            return self._applied(turns, options)
+            return self._applied(turns, options, asks)
         except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(one["role"] for one in turns)
             tools = " or the tools" if "tools" in options else ""
@@ -71,8 +72,8 @@ class ChatTemplate:
                 f"the chat template refuses the turns {roles:.200}{tools}: {error}"
             ) from error
 
-    def _applied(self, turns: Sequence[Turn], options: Options) -> str:
-        asks = turns[-1]["role"] != "assistant"
+    def _applied(self, turns: Sequence[Turn], options: Options, asks: bool = False) -> str:
+        asks = asks or turns[-1]["role"] != "assistant"
         return self.tokenizer.apply_chat_template(
             list(turns), tokenize=False, add_generation_prompt=asks, **options
         )
@@ -99,7 +100,7 @@ class ChatTemplate:
 
     def _written_call(self, arguments: Any) -> str:
         """The text of a conversation with such a call. Blank if the template refuses it."""
-        return MARK.join(self._around(_ASKED, _calling(arguments))).removeprefix(MARK)
+        return MARK.join(self._around(_ASKED, calling(arguments))).removeprefix(MARK)
 
     @functools.cached_property
     def _takes_text(self) -> bool:
@@ -139,7 +140,9 @@ class ChatTemplate:
         bos = self.tokenizer.bos_token or ""
         start = self._frame[0].removeprefix(bos).lstrip()
         tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", start)
-        return tuple(head for head in (bos, tag[0] if tag else start.strip()) if len(head) > 2)
+        # A bare role, such as "user", needs the newline after it: any text may start with the word.
+        words = start if start.strip().isalpha() else start.strip()
+        return tuple(head for head in (bos, tag[0] if tag else words) if len(head) > 2)
 
     def looks_applied(self, text: str) -> bool:
         """Whether the text starts as the template does, or has its start of a reply."""
@@ -177,7 +180,7 @@ class ChatTemplate:
     @functools.cached_property
     def endings(self) -> dict[int, str]:
         """The tokens that end a turn of the assistant's: a reply, or a call of a tool."""
-        call = _ASKED, _calling(self._arguments(_ARGUMENTS))
+        call = _ASKED, calling(self._arguments(_ARGUMENTS))
         after_call = self._around(*call)[-1]
         if not self.ending:  # The next turn's first token does it.
             before_result = self._around(*call, turn("tool", MARK))[1].removeprefix(after_call)

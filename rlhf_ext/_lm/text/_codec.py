@@ -64,12 +64,12 @@ class TextCodec:
         """`sampled` says that responses will be drawn a token at a time."""
         self.tokenizer, self._config = tokenizer, config
         self._tokens_text = hf.TokenText(tokenizer)
-        self.shown = self._tokens_text.shown
+        self.shown, self.within_text = self._tokens_text.shown, self._tokens_text.within_text
         self.chat = uses_chat(tokenizer, config)
         self.template = ChatTemplate(tokenizer) if self.chat else None
         self.ending = self.template and self.template.ending
         self._usual_options = config.chat_template_kwargs or {}
-        self._fields = FieldCheck(self._text, str(tokenizer.chat_template) if self.chat else "")
+        self.fields = FieldCheck(self._text, str(tokenizer.chat_template) if self.chat else "")
         declared = model.generation_config.eos_token_id
         eos = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
         eos += self.template.endings if self.template else []
@@ -106,7 +106,8 @@ class TextCodec:
         texts = [one["content"] for one in turns]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _options(self, prompt: PromptLike) -> Options:
+    def options(self, prompt: PromptLike) -> Options:
+        """The keywords that the chat template gets with this prompt."""
         return {**self._usual_options, **options_of(prompt)}
 
     def _split(self, prompt: PromptLike) -> tuple[list[Turn], list[Turn]]:
@@ -132,7 +133,7 @@ class TextCodec:
 
     def _tokens_of(self, turns: list[Turn], prompt: PromptLike) -> list[int]:
         with _at(prompt):
-            ids = self._tokens(self._text(turns, self._options(prompt)))
+            ids = self._tokens(self._text(turns, self.options(prompt)))
         if not ids:
             raise UserValueError(f"a prompt has no tokens: {text_of(prompt)!r:.80}")
         self.check_text_only(ids, prompt)
@@ -200,7 +201,7 @@ class TextCodec:
         if not self.template:
             return *plain_replies(with_arguments(turns, as_object)), was_cut
         with _at(prompt):
-            return *templated_replies(self.template, turns, self._options(prompt)), was_cut
+            return *templated_replies(self.template, turns, self.options(prompt)), was_cut
 
     def split_conversation(self, prompt: Prompt, reply: Prompt) -> list[tuple[Prompt, Prompt]]:
         """Splits a conversation so that each reply to learn keeps its reasoning in the template.
@@ -217,8 +218,8 @@ class TextCodec:
 
         @functools.cache
         def dropped(last: int) -> set[tuple[int, str]]:
-            lost = self._fields.left_out(handed[: added + last + 1], self._options(prompt))
-            return {(at - added, key) for at, key in lost if self._fields.is_reasoning(key)}
+            lost = self.fields.left_out(handed[: added + last + 1], self.options(prompt))
+            return {(at - added, key) for at, key in lost if self.fields.is_reasoning(key)}
 
         with _at(prompt):
             groups = reply_groups([*earlier, len(turns) - 1], dropped)
@@ -284,8 +285,8 @@ class TextCodec:
             with _at(prompt, index):
                 lost = [
                     (at, key)
-                    for at, key in self._fields.left_out(turns, self._options(prompt))
-                    if not (at in context and self._fields.is_reasoning(key))
+                    for at, key in self.fields.left_out(turns, self.options(prompt))
+                    if not (at in context and self.fields.is_reasoning(key))
                 ]
                 if fault := self._fault(prompt, turns, lost):
                     raise UserValueError(f"{fault}, or turn strict off")
@@ -302,10 +303,11 @@ class TextCodec:
             what = key if at < 0 else whose if key == "content" else f"{key} in {whose}"
             how = "the chat template leaves out" if self.chat else "with no chat template, it loses"
             return f"{how} {what}. Move it into the text of another turn, use another model"
-        if self.template and self.template.looks_applied(text_of(prompt)):
+        texts = "\n".join(one["content"] for one in turns_of(prompt))
+        if self.template and self.template.looks_applied(texts):
             if not self.template.as_given(text_of(prompt)):
                 return "it seems to be partly in the chat template already. Give its messages"
-            if self._uncut(prompt) != [turn("user", text_of(prompt))] or self._options(prompt):
+            if self._uncut(prompt) != [turn("user", text_of(prompt))] or self.options(prompt):
                 return (
                     "it is in the chat template already, so nothing can be added. Give its messages"
                 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlhf_ext._data import LOSS_FIELDS, Turn
-from rlhf_ext._lm.text._chat import MARK, Options
+from rlhf_ext._lm.text._chat import CALL_ID, MARK, Options
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # These pair a call with its result, or say what is learned. Many templates have no use for them.
@@ -42,9 +42,7 @@ def _shape(value: Any, key: str = "") -> Any:
         return value
     if key == "content" and (tags := _thought_tags(value)):
         return MARK.join(tags) + MARK
-    return (
-        f'{{"x": "{MARK}"}}' if key == "arguments" else "call00001" if key in _BOOKKEEPING else MARK
-    )
+    return f'{{"x": "{MARK}"}}' if key == "arguments" else CALL_ID if key in _BOOKKEEPING else MARK
 
 
 class FieldCheck:

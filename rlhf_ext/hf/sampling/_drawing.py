@@ -15,20 +15,20 @@ from rlhf_ext import ops
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.hf._batch import Batch, upload
 from rlhf_ext.hf._config import context_of, media_tokens, window_of
-from rlhf_ext.hf._head import Head
 from rlhf_ext.hf._model import Model, is_sharded
-from rlhf_ext.hf._passes import read
+from rlhf_ext.hf._outputs import token_outputs
 from rlhf_ext.hf._path import Path, Rows
 from rlhf_ext.hf._probe import evaluating, path_of_lm
 from rlhf_ext.hf._sharding import gathered, gathers_at_each_pass
 from rlhf_ext.hf.sampling._linears import decoding_linears
-from rlhf_ext.hf.sampling._own import sample_own
+from rlhf_ext.hf.sampling._own import Shortcuts, sample_own
 from rlhf_ext.hf.sampling._prompts import Prompts
 from rlhf_ext.hf.sampling._responses import Drawn, Responses, ValueHead
 from rlhf_ext.hf.sampling._runner import Runner
 from rlhf_ext.hf.sampling._shared import prefill_batches, prompt_nodes, sample_shared
 from rlhf_ext.hf.sampling._stopping import StopRule
 from rlhf_ext.hf.sampling._trial import Decoding, caches_past_window, decoding_of
+from rlhf_ext.hf.sampling._turns import Turns
 
 _BYTES_A_LOGIT = 12  # In float32, with the copies that a scale and a cap make.
 
@@ -48,6 +48,7 @@ class Request:
     seeds: Sequence[str] | None = None
     max_rows: int | None = None
     value_head: ValueHead | None = None  # Takes the output layer's inputs.
+    turns: Turns | None = None  # Answers each reply. Its tokens count towards `max_new_tokens`.
 
 
 @torch.inference_mode(False)  # FSDP cannot gather in that mode.
@@ -61,7 +62,9 @@ def draw(model: Model, batch: Batch, request: Request) -> Drawn:
     prompts, limits = _checked_prompts(model, batch, request)
     uniforms = _uniforms(request, len(limits), max(limits.tolist(), default=0), model.device)
     options |= {} if request.temperature else {"top_k": 1}
-    responses = Responses(limits, uniforms, options, request.rule, request.value_head)
+    responses = Responses(
+        limits, uniforms, options, request.rule, request.value_head, request.turns
+    )
 
     with ready(model):
         if any(map(is_sharded, model.module.parameters())):
@@ -134,7 +137,7 @@ def _fill(
     responses: Responses, prompts: Prompts, run: Runner, decoding: Decoding, max_rows: int | None
 ) -> None:
     """Runs the loop of the fastest cache that is right for rows of these lengths."""
-    path, shortcuts = run.path, decoding.shortcuts
+    path = run.path
     longest = int((prompts.lengths[prompts.of_row] + responses.host_limits).max())
     is_shared = not decoding.reason and longest <= min(path.longest, path.most_nodes)
     places = min(
@@ -142,14 +145,30 @@ def _fill(
     )
     if is_shared:
         return sample_shared(run, decoding.reaches, prompts, responses, places)
-    # The padded batch may get wider than any row, and past some widths its length counts.
+    places = 1 if path.rows is Rows.ALONE else places
     widest = int(prompts.lengths.max() + responses.host_limits.max())
+    sample_own(run, _shortcuts(run, decoding, longest, widest), prompts, responses, places)
+    # A state cannot stand still for one row of a batch, so each turn reads its history again.
+    while responses.paused:
+        if resumed := responses.resume():
+            tokens = responses.tokens.cpu()
+            histories = prompts.continued(
+                {row: tokens[row, : x.stop] for row, x in resumed.items()}
+            )
+            room = max(int(responses.host_limits[row]) - x.stop for row, x in resumed.items())
+            shortcuts = _shortcuts(run, decoding, longest, int(histories.lengths.max()) + room)
+            sample_own(run, shortcuts, histories, responses, places)
+
+
+def _shortcuts(run: Runner, decoding: Decoding, longest: int, widest: int) -> Shortcuts:
+    """Those that hold for rows up to `longest`, in a padded batch that may grow to `widest`."""
+    path, shortcuts = run.path, decoding.shortcuts
     if widest > min(path.longest, path.most_nodes, context_of(run.model.core) or widest):
         shortcuts = dataclasses.replace(shortcuts, takes_padding=False)
     window = window_of(run.model.config) or longest
     if shortcuts.has_cache and longest > window and not caches_past_window(run, shortcuts):
         shortcuts = dataclasses.replace(shortcuts, has_cache=False)
-    sample_own(run, shortcuts, prompts, responses, 1 if path.rows is Rows.ALONE else places)
+    return shortcuts
 
 
 def _rows_that_fit(
@@ -195,21 +214,17 @@ def _rescored(
     model: Model, path: Path, prompts: Prompts | None, drawn: Drawn, temperature: float
 ) -> Drawn:
     """Gives `logprobs` from a pass over whole rows, for a model whose results that may change."""
-    ids, attended = drawn.tokens.cpu(), drawn.mask.cpu()
+    ids, attended = drawn.tokens.cpu(), drawn.attended.cpu()
     start = prompts.ids[prompts.of_row] if prompts else ids
     longest = max(((start >= 0).sum(1) + attended.sum(1)).tolist(), default=0)
     is_needed = path.rows in (Rows.WHOLE, Rows.ALONE) or longest > path.longest
     if not (model.most_over_ranks(is_needed) if gathers_at_each_pass(model) else is_needed):
         return drawn
 
-    def formula(head: Head, tokens: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-        return head.logprobs(tokens, temperature, with_entropy=False)
-
-    seen, scored = (
-        torch.cat([x, attended], 1) for x in (start >= 0, torch.zeros_like(start).bool())
-    )
+    seen = torch.cat([start >= 0, attended], 1)
+    scored = torch.cat([torch.zeros_like(start).bool(), drawn.mask.cpu()], 1)
     batch = Batch(torch.cat([start, ids], 1), seen, scored)
-    (logprobs,) = read(model, path, batch, formula, wide_head=True)
+    logprobs = token_outputs(model, batch, temperature, for_trainer=True).logprobs
     return drawn._replace(
         logprobs=batch.spread(logprobs.float(), start.shape[1]).to(drawn.logprobs)
     )

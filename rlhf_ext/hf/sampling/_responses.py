@@ -10,6 +10,7 @@ from rlhf_ext import ops
 from rlhf_ext.hf._batch import upload
 from rlhf_ext.hf.sampling._runner import Prediction
 from rlhf_ext.hf.sampling._stopping import StopRule
+from rlhf_ext.hf.sampling._turns import Turns
 
 ValueHead = Callable[[Tensor], Tensor]
 
@@ -18,9 +19,10 @@ class Drawn(NamedTuple):
     """Responses, padded on the right with 0 to `[rows, tokens]`. The last two are `[rows]`."""
 
     tokens: Tensor
-    mask: Tensor
+    attended: Tensor
+    mask: Tensor  # The tokens that the model wrote. The other attended ones answer its replies.
     logprobs: Tensor
-    sampler_logprobs: Tensor
+    sampler_logprobs: Tensor  # In the distribution that was drawn from.
     values: Tensor  # Of the state before each token. They are 0 with no value head.
     truncated: Tensor
     final_values: Tensor  # After the last token of a truncated response.
@@ -35,6 +37,7 @@ class Responses:
         limits: `[rows]` on the host, the most tokens of each response.
         uniforms: `[rows, the largest limit]` on the device, a random number for each token.
         options: those of `sample_tokens`.
+        turns: answers each reply. Without it, a response is one reply.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Responses:
         options: dict[str, Any],
         rule: StopRule,
         value_head: ValueHead | None,
+        turns: Turns | None,
     ) -> None:
         self.spare, self.device, self.host_limits = len(limits), uniforms.device, limits
         self._options, self._rule, self._value_head = options, rule, value_head
@@ -58,6 +62,9 @@ class Responses:
         self._counts, self._going = (~is_real).long(), is_real
         self._ended = torch.zeros_like(is_real)
         self._ends_from: Tensor | None = None
+        self._turns, self.paused = turns, dict[int, int]()  # The length of each row that waits.
+        self._reply_starts = torch.zeros_like(self._counts)
+        self._is_answer = torch.zeros_like(self.tokens, dtype=torch.bool)
 
     @property
     def state(self) -> list[Tensor]:
@@ -80,24 +87,69 @@ class Responses:
             scores.append(self._value_head(prediction.hidden).reshape(-1).to(self.device))
         self.tokens[rows, at] = token
         self._scores[: len(scores), rows, at] = torch.stack(scores).float()
-        ends = going & (at >= self._ends_from[token]) & (at < limits)
+        ends = going & (at - self._reply_starts[rows] >= self._ends_from[token]) & (at < limits)
         self._counts[rows] = counts = at + going
         self._ended[rows] = self._ended[rows] | ends
         self._going[rows] = going & ~ends & (counts < limits + self.extra_steps)
 
     def still_going(self, rows: Sequence[int], new_tokens: int) -> list[int]:
-        """Those of `rows` that go on, after each has drawn up to `new_tokens`. It waits."""
-        index = upload(torch.tensor(rows, dtype=torch.long), self.device)
+        """Those of `rows` that go on, after each has drawn up to `new_tokens`. It waits.
+
+        A row whose reply has ended, and that will be answered, joins `paused`.
+        """
+        going = self._not_stopped(rows, new_tokens)
+        if self._turns and len(going) < len(rows):
+            stopped = sorted({*rows} - {*going})
+            index = self._index(stopped)
+            facts = self._ended[index], self._reply_starts[index], self.lengths(index)
+            table = torch.cat([torch.stack(facts, 1), self.tokens[index]], 1).tolist()
+            for row, (has_ended, start, end, *ids) in zip(stopped, table, strict=True):
+                with torch.autocast(self.device.type, enabled=False):  # A tool may use torch.
+                    if has_ended and self._turns.on_reply(row, ids[start:end]):
+                        self.paused[row] = end
+        return going
+
+    def resume(self) -> dict[int, range]:
+        """Waits for answers, and adds them to their rows. No row may be drawing meanwhile.
+
+        Returns the rows that go on, each with the places of its answer's tokens.
+        """
+        assert self._turns, "only a row that is answered pauses"
+        resumed = {}
+        for row, answer in sorted(self._turns.answers().items()):
+            start = self.paused.pop(row)
+            if answer is None:
+                continue
+            limit = int(self.host_limits[row])
+            ids = answer.ids[: limit - start]
+            end = start + len(ids)
+            limit = end if answer.is_last else limit
+            self.tokens[row, start:end], self._is_answer[row, start:end] = self._index(ids), True
+            self._counts[row], self._reply_starts[row], self._limits[row] = end, end, limit
+            goes_on = end < limit + self.extra_steps
+            self._ended[row], self._going[row] = False, goes_on
+            if goes_on:
+                resumed[row] = range(start, end)
+        return resumed
+
+    def _index(self, numbers: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(numbers, dtype=torch.long), self.device)
+
+    def _not_stopped(self, rows: Sequence[int], new_tokens: int) -> list[int]:
+        index = self._index(rows)
         if self._rule.reach == 1:
             return [r for r, goes in zip(rows, self._going[index].tolist(), strict=True) if goes]
 
         window, lengths = self._rule.reach + new_tokens, self.lengths(index)[:, None]
-        starts = (lengths - window).clamp(min=0)
+        replies = self._reply_starts[index, None]
+        starts = (lengths - window).maximum(replies)
         columns = (starts + torch.arange(window, device=self.device)).minimum(lengths)
-        facts = self._going[index, None], starts, lengths, self.tokens[index[:, None], columns]
+        latest = self.tokens[index[:, None], columns]
+        table = torch.cat([self._going[index, None], replies, starts, lengths, latest], 1).tolist()
         going, stopped = [], []
-        for row, (goes, start, end, *ids) in zip(rows, torch.cat(facts, 1).tolist(), strict=True):
-            if length := self._rule.length(ids[: end - start], end - start - new_tokens, start):
+        for row, (goes, reply, start, end, *ids) in zip(rows, table, strict=True):
+            first_new = end - start - new_tokens
+            if length := self._rule.length(ids[: end - start], first_new, start - reply):
                 stopped.append((row, start + length))
             elif goes:
                 going.append(row)
@@ -112,10 +164,12 @@ class Responses:
         rows = torch.arange(self.spare, device=self.device)
         lengths, truncated = self.lengths(rows), ~self._ended[:-1]
         width = int(lengths.max()) if self.spare else 0
-        mask = torch.arange(width, device=self.device) < lengths[:, None]
+        attended = torch.arange(width, device=self.device) < lengths[:, None]
+        mask = attended & ~self._is_answer[:-1, :width]
         logprobs, sampler_logprobs, values = self._scores[:, :-1, :width].where(mask, 0)
         return Drawn(
-            tokens=self.tokens[:-1, :width].where(mask, 0),
+            tokens=self.tokens[:-1, :width].where(attended, 0),
+            attended=attended,
             mask=mask,
             logprobs=logprobs,
             sampler_logprobs=sampler_logprobs,

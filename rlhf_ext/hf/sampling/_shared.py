@@ -2,13 +2,14 @@
 
 The pool holds the prompts' nodes, then a tail for each of `places` rows, then the spare row's node.
 When a row ends, a waiting row takes its place. Prompts are read as their rows are needed, and their
-nodes are used again once those rows have ended.
+nodes are used again once those rows have ended. A row that waits for an answer keeps its place, so
+its next turn goes on from its tail.
 """
 
 import collections
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from rlhf_ext.hf.sampling._runner import Prediction, Runner
 # On a device, ended rows are looked for only once in this many tokens, as each look waits for it.
 TOKENS_BETWEEN_WAITS = 8
 _PREFILL_TOKENS = 8192  # In one pass, beyond its first prompt. It bounds the activations.
+_ANSWER_TOKENS = 1024  # In one pass. Each is a row of decoding attention, with its own scratch.
 _SMALLEST_GRAPH = 64  # Rows. With fewer, a step takes as long: it reads the same weights.
 # Models whose graph has failed. A failed capture may leak its memory, so it is not tried again.
 _without_graphs: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -98,11 +100,23 @@ class SharedCache:
 
     def decode(self, seats: Tensor, tokens: Tensor, lengths: Tensor) -> Prediction:
         """Reads `tokens`, each the last of a tail of that length. It never waits."""
+        every = torch.arange(len(tokens), device=tokens.device)
+        return self._run(self._step(seats, tokens, lengths), every)
+
+    def extend(self, seats: Tensor, tokens: Tensor, lengths: Tensor) -> None:
+        """`decode` for tokens that are given, of which a tail may get many, in their order.
+
+        A layer keeps all of a pass's keys before it attends, so each token sees those before it.
+        """
+        parts = (x.split(_ANSWER_TOKENS) for x in (seats, tokens, lengths))
+        for part in zip(*parts, strict=True):
+            self._run(self._step(*part), tokens.new_zeros(1))
+
+    def _step(self, seats: Tensor, tokens: Tensor, lengths: Tensor) -> Layout:
         extents = torch.cat([seats, lengths[:, None]], 1).int()
         tables = Tables(self._nodes, extents, self._longest_tail)
         attention = StepAttention(self.pool, tables, self._reaches)
-        layout = Layout.step(self._run.model, tokens, attention.positions, attention)
-        return self._run(layout, torch.arange(len(tokens), device=tokens.device))
+        return Layout.step(self._run.model, tokens, attention.positions, attention)
 
 
 class _Step:
@@ -133,18 +147,32 @@ def sample_shared(
     as_graph = as_graph and run.model.core not in _without_graphs
     look_every = 1 if _backend.on_host(responses.tokens) else TOKENS_BETWEEN_WAITS
     running: dict[int, int] = {}  # Each row's place. Rows of one prompt stay neighbours.
+    kept: dict[int, int] = {}  # The places of the rows that have paused.
     waiting, steps_left, step = collections.deque[int](), 0, None
+    answers: dict[int, range] = {}  # Those that the cache has not read yet.
     while True:
-        while batches and len(running) + len(waiting) < places:
+        while batches and len(begun := [*running, *waiting, *responses.paused]) < places:
             batch, _ = batches.popleft()
-            prediction = cache.prefill(batch, sorted({prompt_of[r] for r in (*running, *waiting)}))
+            prediction = cache.prefill(batch, sorted({prompt_of[row] for row in begun}))
             waiting += _first_tokens(responses, prompts, batch, prediction, places)
-        if waiting and len(running) < places:
-            for place in sorted({*range(places)} - {*running.values()})[: len(waiting)]:
+        if waiting and len(running) + len(kept) < places:
+            free = {*range(places)} - {*running.values(), *kept.values()}
+            for place in sorted(free)[: len(waiting)]:
                 running[waiting.popleft()] = place
             steps_left = longest - 1 + responses.extra_steps
-        if not running:
+        if not running and not responses.paused:
             return
+        if not running:
+            answers |= (resumed := responses.resume())
+            running = {
+                row: kept[row] for row in sorted(resumed, key=prompt_of.__getitem__) if row in kept
+            }
+            waiting += (row for row in resumed if row not in kept)  # Its reply was one token.
+            kept = {row: place for row, place in kept.items() if row in responses.paused}
+            steps_left = longest - 1 + responses.extra_steps
+            continue
+        if unread := {row: answers.pop(row) for row in running if row in answers}:
+            _read_answers(cache, responses, unread, prompt_of, running)
 
         size = len(running)
         if as_graph:  # A graph for each power of two, as the rows get fewer.
@@ -160,7 +188,26 @@ def sample_shared(
         if isinstance(step.run, Replayed) and step.run.has_failed:
             as_graph, step = False, None
             _without_graphs.add(run.model.core)
-        running = {row: running[row] for row in responses.still_going([*running], count)}
+        going = responses.still_going([*running], count)
+        kept |= {row: place for row, place in running.items() if row in responses.paused}
+        running = {row: running[row] for row in going}
+
+
+def _read_answers(
+    cache: SharedCache,
+    responses: Responses,
+    answers: Mapping[int, range],
+    prompt_of: Sequence[int],
+    place_of: Mapping[int, int],
+) -> None:
+    """Reads each reply's last token and its answer, but for the token that the next step reads."""
+    rows = [row for row, places in answers.items() for _ in places]
+    if rows:
+        lengths = [place for places in answers.values() for place in places]
+        seats = cache.seats([prompt_of[r] for r in rows], [place_of[r] for r in rows], len(rows))
+        index = upload(torch.tensor([rows, lengths]), responses.device)
+        tokens = responses.tokens[index[0], index[1] - 1]
+        cache.extend(upload(seats, responses.device), tokens, index[1])
 
 
 def _first_tokens(

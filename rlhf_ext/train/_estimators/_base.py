@@ -55,3 +55,12 @@ class Estimator(abc.ABC):
 
     def end_update(self, episodes: int) -> None:  # noqa: B027
         """Ends a step on that many responses, over all ranks."""
+
+
+class NoAdvantages(Estimator):
+    """For a run that has only a teacher. Its rewards and advantages stay 0."""
+
+    kl_in_loss = True
+
+    def estimate(self, rollout: Rollout, unpaid: Tensor) -> Rollout:
+        return rollout
