@@ -45,7 +45,7 @@ test-torchrl: $(PEERS)/torchrl/.installed
 	$(call hosted,torchrl,torchrl torchrl_scans sb3 rsl_rl)
 
 test-trl: $(PEERS)/trl/.installed
-	$(call hosted,trl,trl trl_layer trl_grpo trl_steps trl_distillation)
+	$(call hosted,trl,trl trl_layer trl_grpo trl_steps trl_episodes trl_distillation)
 
 test-old-hosts: $(patsubst %,$(PEERS)/%/.installed,verl torchrl trl) $(PEERS)/releases.installed
 	$(call hosted,verl,trl trl_ppo)

@@ -1,12 +1,14 @@
 """Updates on a fixed batch of ragged responses, in this process or under a launcher."""
 
 import dataclasses
+import functools
 import sys
 
 import torch
 
 from rlhf_ext._runs import Ranks, laid_out_as
 from rlhf_ext._runs._sharding import whole
+from rlhf_ext.train import PPOConfig, PPOTrainer
 from tests.train import toys
 
 PROMPTS = (toys.PROMPTS * 3)[:11]
@@ -80,6 +82,43 @@ def with_an_empty_rank(**settings):
     return toys.weights_of(trainer)
 
 
+def with_tied_groups(**settings):
+    """All of the first rank's groups are tied, and one of the second's, whose episodes differ."""
+
+    def reward(prompts, responses):
+        scores = toys.goodness(prompts, responses)
+        return [score * ("dog" in prompt) for prompt, score in zip(prompts, scores, strict=True)]
+
+    class Again:
+        def step(self, messages):
+            return [{"role": "user", "content": "the"}] if len(messages) < 4 else None
+
+    torch.manual_seed(0)
+    settings |= {"advantage": "grpo", "samples_per_prompt": 4, "beta": 0.0, "stop_strings": (".",)}
+    config, ranks = PPOConfig(learning_rate=0.01, micro_batch_size=3, **settings), Ranks()
+    given = toys.model(0.2), toys.tokenizer(), reward, config
+    trainer = PPOTrainer(*given, environment_factory=Again)
+    prompts = ["cat", "the cat", "a dog", "a cat", "dog"]
+    trainer.update(trainer.rollout(ranks.share(prompts)))
+    return toys.weights_of(trainer)
+
+
+def taught(reward, **settings):
+    torch.manual_seed(0)
+    config, ranks = PPOConfig(learning_rate=0.01, micro_batch_size=2, **settings), Ranks()
+    trainer = PPOTrainer(toys.model(0.2), toys.tokenizer(), reward, config, teacher=toys.model(0.3))
+    trainer.update(trainer.rollout(ranks.share(PROMPTS)))
+    return toys.weights_of(trainer) | {"after": trainer.evaluate(PROMPTS)["eval/divergence"]}
+
+
+OTHERS = {
+    "empty": with_an_empty_rank,
+    "tied": with_tied_groups,
+    "teacher": functools.partial(taught, None),
+    "teacher and reward": functools.partial(taught, toys.goodness),
+}
+
+
 def failure():
     def reward(prompts, _):
         if Ranks().index == 1:
@@ -96,7 +135,7 @@ if __name__ == "__main__":
     results = {"failure": failure()}
     for fsdp in (False, True):
         results["held", fsdp] = share_held(fsdp=fsdp), share_held(fsdp=fsdp, lora_rank=2)
-        results["empty", fsdp] = with_an_empty_rank(fsdp=fsdp)
+        results |= {(name, fsdp): other(fsdp=fsdp) for name, other in OTHERS.items()}
         for name, settings in METHODS.items():
             results[name, fsdp] = run(micro_batch_size=4, fsdp=fsdp, **settings)
     torch.save(results, f"{sys.argv[1]}/{Ranks().index}.pt")

@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from examples import calculator, dapo, top_p
-from rlhf_ext import hf
+from examples import dapo, top_p
 from rlhf_ext.train import PPOConfig, PPOTrainer, Rollout
 from tests.batches import assert_within
 from tests.hf.watching import trusted
@@ -244,20 +243,13 @@ def test_top_p_learns_from_responses_that_the_policy_would_not_draw_so():
     assert rows[-1]["score"] > rows[0]["score"] + 2
 
 
-def test_the_calculators_output_is_masked(monkeypatch):
+def test_what_the_policy_did_not_write_gets_no_gradient():
     tokenizer, model = tokenizer_of(""), toys.of_family("llama", vocab_size=300)
-    turns, sample = iter(["[6*7=", " 42."]), hf.sample
-
-    def scripted(*args, **options):
-        toys.script_samples(monkeypatch, [tokenizer(next(turns) + "xx")["input_ids"]])
-        return sample(*args, **options)
-
-    monkeypatch.setattr(hf, "sample", scripted)
-    generate = calculator.with_calculator(model, tokenizer, 20)
+    response = {"tokens": tokenizer("[6*7= 42] 42.")["input_ids"], "truncated": False}
+    response["mask"] = [1] * 5 + [0] * 4 + [1] * 4
     config = PPOConfig(epochs=1)
-    trainer = PPOTrainer(model, tokenizer, calculator.correct, config, generate=generate)
-    rollout = trainer.rollout([{"prompt": "6 times 7 is", "answer": 42}])
-    assert (rollout.responses, rollout.scores.tolist()) == (["[6*7= 42] 42."], [1])
+    trainer = PPOTrainer(model, tokenizer, toys.goodness, config, generate=lambda _: [response])
+    rollout = trainer.rollout(["6 times 7 is"])
     assert tokenizer.decode(rollout.tokens[~rollout.mask]) == " 42]"
     # One response has no advantage over another, so every position is given its own.
     advantages, states = torch.arange(rollout.mask.numel()).view_as(rollout.mask) ** 2, []

@@ -51,9 +51,10 @@ def test_in_two_processes_with_ddp_and_with_fsdp(tmp_path):
                 first[key]["weights"], second[key]["weights"], rtol=0, atol=0
             )
             assert first[key]["metrics"] == second[key]["metrics"]
-    for fsdp in (False, True):
-        wanted = one_update.with_an_empty_rank()
-        torch.testing.assert_close(first["empty", fsdp], wanted, rtol=0, atol=2e-5)
+    for name, other in one_update.OTHERS.items():
+        wanted = other()
+        for fsdp in (False, True):
+            torch.testing.assert_close(first[name, fsdp], wanted, rtol=0, atol=2e-5)
     assert first["held", False] == (1, 1)
     assert max(*first["held", True], *second["held", True]) < 0.6
     assert first["failure"] == "process 1 stopped: no score today"

@@ -21,11 +21,11 @@ class Teacher:
     """
 
     def __init__(self, model: Any, student: LanguageModel, tokenizer: Any, kind: str) -> None:
-        hf.path_of_lm(model, "teacher")
+        hf.path_of_lm(hf.Model(model, "teacher").module.eval(), "teacher")
         if model is student.model:
             raise UserValueError("teacher must be another model than the one that is trained")
         _check_same_tokens(model, tokenizer)
-        self.model, self._config, self._kind = model.eval(), student.config, kind
+        self.model, self._config, self._kind = model, student.config, kind
         self._size, self._tokens = hf.Model(model).vocabulary, len(tokenizer)
         own_size = hf.Model(student.model).vocabulary
         if self._size < min(self._tokens, own_size):
