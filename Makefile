@@ -94,7 +94,13 @@ bench-trl: $(PEERS)/verl/.installed
 	$(PEERS)/verl/bin/python -m benchmarks.versus_trl $(ARGS)
 
 bench-grpo: $(PEERS)/trl/.installed
-	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --prompt-tokens 256 --response-tokens 32 $(ARGS)
+	$(PEERS)/trl/bin/python -m benchmarks.versus_trl --grpo --epochs 1 --batch-size 32 --prompt-tokens 128 --response-tokens 64 $(ARGS)
+
+bench-episodes: $(PEERS)/trl/.installed
+	$(PEERS)/trl/bin/python -m benchmarks.episodes $(ARGS)
+
+bench-tied: $(VENV)/.test-tools
+	$(BIN)/python -m benchmarks.tied_groups $(ARGS)
 
 bench-patch: $(PEERS)/trl/.installed
 	$(PEERS)/trl/bin/python -m benchmarks.trl_patch $(ARGS)

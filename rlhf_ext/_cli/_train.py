@@ -323,7 +323,7 @@ def _take_steps(
                         logged_step, latest = trainer.step, rollout
 
                     shown = (f"{name} {metrics[key]:.2f}" for key, name in _SHOWN if key in metrics)
-                    bar.set_postfix_str(", ".join(shown), refresh=False)
+                    bar.set_postfix_str(_data.unsigned_zeros(", ".join(shown)), refresh=False)
                     bar.update()
                     if trainer.step % settings.save_every == 0:
                         outputs.save(latest)

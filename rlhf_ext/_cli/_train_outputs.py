@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf_ext._cli._common import printable
 from rlhf_ext._cli._train_samples import Measures, responses_of, show
-from rlhf_ext._data import PromptLike, text_of
+from rlhf_ext._data import PromptLike, text_of, unsigned_zeros
 from rlhf_ext._lm import Completion, Rewards, export, uses_chat
 from rlhf_ext._runs import (
     AFTER,
@@ -48,7 +48,9 @@ class Outputs:
         unseen: Sequence[PromptLike],
         measures: Measures,
     ) -> None:
-        self._measures = measures
+        self._measures, settings = measures, run.settings.in_use()
+        # A resumed run may change these, and its evaluations then do not compare with the first.
+        self._evaluated_with = {key: settings[key] for key in ("eval_prompts", "eval_temperature")}
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
         count = min(len(held_out), episodes)
@@ -98,7 +100,10 @@ class Outputs:
 
     def _say_evaluation(self) -> None:
         if found := self.evaluation():
-            means = ", ".join(f"{key.removeprefix('eval/')} {x:.3f}" for key, x in found.items())
+            means = ", ".join(
+                f"{key.removeprefix('eval/')} {unsigned_zeros(f'{x:.3f}')}"
+                for key, x in found.items()
+            )
             self._run.ranks.say(
                 f"On --eval-prompts after {self._trainer.step} steps: {printable(means)}."
             )
@@ -142,7 +147,7 @@ class Outputs:
         facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
         facts |= {"advantage": config.advantage}
         if name == BEFORE and responses and self._unseen:  # Later ones are among the metrics.
-            facts |= {"evaluation": self.evaluation()}
+            facts |= {"evaluation": self.evaluation(), "evaluated_with": self._evaluated_with}
         if self._learned:
             facts |= {"reward_round": self._learned.summary["round"]}
         if responses:

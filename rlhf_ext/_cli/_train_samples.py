@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rlhf_ext._cli._common import printable
-from rlhf_ext._data import transcript, unsigned_zeros
+from rlhf_ext._data import blocks_of, unsigned_zeros
 from rlhf_ext._runs import KEPT_RESPONSES, Response
 from rlhf_ext.train import PPOConfig, Rollout
 
@@ -108,7 +108,8 @@ def show(before: dict[str, Any], after: dict[str, Any]) -> None:
     """Prints some responses from before and after training, and the means over all."""
     later = {new["prompt"]: new for new in reversed(after["responses"])}
     for old in [old for old in before["responses"] if old["prompt"] in later][:_PRINTED]:
-        print(f"\n{printable(old['prompt'].strip())[-200:]} ...")
+        asked = old["prompt_turns"][-1]["content"] if "prompt_turns" in old else old["prompt"]
+        print(f"\n{printable(asked.strip())[-200:]} ...")
         for label, response in (("before", old), ("after", later[old["prompt"]])):
             score = unsigned_zeros(f"{response['score']:+.1f}") if "score" in response else ""
             first, *others = _lines_of(response)
@@ -126,6 +127,9 @@ def show(before: dict[str, Any], after: dict[str, Any]) -> None:
 
 def _lines_of(response: Response) -> list[str]:
     """A response's text, or a line for each of its turns."""
-    turns = [f"{one['role']}: {transcript([one]).strip()}" for one in response.get("turns", ())]
+    turns = [
+        f"{block['role']}: {' '.join(part['text'].strip() for part in block['parts'])}"
+        for block in blocks_of(response.get("turns", ()))
+    ]
     *lines, last = map(printable, turns or [response["response"].strip()])
     return [*lines, last + " [cut off]" if response["cut_off"] else last]

@@ -75,8 +75,3 @@ def write_text(path: Path, text: str) -> None:
     """Writes a UTF-8 file atomically."""
     with replacing(path) as new:
         new.write_text(text, encoding="utf-8")
-
-
-def unsigned_zeros(text: str) -> str:
-    """Formatted figures, without the sign of any that is rounded to 0."""
-    return re.sub(r"[-+](?=0(\.0+)?(?![\d.]))", "", text)

@@ -22,7 +22,7 @@ from rlhf_ext._lm.models._teacher import Teacher
 from rlhf_ext._lm.rewards._calling import Reward, copied
 from rlhf_ext._lm.rewards._classifier import SENTIMENT, STORED, Classifier
 from rlhf_ext._lm.rewards._heads import load_with_one_output
-from rlhf_ext._lm.rewards._sources import load_scorers, prompt_reader
+from rlhf_ext._lm.rewards._sources import load_scorers, prompt_reader, short_name
 from rlhf_ext._lm.rewards._ties import is_rounding
 from rlhf_ext._lm.rewards._weighted import Rewards, Scores
 from rlhf_ext._lm.supervised._examples import (

@@ -1,7 +1,7 @@
 """The report: one HTML page that needs no other file and no network."""
 
 import itertools
-import re
+import json
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +11,13 @@ import jinja2
 import torch
 
 from rlhf_ext import _runs, gae
-from rlhf_ext._data import read_json, write_text
+from rlhf_ext._data import STYLES, blocks_of, side_by_side, turn, unsigned_zeros, write_text
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._report import _charts
-from rlhf_ext._settings import read_toml
+from rlhf_ext._report import _charts, _figures
+from rlhf_ext._report._run import RunView
 
-_TEMPLATE = Path(__file__).with_name("report.html")
 _NOTCHES = 20  # Steps of the lambda slider.
-_PAIRS = 8
+_PAIRS, _ALONE = 8, 4  # The rows of a table of responses.
 
 
 def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
@@ -39,80 +38,55 @@ def _advantages(response: _runs.Response, gamma: float) -> list[list[float]]:
     return (advantages.double().round(decimals=3) + 0).tolist()
 
 
+def _credit(run: RunView) -> dict[str, Any]:
+    """The saved responses of a run with a critic, with their advantages and the colours' scale."""
+    assert run.after
+    responses = [
+        response | {"advantages": _advantages(response, run.after["gamma"])}
+        for response in run.after["responses"]
+    ]
+    # One scale for every lambda, so that the slider shows the spread growing.
+    sizes = sorted(abs(a) for response in responses for a in response["advantages"][-1])
+    scale = round(sizes[len(sizes) * 9 // 10], 3) or 1
+    return {"run": run, "responses": responses, "scale": scale}
+
+
 def _formatted(form: str, *values: object) -> str:
-    """`form % values`, without the sign of a number that is rounded to 0."""
-    return re.sub(r"[-+](?=0(\.0+)?(?![\d.]))", "", form % values)
+    return unsigned_zeros(form % values)
 
 
-def _pairs(before: dict[str, Any] | None, after: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Some prompts, each with its first response before and after. Those with both come first."""
-    rows: dict[str, dict[str, Any]] = {}
-    for side, samples in (("after", after), ("before", before)):
-        for response in samples["responses"] if samples else ():
-            row = rows.setdefault(response["prompt"], {"prompt": response["prompt"]})
-            row.setdefault(side, response)
-    return sorted(rows.values(), key=len, reverse=True)[:_PAIRS]
+def _first_to_each_prompt(samples: dict[str, Any]) -> dict[str, _runs.Response]:
+    first: dict[str, _runs.Response] = {}
+    for response in samples["responses"]:
+        first.setdefault(response["prompt"], response)
+    return first
 
 
-def _metrics(folder: Path) -> list[dict[str, Any]]:
-    """Each step's metrics, with the number of labels of all kinds."""
-    rows = _runs.read_metrics(folder)
-    for row in rows:
-        if counts := [
-            n for key, n in row.items() if key.startswith("labels_") and key != "labels_due"
-        ]:
-            row["labels"] = sum(counts)
-    # Earlier releases logged no count with the accuracy, but the last model's summary has one.
-    if (path := folder / "reward" / _runs.SUMMARY).exists() and (summary := read_json(path)):
-        for row in rows:
-            if row.get("reward_round") == summary.get("round") and summary.get("held_out"):
-                row.setdefault("reward_held_out", summary["held_out"])
-    return rows
+def _tables(run: RunView) -> list[dict[str, Any]]:
+    """The responses to show: in pairs where they answer one prompt, and otherwise in two lists."""
+    saved = [samples for samples in (run.before, run.after) if samples]
+    found = list(map(_first_to_each_prompt, saved))
+    if run.is_paired and (both := [prompt for prompt in found[0] if prompt in found[1]]):
+        rows = [[side[prompt] for side in found] for prompt in both[:_PAIRS]]
+        return [{"title": _figures.title_of_change(saved[1]), "rows": rows}]
+    return [
+        {"title": _figures.title_of(samples), "rows": [[one] for one in own.values()][:_ALONE]}
+        for samples, own in zip(saved, found, strict=True)
+    ]
 
 
-def _reward_of(config: dict[str, Any], name: str) -> str:
-    if "labeler" in config:  # No two runs learn the same.
-        return f"learned in {name}, from {config['labeler']}"
-    label = f" ({config['reward_label']})" if "reward_label" in config else ""
-    rewards, weights = (
-        config.get("reward") or "the default classifier",
-        config.get("reward_weights"),
-    )
-    named = rewards if isinstance(rewards, str) else " + ".join(rewards)
-    return named + label + f", weighted {weights}" * bool(weights)
+def _settings(runs: Sequence[RunView]) -> dict[bool, dict[str, list[str]]]:
+    """Each setting's value in each run, by whether the runs differ in it."""
+    found: dict[bool, dict[str, list[str]]] = {True: {}, False: {}}
+    for name in sorted({name for run in runs for name in run.config}):
+        values = [_setting_text(run.config.get(name)) for run in runs]
+        known = {text for text, run in zip(values, runs, strict=True) if run.config}
+        found[len(known) > 1][name] = values if len(known) > 1 else [*known]
+    return found
 
 
-def _run(folder: Path, name: str, colour: str) -> dict[str, Any]:
-    has_config = (folder / _runs.CONFIG).exists()
-    config = read_toml(folder / _runs.CONFIG) if has_config else {}
-    facts = config.pop("run", None)
-    has_begun = isinstance(facts, dict) and facts.get("command") == "train"
-    if not (has_begun or (folder / _runs.METRICS).is_file()):
-        raise UserValueError(f"{folder} holds no run of `train`: it has no {_runs.METRICS}")
-    before, after = (_runs.read_samples(folder / file) for file in (_runs.BEFORE, _runs.AFTER))
-    run: dict[str, Any] = {
-        "name": name,
-        "colour": colour,
-        "config": config,
-        "before": before,
-        "after": after,
-        "pairs": _pairs(before, after),
-        "metrics": _metrics(folder),
-        "reward": _reward_of(config, name),
-    }
-    # Older files do not say which reward model scored them.
-    last = run["metrics"][-1].get("reward_round", 0) if run["metrics"] else 0
-    run["two_scales"] = bool(
-        before and after and before.get("reward_round", 0) != after.get("reward_round", last)
-    )
-    run["has_critic"] = bool(after and after.get("advantage", "gae") == "gae")
-    if after and run["has_critic"]:
-        for response in after["responses"]:
-            response["advantages"] = _advantages(response, after["gamma"])
-        # One scale for every lambda, so that the slider shows the spread growing.
-        sizes = sorted(abs(a) for r in after["responses"] for a in r["advantages"][-1])
-        run["scale"] = round(sizes[len(sizes) * 9 // 10], 3) or 1
-    return run
+def _setting_text(value: Any) -> str:
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> Path:
@@ -122,25 +96,25 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
         raise UserValueError(f"--out must name an .html file, got {out}")
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
-    runs = list(map(_run, folders, names, itertools.cycle(_charts.COLOURS)))
-
-    def series(run: dict[str, Any]) -> _charts.Series:
-        target = run["config"].get("target_kl")
-        start = (run["before"] or {}).get("evaluation")
-        metrics = [{"step": 0, **start}] + run["metrics"] if start else run["metrics"]
-        return _charts.Series(
-            run["name"], metrics, run["colour"], None if target == "none" else target
-        )
-
-    one_reward = len({run["reward"] for run in runs}) == 1
-    lam = next((run["after"]["lam"] for run in runs if run["after"]), 0.95)
+    runs = list(map(RunView, folders, names, itertools.cycle(_charts.COLOURS)))
+    credited = [_credit(run) for run in runs if run.has_critic and run.after]
+    lam = credited[0]["run"].after["lam"] if credited else 1
     pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader([Path(__file__).parent, STYLES.parent]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     pages.filters["format"] = _formatted
-    page = pages.from_string(_TEMPLATE.read_text("utf-8")).render(
+    helpers = _figures.lines_of, _figures.title_of, blocks_of, side_by_side, turn
+    pages.globals |= {helper.__name__: helper for helper in helpers} | {"tables_of": _tables}
+    page = pages.get_template("report.html").render(
         runs=runs,
-        charts=_charts.charts(list(map(series, runs)), one_reward),
+        methods=", ".join(dict.fromkeys(run.method for run in runs if run.method)),
+        charts=_charts.charts(runs),
+        credited=credited,
+        settings=_settings(runs),
         notches=_NOTCHES,
         lam=round(lam * _NOTCHES) / _NOTCHES,
         nonce=secrets.token_hex(16),

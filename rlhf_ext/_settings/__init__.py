@@ -31,4 +31,4 @@ from rlhf_ext._settings._presets import (
     adapter_defaults,
     task_of,
 )
-from rlhf_ext._settings._toml import from_toml, read_toml, to_toml
+from rlhf_ext._settings._toml import NONE, from_toml, read_toml, to_toml

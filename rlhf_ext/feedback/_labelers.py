@@ -185,7 +185,7 @@ class Labeler:
         def opened() -> Store:
             store = Store(run.out, create=True)
             verb = "answers" if chat or task.prompt_suffix.strip() else "continues"
-            store.note(run=run.facts["id"], total=total, verb=verb, state="working")
+            store.note(run=run.facts["id"], total=total, verb=verb, state="working", last_read=0)
             # Only a new text, or resuming would undo one from `rlhf-ext label`.
             text = judge.instructions
             if judge.kind == "person" and text and text != store.facts().get("setting"):

@@ -42,6 +42,11 @@ def prompt_reader(
     return cut
 
 
+def short_name(name: str) -> str:
+    """What a reward's metrics are called, unless another reward has that name too."""
+    return re.split(r"[:/]", name.rstrip("/"))[-1]
+
+
 def load_scorers(
     source: RewardSource, device: torch.device, config: ComputeSettings, chat: bool
 ) -> dict[str, Reward]:
@@ -49,7 +54,7 @@ def load_scorers(
     names = source.reward or (SENTIMENT,)
     if len(set(names)) < len(names):
         raise UserValueError("--reward names the same reward twice: give it a weight instead")
-    short = [re.split(r"[:/]", name.rstrip("/"))[-1] for name in names]
+    short = list(map(short_name, names))
     return {
         key if short.count(key) == 1 and key != "score" else name: import_function(name)
         if names_function(name)

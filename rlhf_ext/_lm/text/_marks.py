@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlhf_ext._data import LOSS_FIELDS, Turn
+from rlhf_ext._data import LOSS_FIELDS, REASONING_FIELDS, Turn
 from rlhf_ext._lm.text._chat import CALL_ID, MARK, Options
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 # These pair a call with its result, or say what is learned. Many templates have no use for them.
 _BOOKKEEPING = ("role", "id", "tool_call_id", "type", "index", *LOSS_FIELDS)
 # The tags around reasoning in a turn's text. Templates look for the second, and may cut there.
@@ -29,7 +28,7 @@ def _thought_tags(text: str) -> tuple[str, str] | None:
 
 def has_reasoning(one: Turn) -> bool:
     """Whether a turn holds reasoning, in a field or in its text."""
-    return any(key in one for key in _REASONING) or bool(_thought_tags(one["content"]))
+    return any(key in one for key in REASONING_FIELDS) or bool(_thought_tags(one["content"]))
 
 
 def _shape(value: Any, key: str = "") -> Any:
@@ -66,7 +65,9 @@ class FieldCheck:
     def is_reasoning(self, key: str) -> bool:
         """Whether `key` holds reasoning: in the text, or in a field that the last reply keeps."""
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", key: "a"}]
-        return key in _THOUGHTS.values() or (key in _REASONING and not self.left_out(turns, {}))
+        return key in _THOUGHTS.values() or (
+            key in REASONING_FIELDS and not self.left_out(turns, {})
+        )
 
     def _lost(self, shape: str) -> list[tuple[int, str]]:
         turns, listed, options = json.loads(shape)

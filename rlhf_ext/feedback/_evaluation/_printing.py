@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from rlhf_ext._data import unsigned_zeros
+
 _COLUMNS = {
     "score": ("score", "+.2f"),
     "kl": ("KL", ".2f"),
@@ -20,7 +22,7 @@ def _table(rows: dict[str, dict[str, Any]], columns: dict[str, tuple[str, str]])
     lines = [" " * 9 + "".join(f"{heading:>10}" for heading, _ in shown.values())]
     for name, row in rows.items():
         cells = (
-            "" if row.get(key) is None else format(row[key], form)
+            "" if row.get(key) is None else unsigned_zeros(format(row[key], form))
             for key, (_, form) in shown.items()
         )
         lines.append(f"{name:<9}" + "".join(f"{cell:>10}" for cell in cells))
@@ -56,7 +58,7 @@ def printed(summary: dict[str, Any]) -> str:
         lines += [
             f"The model's KL is past {frontier['reach']:.1f}, up to which the estimate holds."
             if best is None
-            else f"At the model's KL the best possible score is about {best:+.2f}."
+            else unsigned_zeros(f"At the model's KL the best possible score is about {best:+.2f}.")
         ]
     if (wins := summary.get("win_rate")) and wins["queries"]:
         figures = "{rate:.1%} (95% interval {low:.1%} to {high:.1%}) of {queries} queries".format(

@@ -12,45 +12,12 @@ from rlhf_ext._data import check_version
 from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback._labels._comparisons import KINDS
 
-_RECOUNT = """UPDATE queries SET (labels, seen) = (
-    SELECT count(best), count(*) FROM answers WHERE query = queries.id
-)"""
-
-
-def _tallying(event: str, row: str, sign: str) -> str:
-    """A trigger that keeps the counts, so that a click takes no longer as labels pile up."""
-    return f"""CREATE TRIGGER after_{event} AFTER {event} ON answers BEGIN
-        {_RECOUNT} WHERE id = {row}.query;
-        INSERT INTO people SELECT {row}.labeler, {sign}1, 0
-        WHERE {row}.kind = 'person' AND {row}.best IS NOT NULL
-        ON CONFLICT (labeler) DO UPDATE SET labels = labels {sign} 1;
-    END"""
-
-
-def _totalling(row: str, sign: str) -> str:
-    """A statement that adds a query to the totals, or subtracts it."""
-    return f"""UPDATE totals SET made = made {sign} 1,
-        answered = answered {sign} ({row}.labels > 0),
-        skipped = skipped {sign} ({row}.labels = 0 AND {row}.seen > 0),
-        waiting = waiting {sign} ({row}.seen < {row}.wanted);"""
-
-
-def _needing(row: str, sign: str) -> str:
-    """Likewise, for the queries that need labels, and the needed labels that were given."""
-    return f"""UPDATE needs SET open = open {sign} ({row}.labels < {row}.wanted),
-        given = given {sign} min({row}.labels, {row}.wanted);"""
-
-
-def _opening(sign: str) -> str:
-    """Likewise, for each person who has answered an event's query, if that is unfinished."""
-    return f"""UPDATE people SET open = open {sign} 1
-        WHERE person IN (SELECT person FROM answers WHERE query = new.query)
-        AND (SELECT labels < wanted FROM queries WHERE id = new.query);"""
-
-
-RECOUNT_OPEN = """UPDATE people SET passed = 0, open = (
-    SELECT count(DISTINCT query) FROM answers JOIN queries ON query = queries.id
-    WHERE person = people.person AND queries.labels < wanted
+_QUERIES = """(
+    id INTEGER PRIMARY KEY,
+    prompt TEXT NOT NULL,
+    responses TEXT NOT NULL,  -- JSON.
+    sources TEXT NOT NULL,  -- JSON: for each response, "policy" or "reference".
+    wanted INTEGER NOT NULL  -- Answers.
 )"""
 
 
@@ -62,13 +29,7 @@ def person_of(name: str) -> str:
 # The statements that make each version of the format from the one before.
 _VERSIONS = (
     (
-        """CREATE TABLE queries (
-            id INTEGER PRIMARY KEY,
-            prompt TEXT NOT NULL,
-            responses TEXT NOT NULL,  -- JSON.
-            sources TEXT NOT NULL,  -- JSON: for each response, "policy" or "reference".
-            wanted INTEGER NOT NULL  -- Answers.
-        )""",
+        f"CREATE TABLE queries {_QUERIES}",
         f"""CREATE TABLE answers (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
             query INTEGER NOT NULL REFERENCES queries,
@@ -88,27 +49,6 @@ _VERSIONS = (
         "CREATE TABLE instructions (text TEXT NOT NULL, since INTEGER NOT NULL)",
         # The last answer and the reward model that each step of training had.
         "CREATE TABLE steps (step INTEGER PRIMARY KEY, answer INTEGER, round INTEGER)",
-        # No query below `passed` needs that person.
-        "CREATE TABLE people (labeler TEXT PRIMARY KEY, labels INTEGER, passed INTEGER)",
-        """INSERT INTO people
-            SELECT labeler, count(best), 0 FROM answers WHERE kind = 'person' GROUP BY labeler""",
-        "ALTER TABLE queries ADD labels INTEGER NOT NULL DEFAULT 0",
-        "ALTER TABLE queries ADD seen INTEGER NOT NULL DEFAULT 0",  # Labels and skips.
-        _RECOUNT,
-        _tallying("insert", "new", "+"),
-        _tallying("delete", "old", "-"),
-        """CREATE TRIGGER reopening AFTER DELETE ON answers BEGIN
-            UPDATE people SET passed = min(passed, old.query);
-        END""",
-        """CREATE TABLE totals AS SELECT count(*) AS made, total(labels > 0) AS answered,
-            total(labels = 0 AND seen > 0) AS skipped, total(seen < wanted) AS waiting
-            FROM queries""",
-        f"CREATE TRIGGER new_query AFTER INSERT ON queries BEGIN {_totalling('new', '+')} END",
-        f"""CREATE TRIGGER changed_query AFTER UPDATE ON queries BEGIN
-            {_totalling("old", "-")} {_totalling("new", "+")}
-        END""",
-        "CREATE INDEX unfinished ON queries (id) WHERE labels < wanted",
-        "CREATE INDEX by_labeler ON answers (labeler, kind)",
     ),
     (
         # An event is an answer, or takes one back. Ids go on from those of the answers.
@@ -143,29 +83,23 @@ _VERSIONS = (
             for table in ("events", "steps", "instructions")
             for change in ("update", "delete")
         ),
-        # The rest can be worked out from the events. `open` counts answers to unfinished queries.
         "DELETE FROM leases",
-        "DROP TABLE people",
-        """CREATE TABLE people (person TEXT PRIMARY KEY, name TEXT, labels INTEGER DEFAULT 0,
-            passed INTEGER DEFAULT 0, open INTEGER DEFAULT 0)""",
-        """INSERT INTO people (person, name, labels) SELECT person, min(labeler), count(best)
-            FROM answers WHERE person IS NOT NULL GROUP BY person""",
-        RECOUNT_OPEN,
-        """CREATE TABLE needs AS SELECT total(labels < wanted) AS open,
-            total(min(labels, wanted)) AS given FROM queries""",
-        f"CREATE TRIGGER new_need AFTER INSERT ON queries BEGIN {_needing('new', '+')} END",
-        f"""CREATE TRIGGER changed_need AFTER UPDATE ON queries BEGIN
-            {_needing("old", "-")} {_needing("new", "+")}
-        END""",
-        f"""CREATE TRIGGER before_event BEFORE INSERT ON events BEGIN {_opening("-")} END""",
-        f"""CREATE TRIGGER after_event AFTER INSERT ON events BEGIN
-            {_RECOUNT} WHERE id = new.query;
-            {_opening("+")}
-            UPDATE people SET labels = labels + (new.best IS NOT NULL)
-                - (SELECT count(best) FROM events WHERE id = new.takes_back)
-                WHERE person = new.person;
-            UPDATE people SET passed = min(passed, new.query) WHERE new.takes_back IS NOT NULL;
-        END""",
+    ),
+    (
+        # Files of versions 2 and 3 also have counters, in these tables and in `queries`.
+        *(f"DROP TRIGGER IF EXISTS {name}" for name in ("before_event", "after_event")),
+        f"CREATE TABLE bare_queries {_QUERIES}",
+        "INSERT INTO bare_queries SELECT id, prompt, responses, sources, wanted FROM queries",
+        *(f"DROP TABLE IF EXISTS {name}" for name in ("queries", "people", "totals", "needs")),
+        "ALTER TABLE bare_queries RENAME TO queries",
+        # Counting reads these, and not the tables.
+        "DROP INDEX by_query",
+        "CREATE INDEX by_query ON events (query, person, best, takes_back)",
+        "CREATE INDEX by_person ON events (person, best)",
+        "CREATE INDEX picks ON events (query, best) WHERE best IS NOT NULL",
+        "CREATE INDEX undos ON events (query, takes_back) WHERE takes_back IS NOT NULL",
+        "CREATE INDEX query_ids ON queries (id)",
+        "CREATE INDEX repeated ON queries (id, wanted) WHERE wanted > 1",
     ),
 )
 NEWEST = len(_VERSIONS)

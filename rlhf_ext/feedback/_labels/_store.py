@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 from rlhf_ext._data import PromptLike, fields_of, options_of, turns_of
 from rlhf_ext._errors import UserValueError
-from rlhf_ext.feedback._labels import _database
+from rlhf_ext.feedback._labels import _database, _tally
 from rlhf_ext.feedback._labels._comparisons import Label
 from rlhf_ext.feedback._labels._database import person_of
+from rlhf_ext.feedback._labels._tally import Counts, Progress
 
 STORE_FILE = "labels.db"
 _LEASE_SECONDS = 120
 _QUERY = "queries.id, prompt, responses, sources, wanted"
-_UNFINISHED = "queries INDEXED BY unfinished WHERE labels < wanted"
 _LAST_EVENT = "(SELECT coalesce(max(id), 0) FROM events)"
 
 
@@ -53,24 +53,6 @@ class Answer:
         return Label(self.query.prompt, self.query.responses, self.best, self.kind)
 
 
-@dataclass(frozen=True)
-class Counts:
-    """How many queries are in each state."""
-
-    made: int
-    answered: int  # At least once.
-    skipped: int  # And not answered.
-    waiting: int  # With fewer answers and skips than are wanted.
-
-    @property
-    def asked(self) -> int:
-        """The number of queries made, less those that were skipped.
-
-        A skipped one may never be answered, so another is asked in its place.
-        """
-        return self.made - self.skipped
-
-
 class Mark(NamedTuple):
     """The labels and the reward model of one training step: the last event's id, and a round."""
 
@@ -81,16 +63,23 @@ class Mark(NamedTuple):
     round_event: int
 
 
-class Progress(NamedTuple):
-    """How far a person is, and how far all are."""
-
-    labels: int  # That this person has given.
-    open: int  # The queries that still need an answer, and have none of theirs.
-    needed_labels: int  # That anyone has given, up to the number that each query wants.
-
-
 def _query(row: Sequence[Any]) -> Query:
     return Query(row[0], row[1], tuple(json.loads(row[2])), tuple(json.loads(row[3])), row[4])
+
+
+def _find(db: sqlite3.Connection, id: int | None) -> Query | None:
+    row = db.execute(f"SELECT {_QUERY} FROM queries WHERE id = ?", (id,)).fetchone()
+    return _query(row) if row else None
+
+
+def _fact(db: sqlite3.Connection, name: str) -> Any:
+    return db.execute("SELECT max(value) FROM facts WHERE name = ?", (name,)).fetchone()[0]
+
+
+def _reserve(db: sqlite3.Connection, person: str, query: int) -> None:
+    db.execute(
+        "REPLACE INTO leases VALUES (?, ?, ?)", (person, query, time.time() + _LEASE_SECONDS)
+    )
 
 
 class Store:
@@ -146,18 +135,28 @@ class Store:
         """
         with self._open() as db:
             then = db.execute("SELECT answer, round FROM steps WHERE step = ?", (step,)).fetchone()
-            if not then and db.execute("SELECT answered FROM totals").fetchone()[0] < due:
+            if not then and _tally.progress(db).counts.answered < due:
                 return None
             event, round = then or (*db.execute(f"SELECT {_LAST_EVENT}").fetchone(), round)
             find = "SELECT step, answer FROM steps WHERE round = ? ORDER BY step LIMIT 1"
             return Mark(event, round, *db.execute(find, (round,)).fetchone() or (step, event))
 
-    def keep(self, step: int, mark: Mark) -> None:
-        """Stores a step's mark, unless it has one, so that a resumed run can repeat the step."""
+    def keep(self, step: int, mark: Mark, is_last_round: bool) -> bool:
+        """Stores a step's mark, unless it has one, so that a resumed run can repeat the step.
+
+        The labels that the last reward model reads can then no longer be taken back. If one of them
+        has been since the mark was made, nothing is stored, and it returns False.
+        """
+        values = {"step": step, **mark._asdict()}
+        is_new = "NOT EXISTS (SELECT 1 FROM steps WHERE round = :round)"
+        undone = f"SELECT 1 FROM events WHERE id > :event AND takes_back <= :event AND {is_new}"
         with self._open(write=True) as db:
-            db.execute(
-                "INSERT OR IGNORE INTO steps VALUES (?, ?, ?)", (step, mark.event, mark.round)
-            )
+            if is_last_round and db.execute(undone, values).fetchone():
+                return False
+            db.execute("INSERT OR IGNORE INTO steps VALUES (:step, :event, :round)", values)
+            read = mark.round_event if is_last_round else 0
+            db.execute("REPLACE INTO facts VALUES ('last_read', ?)", (read,))
+        return True
 
     def steps_marked(self) -> int:
         """The number of steps up to the last that has a mark."""
@@ -170,7 +169,7 @@ class Store:
             for q in queries
         ]
         with self._open(write=True) as db:
-            db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?, 0, 0)", rows)
+            db.executemany("INSERT INTO queries VALUES (?, ?, ?, ?, ?)", rows)
             for query in queries:
                 turns, options = turns_of(query.whole), dict(options_of(query.whole))
                 if turns[1:] or fields_of(query.whole):
@@ -178,29 +177,31 @@ class Store:
                     row = query.id, json.dumps(fields, default=str)
                     db.execute("INSERT INTO conversations VALUES (?, ?)", row)
 
-    def conversations(self) -> dict[int, dict[str, Any]]:
-        """The columns that give each query's whole prompt, where that is more than a text."""
+    def conversations(self, query: int | None = None) -> dict[int, dict[str, Any]]:
+        """The columns that give each query's whole prompt, where that is more than a text.
+
+        With `query`, only those of that one.
+        """
+        find = "SELECT * FROM conversations" + ("" if query is None else " WHERE query = :query")
         with self._open() as db:
-            rows = db.execute("SELECT * FROM conversations") if self._version > 2 else ()
-            return {query: json.loads(fields) for query, fields in rows}
+            rows = db.execute(find, {"query": query}) if self._version > 2 else ()
+            return {id: json.loads(fields) for id, fields in rows}
 
     def want(self, answers: int) -> None:
         """Sets the number of answers that every query needs."""
         with self._open(write=True) as db:
             db.execute("UPDATE queries SET wanted = ?", (answers,))
-            db.execute(_database.RECOUNT_OPEN)
             db.execute("REPLACE INTO facts VALUES ('answers', ?)", (answers,))
 
     def query(self, id: int) -> Query | None:
         with self._open() as db:
-            row = db.execute(f"SELECT {_QUERY} FROM queries WHERE id = ?", (id,)).fetchone()
-        return _query(row) if row else None
+            return _find(db, id)
 
     def unfinished(self, most: int) -> list[tuple[Query, int]]:
-        """Returns up to `most` queries that need more answers, each with the number it has."""
-        find = f"SELECT {_QUERY}, labels FROM {_UNFINISHED} ORDER BY id LIMIT ?"
+        """Returns up to `most` queries that want more answers, each with the number it has."""
         with self._open() as db:
-            return [(_query(row), row[-1]) for row in db.execute(find, (most,))]
+            found = [(_find(db, id), seen) for id, seen in _tally.waiting(db, most)]
+        return [(query, seen) for query, seen in found if query]
 
     def answer(
         self,
@@ -227,7 +228,10 @@ class Store:
         same += " AND coalesce(person = :person, labeler = :labeler)"
         with self._open(write=True) as db:
             if kind == "person":
-                values["person"], values["labeler"] = _met(db, labeler)
+                values["person"] = person_of(labeler)
+                # One person's labels all have the same spelling of their name.
+                known = "SELECT labeler FROM events WHERE person = :person LIMIT 1"
+                (values["labeler"],) = db.execute(known, values).fetchone() or (labeler,)
             db.execute("DELETE FROM leases WHERE labeler = :person AND query = :query", values)
             for table, which in (("events", "key = :key"), ("answers", same)):
                 if found := db.execute(
@@ -239,54 +243,44 @@ class Store:
             )"""
             return db.execute(add, values).lastrowid
 
-    def undo(self, query: int, who: str, event: int | None = None) -> None:
-        """Takes back a person's answer or skip, and makes that query their next.
+    def undo(self, query: int, who: str, event: int | None = None, key: str | None = None) -> None:
+        """Takes back a person's answer or skip, and makes that query their next, or raises.
 
-        With `event`, only that very answer is taken back, if it stands.
+        Args:
+            event: only that very answer is taken back.
+            key: a name for this one request, which then counts once however often it is sent.
         """
-        values = {"query": query, "who": person_of(who), "event": event}
-        values["until"] = time.time() + _LEASE_SECONDS
-        take_back = """INSERT INTO events (query, kind, labeler, turn, person, takes_back)
-            SELECT query, kind, labeler, turn, person, id FROM answers
-            WHERE query = :query AND person = :who AND id = coalesce(:event, id)"""
+        values = {"query": query, "who": person_of(who), "event": event, "key": key}
+        standing = "SELECT id, best FROM answers WHERE query = :query AND +person = :who"
+        take_back = """INSERT INTO events (query, kind, labeler, turn, person, key, takes_back)
+            SELECT query, kind, labeler, turn, person, :key, id FROM events WHERE id = :event"""
         with self._open(write=True) as db:
-            if db.execute("SELECT 1 FROM facts WHERE (name, value) = ('state', 'done')").fetchone():
-                raise UserValueError("The run is done, so a label can no longer be taken back.")
-            if db.execute(take_back, values).rowcount:
-                db.execute("REPLACE INTO leases VALUES (:who, :query, :until)", values)
-            elif db.execute(
-                "SELECT 1 FROM answers WHERE (query, person) = (:query, :who)", values
-            ).fetchone():
+            if db.execute("SELECT 1 FROM events WHERE key = :key", values).fetchone():
+                return
+            found, best = db.execute(standing, values).fetchone() or (None, None)
+            if found is None:
+                raise UserValueError("That one was taken back already, perhaps in another tab.")
+            if event not in (None, found):
                 raise UserValueError("You have answered that one again since, and that stands.")
+            if _fact(db, "state") == "done":
+                raise UserValueError("The run is done, so a label can no longer be taken back.")
+            if best is not None and found <= (_fact(db, "last_read") or 0):
+                raise UserValueError(
+                    "It is too late for this run: its last reward model has read that label."
+                )
+            db.execute(take_back, values | {"event": found})
+            _reserve(db, person_of(who), query)
 
-    def next_for(self, who: str) -> Query | None:
-        """Returns the next query for the person `who`, or None if there is none.
+    def next_for(self, who: str) -> tuple[Query | None, Progress]:
+        """The next query for the person `who`, or None if there is none, and their progress.
 
         It is kept from others for a while, so that two people do not answer it by accident.
         """
-        unanswered = "NOT EXISTS (SELECT 1 FROM answers WHERE query = queries.id AND person = :who)"
-        needed = f"""SELECT {_QUERY} FROM {_UNFINISHED}
-            AND id >= (SELECT passed FROM people WHERE person = :who) AND {unanswered}"""
-        free = f"""{needed} AND wanted > labels + (
-            SELECT count(*) FROM leases
-            WHERE query = queries.id AND labeler != :who AND until > :now
-        )"""
-        held = "id = (SELECT query FROM leases WHERE labeler = :who)"
-        # One that they took back is theirs again, even if others have answered it since.
-        taken_back = f"""SELECT {_QUERY} FROM queries WHERE {held} AND {unanswered}
-            AND EXISTS (SELECT 1 FROM events WHERE query = queries.id AND person = :who)"""
-        passing = f"""UPDATE people SET passed = coalesce(
-            (SELECT id FROM ({needed} ORDER BY id LIMIT 1)), (SELECT max(id) FROM queries), 0
-        ) WHERE person = :who"""
         with self._open(write=True) as db:
-            values = {"who": _met(db, who)[0], "now": time.time()}
-            db.execute(passing, values)
-            for find in (taken_back, f"{free} AND {held}", f"{free} ORDER BY id LIMIT 1"):
-                if row := db.execute(find, values).fetchone():
-                    lease = values["who"], row[0], time.time() + _LEASE_SECONDS
-                    db.execute("REPLACE INTO leases VALUES (?, ?, ?)", lease)
-                    return _query(row)
-        return None
+            progress = _tally.progress(db, person_of(who))
+            if query := _find(db, progress.next):
+                _reserve(db, person_of(who), query.id)
+        return query, progress
 
     def release(self, who: str) -> None:
         """Frees the query that a person has open."""
@@ -295,14 +289,10 @@ class Store:
 
     def progress_of(self, who: str) -> Progress:
         with self._open() as db:
-            own = db.execute("SELECT labels, open FROM people WHERE person = ?", (person_of(who),))
-            (labels, seen), needs = own.fetchone() or (0, 0), db.execute("SELECT * FROM needs")
-            unfinished, given = map(int, needs.fetchone())
-        return Progress(labels, unfinished - seen, given)
+            return _tally.progress(db, person_of(who))
 
     def counts(self) -> Counts:
-        with self._open() as db:
-            return Counts(*map(int, db.execute("SELECT * FROM totals").fetchone()))
+        return self.progress_of("").counts
 
     def answers(self, up_to: int = 2**63 - 1) -> list[Answer]:
         """The answers but skips that stood after that event, in the order of their queries."""
@@ -321,11 +311,3 @@ class Store:
         with self._open() as db:
             rows = db.execute(find, {"last": up_to}).fetchall()
         return [Answer(_query(row), *row[5:]) for row in rows]
-
-
-def _met(db: sqlite3.Connection, name: str) -> tuple[str, str]:
-    """Who the person of that name is, and the name as they first wrote it."""
-    db.execute("INSERT OR IGNORE INTO people (person, name) VALUES (?, ?)", (person_of(name), name))
-    return db.execute(
-        "SELECT person, name FROM people WHERE person = ?", (person_of(name),)
-    ).fetchone()

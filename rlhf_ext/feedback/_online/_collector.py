@@ -1,5 +1,6 @@
 """Collects labels during PPO, and trains the reward model again when that is due."""
 
+import functools
 import itertools
 import random
 from collections.abc import Sequence
@@ -79,16 +80,20 @@ class LabelCollector:
         # More steps stretch the schedule, which must not bring back an earlier model.
         latest = self._reward.summary["round"]
         round, due = max(schedule.round(step), latest), schedule.due(step)
-        is_repeated, mark = self._ranks.on_main(store.steps_marked) > step, None
-        while not mark:  # A label may be taken back just after the wait for it has ended.
+        is_repeated = self._ranks.on_main(store.steps_marked) > step
+        is_last = round >= schedule.round(schedule.steps - 1)
+        while True:  # A label may be taken back just after the wait for it has ended.
             if not is_repeated:
                 self._collect(schedule.to_request(step), due, stop)
             if stop():
                 return {}
             mark, is_repeated = self._ranks.on_main(lambda: store.mark(step, round, due)), False
-        # Labels that give no model raise here, before they are kept, so that later ones can help.
-        data = self._training_labels(mark) if mark.round != latest else None
-        self._ranks.on_main(lambda: store.keep(step, mark))
+            if not mark:
+                continue
+            # Labels that give no model raise here, before they are kept, so later ones can help.
+            data = self._training_labels(mark) if mark.round != latest else None
+            if self._ranks.on_main(functools.partial(store.keep, step, mark, is_last)):
+                break
         if data:
             self._retrain(data, mark, stop)
         return self._ranks.on_main(lambda: self._metrics(store.answers(mark.event)))

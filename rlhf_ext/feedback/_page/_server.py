@@ -18,11 +18,25 @@ import waitress
 from flask import abort, request
 from werkzeug.exceptions import HTTPException
 
+from rlhf_ext._data import STYLES, blocks_of, side_by_side, turn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import is_running
-from rlhf_ext.feedback._labels import NEWEST, STORE_FILE, Query, Store, person_of, version_of
+from rlhf_ext.feedback._labels import (
+    NEWEST,
+    STORE_FILE,
+    Progress,
+    Query,
+    Store,
+    person_of,
+    version_of,
+)
 
 _TOKEN_FILE = ".label-token"
+_ORDER = 3  # Changes if `order_of` does, so that a pick from before then is refused.
+_NO_TOKEN = "This page needs its token. Ask whoever sent you here for the whole link."
+_NO_TOKEN_PAGE = f"""<!doctype html><html lang="en"><title>The link is not whole</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark"><h1>The link is not whole</h1><p>{_NO_TOKEN}"""
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -45,7 +59,7 @@ def name_of(query: Query) -> str:
 
     Without the digest, a tab left open from another folder would label a query it never showed.
     """
-    shown = json.dumps([NEWEST, query.prompt, query.responses]).encode()
+    shown = json.dumps([_ORDER, query.prompt, query.responses]).encode()
     return f"{query.id}-{hashlib.sha256(shown).hexdigest()[:16]}"
 
 
@@ -62,8 +76,10 @@ def _guard(token: str) -> flask.Response | None:
     bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
     shown = request.args.get("token") or bearer or request.cookies.get(cookie, "")
     if not hmac.compare_digest(shown.encode(), token.encode()):
-        abort(
-            401, "This page needs its token: open the whole address that `rlhf-ext label` printed."
+        return (
+            flask.Response(_NO_TOKEN_PAGE, 401)
+            if request.method == "GET"
+            else abort(401, _NO_TOKEN)
         )
     if "token" in request.args and request.method == "GET":  # Move it from URL to cookie.
         response = flask.make_response(flask.redirect("/"))
@@ -105,6 +121,40 @@ def _who() -> str:
     return name
 
 
+def _status(store: Store, progress: Progress) -> dict[str, Any]:
+    """The counts and the run's state. `given` is the number of labels in an export."""
+    facts, counts = store.facts(), progress.counts
+    state, answers = facts.get("state", "working"), facts.get("answers")
+    queries = facts.get("total", counts.asked)
+    to_come = max(queries - counts.asked, 0) if state != "done" else 0
+    return {
+        "mine": progress.own_labels,
+        "left": progress.open + to_come,
+        "given": progress.labels,
+        "total": progress.labels + progress.missing + to_come * (answers or 1),
+        # Training waits for a query's first answer only. An evaluation waits for all.
+        "enough": not answers and 0 < queries <= counts.answered,
+        "run": state if state == "done" or is_running(store.path.parent) else "stopped",
+        "instructions": facts.get("instructions"),
+        "instructions_id": facts.get("instructions_id", 0),
+        "verb": facts.get("verb", "follows"),
+    }
+
+
+def _shown(store: Store, query: Query, who: str) -> dict[str, Any]:
+    """A query as the page shows it to `who`."""
+    whole = store.conversations(query.id).get(query.id, {})
+    turns = whole.get("messages") or [turn("user", query.prompt)]
+    responses = [query.responses[i] for i in order_of(query, who)]
+    return {
+        "id": name_of(query),
+        "prompt": query.prompt,
+        "turns": blocks_of(turns, whole.get("chat_template_kwargs", {})),
+        "responses": responses,
+        "marked": side_by_side(responses),
+    }
+
+
 def create_app(store: Store, token: str) -> flask.Flask:
     app = flask.Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 4096
@@ -143,23 +193,13 @@ def create_app(store: Store, token: str) -> flask.Flask:
     def page() -> flask.Response:
         return app.send_static_file("label.html")
 
+    @app.get("/texts.css")
+    def styles() -> flask.Response:
+        return flask.send_file(STYLES)
+
     @app.post("/api/status")
     def status() -> dict[str, Any]:
-        counts, facts = store.counts(), store.facts()
-        state = facts.get("state", "working")
-        own, answers = store.progress_of(_who()), facts.get("answers", 1)
-        total = facts.get("total", counts.asked)
-        return {
-            "mine": own.labels,
-            "left": own.open + max(total - counts.asked, 0),
-            # A skipped query that someone answers after all is one more than was wanted.
-            "given": min(counts.answered if answers == 1 else own.needed_labels, total * answers),
-            "total": total * answers,
-            "run": state if state == "done" or is_running(store.path.parent) else "stopped",
-            "instructions": facts.get("instructions"),
-            "instructions_id": facts.get("instructions_id", 0),
-            "verb": facts.get("verb", "follows"),
-        }
+        return _status(store, store.progress_of(_who()))
 
     @app.post("/api/leave")
     def leave() -> dict[str, Any]:
@@ -168,13 +208,8 @@ def create_app(store: Store, token: str) -> flask.Flask:
 
     @app.post("/api/next")
     def next_query() -> dict[str, Any]:
-        query = store.next_for(who := _who())
-        shown = query and {
-            "id": name_of(query),
-            "prompt": query.prompt,
-            "responses": [query.responses[i] for i in order_of(query, who)],
-        }
-        return {"query": shown, **status()}
+        query, progress = store.next_for(who := _who())
+        return {"query": query and _shown(store, query, who), **_status(store, progress)}
 
     @app.post("/api/label")
     def label() -> dict[str, Any]:
@@ -189,8 +224,9 @@ def create_app(store: Store, token: str) -> flask.Flask:
 
     @app.post("/api/undo")
     def undo() -> dict[str, Any]:
+        named = _sent("event", int, optional=True), _sent("key", str, optional=True)
         try:
-            store.undo(named_query().id, _who(), _sent("event", int, optional=True))
+            store.undo(named_query().id, _who(), *named)
         except UserValueError as error:
             abort(409, str(error))
         return next_query()

@@ -5,8 +5,10 @@ const POLL_MS = 2000;
 const SLOW_MS = 1500; // A request that takes longer is shown as unanswered.
 const GIVE_UP_MS = 70000; // Past the server's own limit, so that no two tries overlap.
 const READING_MS = 500; // Nobody has read a query in less.
+const DRAG_PIXELS = 5;
 const UNSENT = "unsent ";
 const FINISHED = "All the labels that the run wants are in. The work is done: thank you!";
+const ENOUGH = "The run has all the labels that it needs. The rest are second opinions, from other people. Thank you!";
 const NO_ANSWER = "The server does not answer.";
 // By the run's state: what it is doing, and what to expect when there is no query.
 const RUN = {
@@ -19,6 +21,10 @@ const RUN = {
 const element = (id) => document.getElementById(id);
 // By tab, so that two people can share a browser.
 let labeler = sessionStorage.getItem("labeler");
+// A duplicated tab gets a copy of the storage, made while its page was open. A reload closes it first.
+if (sessionStorage.getItem("open")) for (const name of ["tab", "picks"]) sessionStorage.removeItem(name);
+addEventListener("pageshow", () => sessionStorage.setItem("open", "yes"));
+addEventListener("pagehide", () => sessionStorage.removeItem("open"));
 const tab = sessionStorage.getItem("tab") ?? randomKey();
 sessionStorage.setItem("tab", tab);
 // This tab's picks and skips that stand, oldest first.
@@ -42,41 +48,65 @@ function say(text) {
 
 // The second half of a double click would fall on the next query.
 function onClick(target, action) {
-  target.addEventListener("click", (event) => event.detail > 1 || action());
+  target.addEventListener("click", (event) => event.detail > 1 || action(event));
 }
 
-function visible(text) {
-  return /[^\s\p{Cf}]/u.test(text) ? text : ""; // The style sheet marks an empty one.
-}
-
-function button(text, choice) {
-  const made = document.createElement("button");
-  made.append(document.createElement("kbd"), document.createElement("span"));
-  made.firstChild.textContent = choice + 1;
-  Object.assign(made.lastChild, { textContent: visible(text), className: "text", dir: "auto" });
-  onClick(made, () => choose(choice));
-  return made;
+// A response is picked by a click anywhere on it, but not by one that selects words or clears them.
+function pickable(response, choice) {
+  let press = null;
+  response.addEventListener("pointerdown", ({ clientX, clientY }) => {
+    press = { clientX, clientY, hadSelection: !getSelection().isCollapsed };
+  });
+  onClick(response, ({ target, clientX, clientY }) => {
+    const moved = press && Math.hypot(clientX - press.clientX, clientY - press.clientY) > DRAG_PIXELS;
+    const selects = moved || press?.hadSelection || !getSelection().isCollapsed;
+    press = null;
+    if (target.closest("button") || !selects) choose(choice);
+  });
+  return response;
 }
 
 function showQuery(query) {
   Object.assign(shown, { id: query?.id, at: performance.now() });
-  element("prompt").textContent = visible(query?.prompt ?? "");
-  element("responses").replaceChildren(...(query?.responses ?? []).map(button));
-  element("prompt").scrollTop = 0;
+  if (!query) return element("responses").replaceChildren();
+  const prompt = element("prompt");
+  prompt.replaceChildren(...promptNodes(query.turns));
+  const responses = query.responses.map((text, i) => responseNode(text, query.marked[i], i));
+  element("responses").replaceChildren(...responses.map(pickable));
+  // A conversation opens at its last turn, which is what the responses answer.
+  prompt.scrollTop = query.turns.length > 1 ? prompt.lastChild.offsetTop : 0;
+  element("earlier").textContent = prompt.scrollTop ? "Scroll up in the box for the earlier turns." : "";
   scrollTo(0, 0);
+  if (query.turns.length > 1) prompt.scrollIntoView({ block: "nearest" });
+}
+
+function idleText({ given, total, enough, run }) {
+  if (total > 0 && given === total) return FINISHED;
+  if (enough) return ENOUGH;
+  return `There is nothing for you to label. ${RUN[run][1]}`;
+}
+
+function hintText({ query, verb }) {
+  const kinds = new Set(query?.marked.flatMap(({ pieces }) => pieces.map(([kind]) => kind)));
+  const target = query?.turns.length > 1 ? "the last turn" : "this prompt";
+  const sentences = [`Each text below ${verb} ${target}. Click the best, or press its number.`];
+  if (kinds.has("shared")) sentences.push("A start that they share is grey.");
+  if (["space", "tab", "newline", "hidden"].some((kind) => kinds.has(kind))) {
+    sentences.push("Some differ only in their spaces, which are marked.");
+  }
+  return sentences.join(" ");
 }
 
 function show() {
   document.body.ariaBusy = Boolean(pending);
   element("greeting").hidden = Boolean(labeler);
-  element("desk").hidden = element("progress").hidden = !state;
+  for (const id of ["desk", "progress", "controls"]) element(id).hidden = !state;
   if (!state) return element("name").focus();
-  const { query, mine, left, given, total, run, instructions, verb } = state;
-  const finished = total > 0 && given === total;
+  const { query, mine, left, given, total, run, instructions } = state;
   element("counts").textContent = `\u2068${labeler}\u2069: ${mine} labelled, ${left} left. Everyone: ${given} of ${total}.`;
   Object.assign(element("bar"), { max: Math.max(mine + left, 1), value: mine + left ? mine : 1 });
   element("run").textContent = RUN[run][0];
-  element("idle").textContent = query ? "" : finished ? FINISHED : `There is nothing for you to label. ${RUN[run][1]}`;
+  element("idle").textContent = query ? "" : idleText(state);
   element("instructions").textContent = instructions;
   if (shown.instructions !== state.instructions_id) {
     // They may be scrolled out of sight, and must be read before the next pick.
@@ -84,7 +114,7 @@ function show() {
     Object.assign(shown, { instructions: state.instructions_id, at: performance.now() });
     scrollTo(0, 0);
   }
-  element("hint").textContent = `Each text below ${verb} this prompt. Click the best, or press its number.`;
+  element("hint").textContent = hintText(state);
   element("query").hidden = !query;
   if (query?.id !== shown.id) showQuery(query);
   const frozen = Boolean(pending) || offline;
@@ -194,7 +224,8 @@ function skip() {
 }
 
 async function undo() {
-  if (!counts(undoneAt) || !picks.length) return;
+  if (!counts(undoneAt)) return;
+  if (!picks.length) return say("There is nothing to take back: Undo is for the picks made in this tab.");
   const { query, event, text } = picks.at(-1);
   const letters = [...(visible(text ?? "").trim() || "(blank)")];
   const start = letters.slice(0, 60).join("") + (letters.length > 60 ? "…" : "");
