@@ -1,5 +1,6 @@
 """Samples responses to prompts: from text to ids, through a `Generator`, and back."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -91,7 +92,9 @@ class Sampler:
 
         lengths = generated.attended.sum(-1).tolist()
         ids = [row[:n] for row, n in zip(generated.tokens.tolist(), lengths, strict=True)]
-        if not self._rule.eos and sum(not self.text.eos.isdisjoint(x) for x in ids) > len(ids) / 2:
+        masks = generated.mask.tolist()
+        with_eos = sum(not self.text.eos.isdisjoint(x) for x in map(itertools.compress, ids, masks))
+        if not self._rule.eos and with_eos > len(ids) / 2:
             warnings.warn(
                 "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
                 stacklevel=1,
@@ -102,7 +105,7 @@ class Sampler:
         else:
             completions = [
                 completion_of(self.text, prompt, own, written[: len(own)])
-                for prompt, own, written in zip(rows, ids, generated.mask.tolist(), strict=True)
+                for prompt, own, written in zip(rows, ids, masks, strict=True)
             ]
         return Sample(prompts, [*rows], [*cuts], generated, completions, stops)
 
