@@ -13,7 +13,7 @@ RESULTS ?= runs/gpu-check
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-slow test-all test-integrations test-verl test-torchrl test-trl test-old-hosts lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-patch bench-integrations bench-record bench-report gpu-check test-installs clean
+.PHONY: demo test test-slow test-all test-integrations test-verl test-torchrl test-trl test-old-hosts lint format wheel bench bench-layer bench-prefixes bench-sampling bench-memory bench-trainer bench-trl bench-grpo bench-episodes bench-tied bench-patch bench-integrations bench-record bench-report gpu-check test-installs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/rlhf-ext train --out $(RUN) --steps 20 $(ARGS)
@@ -123,6 +123,8 @@ bench-record:
 	$(MAKE) bench-trainer ARGS='--results benchmarks/results/step-cpu.json'
 	$(MAKE) bench-trl ARGS='--results benchmarks/results/trl-cpu.json'
 	$(MAKE) bench-grpo ARGS='--results benchmarks/results/grpo-cpu.json'
+	$(MAKE) bench-episodes ARGS='--results benchmarks/results/episodes-cpu.json'
+	$(MAKE) bench-tied ARGS='--results benchmarks/results/tied-cpu.json'
 	$(MAKE) bench-patch ARGS='--results benchmarks/results/patch-cpu.json'
 	$(MAKE) bench-integrations INTO=benchmarks/results
 	$(MAKE) bench-report

@@ -28,7 +28,7 @@ def parts_measured(trainer: Any, meter: Meter = now) -> Iterator[dict[str, float
     models, spent = trainer._models, collections.defaultdict[str, float](int)
     parts = [
         (trainer._sampler.replies, "generator", "sampling"),
-        (trainer, "_rewards", "the reward model"),
+        (type(trainer._rewards), "__call__", "the reward model"),
         (models, "reference_logprobs", "the reference's log-probs"),
         (models.policy, "forward", "forward"),
         (Tensor, "backward", "backward"),
