@@ -41,3 +41,12 @@ def is_on_screen(page, selector):
 
 def is_too_wide(page):
     return page.evaluate("document.documentElement.scrollWidth") > page.viewport_size["width"]
+
+
+def is_uncovered(page, selector, at_end=False):
+    """Whether the element's first line, or its last, is what one sees at its place."""
+    seen = """(one, atEnd) => {
+        const { left, top, bottom } = one.getBoundingClientRect();
+        return one.contains(document.elementFromPoint(left + 8, atEnd ? bottom - 8 : top + 8));
+    }"""
+    return page.locator(selector).evaluate(seen, at_end)

@@ -15,6 +15,7 @@ _FIGURES = (
     ("turns", "turns", ".1f"),
     ("tool_calls", "tool calls", ".1f"),
     ("tool_failures", "failed calls", ".0%"),
+    ("count", "responses", "d"),
 )
 
 

@@ -113,7 +113,11 @@ class RunView:
     @property
     def is_paired(self) -> bool:
         """Whether `before` and `after` are responses to the same prompts."""
-        return bool(self.before and self.after and self.before["source"] == self.after["source"])
+        if not (self.before and self.after) or self.before["source"] != self.after["source"]:
+            return False
+        # Only this source does not say how many prompts, which a resumed run may have changed.
+        is_counted = self.before["source"] != "the training prompts"
+        return is_counted or self.before["count"] == self.after["count"]
 
     @property
     def has_two_scales(self) -> bool:

@@ -97,11 +97,11 @@ def test_people_can_come_back_another_day(evaluate, monkeypatch):
     assert evaluate("--labeler=people", JUDGES[1], "--queries=2", "--answers=3") == 130
     store = Store(Path("e"))
     for who in "ab":
-        while query := store.next_for(who):
+        while query := store.next_for(who)[0]:
             store.answer(query.id, "person", who, None if query.id else 0)
     assert main(["evaluate", "--out=e", "--resume", "--answers=2"]) == 130  # For a new query.
     for who in "ab":
-        assert store.next_for(who).id == 2
+        assert store.next_for(who)[0].id == 2
         store.answer(2, "person", who, 0)
     assert main(["evaluate", "--out=e", "--resume"]) == 0
     wins = summary_of("e")["win_rate"]

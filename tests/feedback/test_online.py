@@ -125,7 +125,7 @@ def test_training_waits_for_one_person_who_skips_some(online, tmp_path):
     def person():
         while not done.wait(0.005):
             if version_of(Path("run/labels.db")) and (
-                query := (store := Store(Path("run"))).next_for("a")
+                query := (store := Store(Path("run"))).next_for("a")[0]
             ):
                 store.answer(query.id, "person", "a", None if query.id % 3 == 0 else query.id % 4)
                 received.append(query.id)

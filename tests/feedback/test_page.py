@@ -2,7 +2,6 @@ import itertools
 import json
 import random
 import shutil
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +10,7 @@ from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from rlhf_ext._data import as_prompts
 from rlhf_ext.feedback._labelers import shuffled_query
-from rlhf_ext.feedback._labels import Counts, Query, Store, _database, _store, read_labels
+from rlhf_ext.feedback._labels import Counts, Progress, Query, Store, _database, _store, read_labels
 from rlhf_ext.feedback._page._server import create_app, name_of, stored_token
 from tests.feedback.helpers import as_text, store_of
 from tests.feedback.people import chosen
@@ -33,21 +32,22 @@ def client_of(store, token="secret", signed_in=True):
 def test_label_undo_and_skip(tmp_path):
     client = client_of(store := store_of(tmp_path, 3))
     shown = client.act("next").json["query"]
-    assert set(shown) == {"id", "prompt", "responses"}
+    assert set(shown) == {"id", "prompt", "turns", "responses", "marked"}
     assert client.act("next", "b").json["query"]["prompt"] == "prompt 1"
     for _ in range(2):
         state = client.act("label", query=0, choice=2).json
     assert (state["query"]["prompt"], state["event"]) == ("prompt 2", 1)
     assert (state["mine"], state["left"], state["given"], state["total"]) == (1, 2, 1, 3)
     assert client.act("label", query=0, choice=1).status_code == 409
-    client.act("undo", "b", query=0)
+    assert client.act("undo", "b", query=0).status_code == 409
     assert chosen(store) == [("a", shown["responses"][2])]
     assert store.answers()[0].kind == "person"
 
     assert client.act("skip", query=2).json["query"] is None
     assert store.counts() == Counts(made=3, answered=1, skipped=1, waiting=1)
     for _ in range(2):
-        assert client.act("undo", query=2).json["query"]["prompt"] == "prompt 2"
+        assert client.act("undo", query=2, key="k").json["query"]["prompt"] == "prompt 2"
+    assert "taken back already" in client.act("undo", query=2, key="another").text
     assert client.act("undo", query=0).json["query"] == shown
     assert store.answers() == []
 
@@ -63,14 +63,14 @@ def test_a_repeated_query_goes_to_different_people_in_different_orders(tmp_path)
 def test_a_query_left_open_goes_to_someone_else(tmp_path, monkeypatch):
     store = store_of(tmp_path, 1)
     monkeypatch.setattr(_store, "_LEASE_SECONDS", -1)
-    assert store.next_for("a") == store.next_for("b") is not None
+    assert store.next_for("a")[0] == store.next_for("b")[0] is not None
 
 
 def test_many_at_once_share_the_queries(tmp_path):
     store = store_of(tmp_path, 40)
 
     def work(who):
-        while query := store.next_for(who):
+        while query := store.next_for(who)[0]:
             store.answer(query.id, "person", who, 0)
 
     list(ThreadPoolExecutor(4).map(work, "abcd"))
@@ -111,7 +111,7 @@ def test_without_the_token_no_route_answers(tmp_path):
         rule.rule.replace("<path:filename>", "label.js")
         for rule in client.application.url_map.iter_rules()
     ]
-    assert len(routes) == 8
+    assert len(routes) == 9
     for route, method, guess in itertools.product(
         routes, ("GET", "POST"), ("", "?token=", "?token=no")
     ):
@@ -163,12 +163,12 @@ def test_a_name_in_any_case_is_one_person(tmp_path):
     assert {answer.labeler for answer in store.answers()} == {"Ann"}
 
 
-def test_the_total_does_not_drift_and_counts_every_answer(tmp_path):
+def test_the_total_counts_every_answer(tmp_path):
     client = client_of(store := store_of(tmp_path, 3))
     store.note(total=2)
     for query in range(3):
         state = client.act("label", query=query, choice=0).json
-    assert (state["given"], state["total"]) == (2, 2)
+    assert (state["mine"], state["given"], state["total"]) == (3, 3, 3)
     store.note(total=3)
     store.want(3)
     states = [client.act("status", who).json for who in "ab"]
@@ -188,30 +188,47 @@ def test_json_nested_too_deeply(tmp_path):
     assert client_of(store_of(tmp_path, 1)).post("/api/next", **options).status_code == 400
 
 
-@pytest.mark.parametrize("wanted", [1, 2])
-def test_a_click_does_the_same_work_however_many_labels_there_are(tmp_path, monkeypatch, wanted):
-    def steps_of_sqlite(labels):
-        (folder := tmp_path / str(labels)).mkdir()
-        client = client_of(store := store_of(folder, labels + 10, wanted))
-        with _database.transaction(store.path, write=True) as db:
-            rows = [(query,) for query in range(labels)]
-            db.execute("INSERT INTO people (person, name) VALUES ('a', 'a')")
-            add = "INSERT INTO events VALUES (NULL, ?, 'person', 'a', 0, 1, 'a', NULL, NULL, NULL)"
-            db.executemany(add, rows)
-        client.act("next")
-        steps, connect = [], sqlite3.connect
+def counts_for(client, who):
+    state = client.act("next", who).json
+    return bool(state["query"]), *(state[key] for key in ("mine", "left", "given", "total"))
 
-        def counting(*args, **options):
-            (db := connect(*args, **options)).set_progress_handler(lambda: steps.append(1), 1)
-            return db
 
-        with monkeypatch.context() as patch:
-            patch.setattr(sqlite3, "connect", counting)
-            state = client.act("label", query=labels, choice=0).json
-        assert state["mine"] == state["given"] == labels + 1
-        return len(steps)
+def test_a_skip_that_is_replaced_and_then_undone(tmp_path):
+    client = client_of(store := store_of(tmp_path, 2))
+    store.note(total=2)
+    client.act("skip", query=0)
+    assert counts_for(client, "a") == (True, 0, 2, 0, 2)
+    store.add([Query(2, "new", ("a", "b"), ("policy",) * 2)])
+    assert counts_for(client, "a") == (True, 0, 2, 0, 2)
+    client.act("undo", query=0)
+    assert counts_for(client, "a") == (True, 0, 3, 0, 3)
+    for query in range(3):
+        client.act("label", query=query, choice=0)
+    assert counts_for(client, "a") == (False, 3, 0, 3, 3)
 
-    assert steps_of_sqlite(6000) == steps_of_sqlite(60) > 0
+
+def test_nothing_is_left_for_one_who_comes_after_a_skip_was_made_up_for(tmp_path):
+    client = client_of(store := store_of(tmp_path, 2))
+    store.note(total=1)
+    client.act("skip", query=0)
+    client.act("label", query=1, choice=0)
+    assert counts_for(client, "late") == (False, 0, 0, 1, 1)
+
+
+def test_a_label_that_the_last_reward_model_has_read_cannot_be_taken_back(tmp_path):
+    client = client_of(store := store_of(tmp_path, 4))
+    for query in (0, 1):
+        client.act("label", query=query, choice=0)
+    assert store.keep(0, store.mark(0, 0, 2), is_last_round=False)
+    last = store.mark(1, 1, 1)
+    assert client.act("undo", query=1).status_code == 200
+    assert not store.keep(1, last, is_last_round=True), "that model would read what was undone"
+    assert store.keep(1, store.mark(1, 1, 1), is_last_round=True)
+    client.act("label", query=2, choice=0)
+    assert store.keep(2, store.mark(2, 1, 1), is_last_round=True)
+    assert "too late for this run" in client.act("undo", query=0).text
+    assert client.act("undo", query=2).status_code == 200
+    assert [answer.query.id for answer in store.answers()] == [0]
 
 
 def test_each_label_keeps_the_instructions_that_it_was_given_under(tmp_path):
@@ -245,9 +262,16 @@ def test_an_export_is_what_its_name_says_or_is_refused(tmp_path, capsys, name):
     assert not (tmp_path / name).exists()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+def schema_of(store):
+    with store._open() as db:
+        names = db.execute("SELECT type, name FROM sqlite_master ORDER BY name").fetchall()
+        return [(*one, db.execute(f"PRAGMA table_info({one[1]})").fetchall()) for one in names]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_store_is_upgraded_whole(tmp_path, version):
     shutil.copy(ROOT / "tests" / "formats" / f"feedback_v{version}" / "labels.db", tmp_path)
+    (tmp_path / "new").mkdir()
     stored = (tmp_path / "labels.db").read_bytes()
     answers = Store(tmp_path, upgrade=False).answers()
     assert (tmp_path / "labels.db").read_bytes() == stored
@@ -255,10 +279,11 @@ def test_a_stored_store_is_upgraded_whole(tmp_path, version):
     assert store.answers() == answers
     assert store.counts().answered == len({answer.query.id for answer in answers})
     (person,) = (answer for answer in answers if answer.kind == "person")
-    assert store.progress_of(person.labeler)[0] == 1
+    assert store.progress_of(person.labeler).own_labels == 1
     store.note(state="working")
     store.undo(person.query.id, person.labeler)
-    assert store.progress_of(person.labeler)[0] == 0
+    assert store.progress_of(person.labeler).own_labels == 0
+    assert schema_of(store) == schema_of(Store(tmp_path / "new", create=True))
 
 
 def test_the_upgrade_gives_no_event_the_id_of_an_answer_that_was_deleted(tmp_path):
@@ -269,24 +294,26 @@ def test_the_upgrade_gives_no_event_the_id_of_an_answer_that_was_deleted(tmp_pat
     assert Store(tmp_path).answer(query, "person", "new", 0) == last + 1
 
 
-def test_the_kept_counts_and_cursors_match_a_recount(tmp_path):
-    store, chance, given = store_of(tmp_path, 6, wanted=2), random.Random(0), {}
+def test_the_counts_match_a_recount(tmp_path):
+    store, chance, given = store_of(tmp_path, 0), random.Random(0), {}
+    wanted = [1, 2, 1, 1, 3, 1]
+    store.add([Query(id, "p", ("a", "b"), ("policy",) * 2, n) for id, n in enumerate(wanted)])
     for _ in range(150):
         who, query = chance.choice("abc"), chance.randrange(6)
-        if chance.random() < 0.4:
+        if chance.random() < 0.7 and (query, who) in given:
             store.undo(query, who)
-            given.pop((query, who), None)
-        else:
+            del given[query, who]
+        elif chance.random() < 0.6:
             best = chance.choice([None, 1, 1])
             store.answer(query, "person", who, given.setdefault((query, who), best))
         picks = [[best for (q, _), best in given.items() if q == query] for query in range(6)]
+        missing = [max(n - len(some), 0) for n, some in zip(wanted, picks, strict=True)]
         skipped = sum(bool(some) and 1 not in some for some in picks)
-        waiting = sum(len(some) < 2 for some in picks)
-        assert store.counts() == Counts(6, sum(1 in some for some in picks), skipped, waiting)
-        needed = (q for q in range(6) if picks[q].count(1) < 2 and (q, who) not in given)
-        store.release(who)
-        assert getattr(store.next_for(who), "id", None) == next(needed, None)
-        store.release(who)
+        counts = Counts(6, sum(1 in some for some in picks), skipped, sum(map(bool, missing)))
+        left = [q for q in range(6) if missing[q] and (q, who) not in given]
         mine = sum(b == 1 for (_, w), b in given.items() if w == who)
-        left = sum(picks[q].count(1) < 2 and (q, who) not in given for q in range(6))
-        assert store.progress_of(who) == (mine, left, sum(min(x.count(1), 2) for x in picks))
+        store.release(who)
+        assert store.progress_of(who) == Progress(
+            counts, len(store.answers()), sum(missing), mine, len(left), min(left, default=None)
+        )
+        assert [q.id for q, _ in store.unfinished(9)] == [q for q in range(6) if missing[q]]

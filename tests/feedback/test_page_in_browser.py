@@ -11,10 +11,12 @@ from urllib.parse import urljoin, urlsplit
 import pytest
 import waitress
 
+from rlhf_ext._data import as_prompts
 from rlhf_ext._runs._locks import locked
+from rlhf_ext.feedback._labelers import shuffled_query
 from rlhf_ext.feedback._labels import Query, Store
 from rlhf_ext.feedback._page._server import create_app, name_of
-from tests.browser import OTHER_HOST, SCREENS, chromium, is_on_screen, is_too_wide
+from tests.browser import OTHER_HOST, SCREENS, chromium, is_on_screen, is_too_wide, is_uncovered
 from tests.feedback.helpers import store_of
 from tests.feedback.people import Person, chosen, server
 
@@ -188,6 +190,103 @@ def test_a_new_name_gets_the_open_query(meet, tmp_path):
     picked = person.press("4")
     person.settle()
     assert chosen(store) == [picked]
+
+
+def test_a_chat_shows_each_turn_and_opens_at_its_question(meet, tmp_path):
+    call = {"function": {"name": "add", "arguments": {"a": "<b>"}}}
+    turns = [
+        {"role": "system", "content": "Be brief. " * 60},
+        {"role": "user", "content": "An earlier question.\n" * 20},
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "name": "add", "content": "<i>3</i>"},
+        {"role": "assistant", "content": "user: not a turn"},
+        {"role": "user", "content": "The real question?"},
+    ]
+    (prompt,) = as_prompts([{"prompt": turns, "tools": [{"name": "add"}]}])
+    (store := Store(tmp_path, create=True)).instruct("Which helps most? " * 12)
+    store.add([shuffled_query(0, prompt, list("abcd"), [], 1, 0)])
+    page = meet(store).page
+    titles = ["tools", "system", "user", "assistant", "tool: add", "assistant", "user"]
+    assert page.locator(".role").all_text_contents() == titles
+    shown = [page.inner_text(f"#prompt .{kind}") for kind in ("aside", "call", "result")]
+    assert shown == ["Hm.", 'add({"a": "<b>"})', "<i>3</i>"]
+    assert page.locator("b, i").count() == 0
+    assert is_uncovered(page, ".turn:last-child .text")
+    assert "earlier turns" in page.inner_text("#earlier")
+
+
+def test_responses_that_look_alike_can_be_told_apart(meet, tmp_path):
+    start = "The same long start. " * 5
+    sets = [
+        ("a b", "a  b", "a b ", "a b"),
+        [f"{start}{x}" for x in "wxyz"],
+        ["if a:\n    b", *"xyz"],
+    ]
+    store = Store(tmp_path, create=True)
+    store.add([Query(i, "p", tuple(texts), SOURCES) for i, texts in enumerate(sets)])
+    person = meet(store)
+    texts = person.page.locator("#responses .text")
+    assert sorted(texts.all_text_contents()) == sorted(sets[0])
+    assert len({one.screenshot() for one in texts.all()}) == 3
+    assert person.page.locator(".twin").count() == 1
+    person.press("1")
+    assert "grey" in person.text("hint")
+    assert person.page.locator(".shared").all_text_contents() == [start] * 4
+    person.press("1")
+    person.settle()
+    assert "monospace" in texts.first.evaluate("text => getComputedStyle(text).fontFamily")
+
+
+def test_selecting_words_is_no_pick(meet, tmp_path):
+    (store := Store(tmp_path, create=True)).add([Query(0, "p", ("some words " * 3,) * 4, SOURCES)])
+    (person := meet(store)).read()
+    text, mouse = person.page.locator("#responses .text").first, person.page.mouse
+    box = text.bounding_box()
+    mouse.move(box["x"] + 2, box["y"] + 10)
+    mouse.down()
+    mouse.move(box["x"] + 90, box["y"] + 10, steps=4)
+    mouse.up()
+    assert "some" in person.page.evaluate("getSelection().toString()")
+    text.click(position={"x": 150, "y": 10})  # It only clears the selection.
+    person.settle()
+    assert not store.answers()
+    text.click(position={"x": 190, "y": 10})
+    assert "1 labelled" in person.text("counts")
+
+
+def test_undo_in_a_duplicated_tab_and_of_a_pick_that_is_gone(meet, tmp_path):
+    person = meet(store := store_of(tmp_path, 4))
+    picked = [person.press("1"), person.press("2")]
+    person.settle()
+    with person.page.expect_popup() as opened:  # It gets a copy of the tab's storage.
+        person.page.evaluate("window.open(location.href)")
+    opened.value.wait_for_selector("#desk")
+    opened.value.keyboard.press("u")
+    assert "nothing to take back" in opened.value.inner_text("#notice")
+    assert chosen(store) == picked
+    store.undo(1, "a")
+    person.press("u")
+    assert "taken back already" in person.text("notice")
+    person.press("u")
+    assert "Took back" in person.text("notice")
+    assert chosen(store) == []
+
+
+def test_a_notice_covers_no_control_and_a_broken_link_is_legible(meet, tmp_path):
+    store = Store(tmp_path, create=True)
+    store.add([Query(i, "p", tuple(x * 900 for x in "abcd"), SOURCES) for i in range(2)])
+    person = meet(store)
+    person.press("1")
+    person.press("u")
+    assert "Took back" in person.text("notice")
+    for place in (0, 9999):
+        person.page.evaluate(f"scrollTo(0, {place})")
+        assert all(is_uncovered(person.page, name) for name in ("#undo", "#skip", "#notice"))
+    assert is_uncovered(person.page, ".response:last-child .text", at_end=True)
+    person.page.context.clear_cookies()
+    person.page.reload()
+    assert "Ask whoever sent you here for the whole link" in person.page.inner_text("p")
+    assert person.page.evaluate("innerWidth") == person.page.viewport_size["width"]
 
 
 def test_blank_responses_and_an_azerty_keyboard(meet, tmp_path):

@@ -1,5 +1,6 @@
 """People label, take back and relabel while a run is killed and resumed, and nothing changes."""
 
+import contextlib
 import json
 import os
 import random
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf_ext._cli import main
+from rlhf_ext._errors import UserValueError
 from rlhf_ext.feedback import _labelers, _reward
 from rlhf_ext.feedback._labels import Store
 from rlhf_ext.train import PPOTrainer
@@ -42,9 +44,10 @@ def people(seed, folder, kill_at):
             own = sorted(key for key in stand if key.endswith(name.lower()))
             if own and chance.random() < (0.2 if moment.startswith("wait") else 0.6):
                 key = chance.choice(own)
-                store.undo(int(key.split()[0]), name)
-                del stand[key]
-            elif query := store.next_for(name):
+                with contextlib.suppress(UserValueError):  # It may be too late.
+                    store.undo(int(key.split()[0]), name)
+                    del stand[key]
+            elif query := store.next_for(name)[0]:
                 best = stand[f"{query.id} {name.lower()}"] = chance.choice(
                     [0, 1, 2, 3] * 3 + [None]
                 )

@@ -26,7 +26,8 @@ def test_the_page_in_a_browser(train, tmp_path):
         "cut_off": True,
     }
     samples["responses"][1]["prompt"] = "an example\n" * 50 + "the question"
-    Path("run/samples-after.json").write_text(json.dumps(samples))
+    for side in ("before", "after"):
+        Path(f"run/samples-{side}.json").write_text(json.dumps(samples))
     assert main(["report", "run", "<b>$other$", "--out=page.html"]) == 0
 
     with chromium() as browser:
@@ -40,20 +41,22 @@ def test_the_page_in_a_browser(train, tmp_path):
             == [True] * 8
         )
         assert page.locator("h3").all_inner_texts() == ["run", "<b>$other$"] * 2
-        below = """box => {
-            const text = new Range();
-            text.selectNodeContents(box);
-            return text.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
-        }"""
-        assert page.locator(".pair > .prompt", has_text="the question").evaluate(below) <= 1
+        clipped = page.locator(".pair > .prompt", has_text="the question").inner_text()
+        assert clipped.startswith("The whole prompt, of which this is the end\n…")
+        assert clipped.endswith("the question")
         cell = page.locator("[data-advantages]").first
-        assert cell.inner_text() == f"{MARKUP}{MARKUP} bcut off: the critic expects +2.00"
+        assert cell.inner_text() == f"{MARKUP} bcut off: the critic expects +2.00"
         token, colours = cell.locator(".token").first, []
         for lam, advantage in [("0", "-0.750"), ("0.5", "-0.125"), ("1", "0.500")]:
             page.locator("#lam").fill(lam)
             assert token.get_attribute("title").startswith(f"advantage {advantage},")
             colours.append(token.evaluate("token => token.style.background"))
+        page.locator("#lam").focus()
+        for key in ("Tab", "ArrowRight"):
+            page.keyboard.press(key)
+        assert page.locator(".chosen").all_inner_texts() == [" b"]
         token.click()
+        assert page.locator(".chosen").all_inner_texts() == [MARKUP]
         page.locator("#lam").fill("0")
         assert "advantage -0.750" in page.inner_text("#figures")
         assert "213, 94, 0" in colours[0]
@@ -96,21 +99,22 @@ def test_labelled_runs_beside_another(train, tmp_path):
             (page := browser.new_context(**screen).new_page()).goto(
                 (tmp_path / "page.html").as_uri()
             )
-            page.locator("summary").first.click()
+            page.locator("summary").last.click()
             assert not is_too_wide(page)
             first, _, waiting = (
                 " ".join(t.split()) for t in page.locator(".run").all_inner_texts()
             )
-            assert f"samples 8 → 8 labels {metrics[-1]['labels_function']} " in first
+            assert f"step 4 had labels {metrics[-1]['labels_function']} " in first
             assert f"% of {metrics[-1]['reward_held_out']} win rate" in first
             assert f"win rate {metrics[-1]['win_rate']:.0%}" in first
             assert "do not compare" not in first
-            assert "still collecting its first labels" in waiting
+            assert "before its first step, collecting its first labels" in waiting
 
             pair = page.locator(".pair").first
             assert pair.locator(".prompt").inner_text() == before["prompt"] == after["prompt"]
             cells = [pair.locator(side) for side in (".before", ".after")]
-            assert cells[0].bounding_box()["y"] == cells[1].bounding_box()["y"]
+            is_beside = cells[0].bounding_box()["y"] == cells[1].bounding_box()["y"]
+            assert is_beside == (screen is SCREENS["desktop"])
             for cell, response in zip(cells, (before, after), strict=True):
                 assert f"{response['score']:.2f}" in cell.inner_text()
 
@@ -129,10 +133,10 @@ def test_a_number_that_rounds_to_0_has_no_sign():
     )
 
 
-def test_a_run_that_is_still_going(tmp_path):
+def test_metrics_whose_last_line_is_half_written(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "score": 2.0}\n{"step": 2, "sco')
     assert main(["report", str(tmp_path)]) == 0
-    assert "No samples from before" in (tmp_path / "report.html").read_text()
+    assert "Stopped, after step 1." in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
