@@ -98,8 +98,7 @@ _VERSIONS = (
         "CREATE INDEX by_person ON events (person, best)",
         "CREATE INDEX picks ON events (query, best) WHERE best IS NOT NULL",
         "CREATE INDEX undos ON events (query, takes_back) WHERE takes_back IS NOT NULL",
-        "CREATE INDEX query_ids ON queries (id)",
-        "CREATE INDEX repeated ON queries (id, wanted) WHERE wanted > 1",
+        "CREATE INDEX wants ON queries (id, wanted)",
     ),
 )
 NEWEST = len(_VERSIONS)

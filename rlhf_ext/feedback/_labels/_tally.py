@@ -4,20 +4,18 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-# A query that wants one answer and has a label is finished, unless an answer was taken back. Nearly
-# all are so, and two merged scans of indexes set them aside. Only the others are tallied.
+# A query that has as many labels as it wants is finished, unless an answer was taken back. Nearly
+# all are so, and a merge of two indexes sets them aside. Only the others are tallied.
 _TALLY = """
-WITH others (id) AS (
-    SELECT id FROM queries INDEXED BY query_ids
-    EXCEPT SELECT query FROM events INDEXED BY picks WHERE best IS NOT NULL
-    UNION SELECT id FROM queries INDEXED BY repeated WHERE wanted > 1
-    UNION SELECT query FROM events INDEXED BY undos WHERE takes_back IS NOT NULL
-    ORDER BY 1
+WITH others (id, wanted) AS (
+    SELECT id, wanted FROM queries INDEXED BY wants
+    EXCEPT SELECT query, count(*) FROM events INDEXED BY picks WHERE best IS NOT NULL GROUP BY query
+    UNION SELECT query, (SELECT wanted FROM queries INDEXED BY wants WHERE id = query)
+        FROM events INDEXED BY undos WHERE takes_back IS NOT NULL
+    ORDER BY 1, 2
 ), tally AS (
-    SELECT others.id, count(best) AS labels, count(given.id) AS seen,
-        total(person = :who) AS own,
-        coalesce((SELECT wanted FROM queries INDEXED BY repeated
-            WHERE id = others.id AND wanted > 1), 1) AS wanted
+    SELECT others.id, wanted, count(best) AS labels, count(given.id) AS seen,
+        total(person = :who) AS own
     FROM others LEFT JOIN events AS given INDEXED BY by_query
         ON query = others.id AND +takes_back IS NULL
         AND given.id NOT IN (SELECT takes_back FROM events WHERE takes_back IS NOT NULL)
