@@ -192,6 +192,21 @@ def steps() -> str:
     return _markdown(["a step of", "TRL", "commit", "times as fast", "peak MB"], map(row, work), 3)
 
 
+def _second_over_first(name: str) -> float:
+    first, second = (statistics.median(row["seconds"]) for row in load(name)["results"])
+    return second / first
+
+
+def episodes() -> str:
+    ours, theirs = load("episodes-cpu")["results"]
+    seconds = [figure(statistics.median(side["seconds"]), 2) for side in (ours, theirs)]
+    return (
+        f"{_described('episodes-cpu')}\n\nSampling takes {seconds[0]} s, and {seconds[1]} s in TRL "
+        f"{theirs['trl']}: {figure(_second_over_first('episodes-cpu'), 2)} times as fast.\nWith "
+        f"half of its groups tied, an update takes {_second_over_first('tied-cpu'):.0%} of the time."
+    )
+
+
 def gpu() -> str:
     names = [
         name for name in ("headline-cuda", "speed-cuda") if (RESULTS / f"{name}.json").exists()
@@ -243,13 +258,16 @@ def headline() -> str:
             "  It gains most on long prompts.",
             "- For 8 responses of 32 tokens to a prompt of 256, `hf.logprobs` with backward is "
             f"{figure(shared[EAGER] / shared[OURS], 2)} times as fast\n  as the model's own "
-            f"logits. There a GRPO step of our own trainer is {figure(grpo_gain, 2)} times as fast "
-            f"as one of TRL {newest['version'].removesuffix('.0')}.",
+            "logits.",
             f"- With one line, a whole GRPO step of TRL {trl} is {figure(_patch_gain(short), 2)} "
             "times as fast, on distilgpt2 with 4 prompts of 128 tokens,\n  8 responses of 64 to "
             "each, and micro-batches of 4. The gain grows with the prompts' length and falls with "
             f"the responses':\n  it is {figure(_patch_gain(long), 2)} for SmolLM2-135M with LoRA "
             "and responses of 256.",
+            f"- On that distilgpt2 batch, a GRPO step of our own trainer is {figure(grpo_gain, 2)} "
+            f"times as fast as one of TRL {newest['version'].removesuffix('.0')}.\n  It samples "
+            f"episodes of four turns {figure(_second_over_first('episodes-cpu'), 2)} times as fast "
+            "as TRL's tool loop.",
             f"- `gae` at 64 x 1,024 takes {figure(median(scan), 2)} µs: {ratio(scan, EAGER)} times "
             f"as fast as the usual Python loop, and {ratio(scan, CHUNKED)} times as fast as\n"
             "  the best plain PyTorch we can write.",
@@ -278,5 +296,5 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "losses": lambda: _against_all([r for r in results_in("losses") if r["shape"][0] > 64]),
     "vocabulary": lambda: _against_all(results_in("vocabulary")),
     **{f.__name__: f for f in (sampling, prefixes, patch, layer, memory)},
-    **{f.__name__: f for f in (steps, gpu, hosts, headline)},
+    **{f.__name__: f for f in (steps, episodes, gpu, hosts, headline)},
 }

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlhf_ext import _data, _lm, _runs
 from rlhf_ext._cli._common import check_readable, models_in, run_command
-from rlhf_ext._cli._train import TrainSettings
+from rlhf_ext._cli._train_settings import TrainSettings
 from rlhf_ext._data import PromptLike, text_of
 from rlhf_ext._errors import UserValueError, require
 from rlhf_ext._runs import MODEL, Ranks

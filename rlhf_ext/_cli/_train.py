@@ -4,8 +4,8 @@ import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,111 +19,18 @@ from rlhf_ext._cli._common import (
 )
 from rlhf_ext._cli._train_outputs import Outputs, seed_all
 from rlhf_ext._cli._train_samples import Measures
+from rlhf_ext._cli._train_settings import TrainSettings
 from rlhf_ext._data import PromptLike
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._runs import CHECKPOINT, MODEL, Ranks, Run, Stop
 from rlhf_ext._settings import (
-    MOST_ROWS,
-    PRESETS,
-    CommandSettings,
-    PromptSource,
-    RewardSource,
-    Settings,
-    adapter_defaults,
     add_flags,
     flattened,
-    group,
-    setting,
 )
 from rlhf_ext.feedback import _online, _reward
 from rlhf_ext.train import Agent, PPOConfig, PPOTrainer
 
 _SHOWN = (("score", "score"), ("kl", "KL"), ("divergence", "divergence"))  # By the progress bar.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Partners(Settings):
-    """Tools, an environment and a teacher."""
-
-    tool: tuple[str, ...] = setting(
-        (),
-        "a function that the model may call, as module:name or file.py:name",
-        holds="source",
-        one_or_more=True,
-        metavar="F",
-    )
-    environment: str | None = setting(
-        None,
-        "the class of which each episode gets an instance, as module:name or file.py:name",
-        holds="source",
-        metavar="F",
-    )
-    response_template: dict[str, Any] | None = setting(
-        None, "how tool calls are found in a reply, if the tokenizer has no response_template"
-    )
-    teacher: str | None = setting(
-        None,
-        "a language model to learn from. With no --reward, its divergence is the whole loss",
-        holds="source",
-        metavar="M",
-    )
-
-    def imported(self) -> dict[str, Any]:
-        """The arguments `tools` and `environment_factory`."""
-        factory = self.environment and _runs.import_callable(self.environment)
-        return {
-            "tools": list(map(_runs.import_callable, self.tool)),
-            "environment_factory": factory,
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings(CommandSettings):
-    """Checkpoints and logs."""
-
-    command = "train"
-
-    source: PromptSource = group()
-    reward: RewardSource = group()
-    partners: Partners = group()
-    ppo: PPOConfig = group()
-    save_every: int = setting(50, "the number of steps between checkpoints", ge=1, may_change=True)
-    held_out: float = setting(
-        _data.HELD_OUT,
-        "the share of the prompts that is not trained on, to compare before and after",
-        ge=0,
-        le=0.9,
-    )
-    eval_episodes: int = setting(
-        192,
-        "the number of responses to held-out prompts that are sampled before and after training",
-        ge=0,
-        le=MOST_ROWS,
-        may_change=True,
-    )
-    log_with: tuple[str, ...] = setting(
-        (), "the trackers to send the metrics to", choices=("tensorboard", "wandb"), may_change=True
-    )
-    online: _online.OnlineSettings = group()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.online.labeling.labeler and self.reward.reward:
-            raise UserValueError("give --labeler or --reward, not both: the labels make the reward")
-        if self.online.labeling.labeler and (self.partners.tool or self.partners.environment):
-            raise UserValueError("--labeler compares single replies, not episodes: give --reward")
-
-    @classmethod
-    def preset_values(cls, name: str) -> Mapping[str, Any]:
-        return PRESETS[name] | _online.preset_values(name)
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "TrainSettings":
-        return super().of(adapter_defaults(values.get("preset"), values) | dict(values))
-
-    def in_use(self) -> dict[str, Any]:
-        unused = {} if self.online.labeling.labeler else flattened(self.online)
-        return {name: value for name, value in flattened(self).items() if name not in unused}
 
 
 def train(settings: TrainSettings, ranks: Ranks) -> int:
@@ -137,7 +44,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         read_prompts = _lm.prompt_reader(settings.source, settings.run.preset)
         for function in filter(_runs.names_function, settings.reward.reward):
             _runs.import_function(function)
-        agent = Agent(*(acting := partners.imported()).values())
+        tools = list(map(_runs.import_callable, partners.tool))
+        factory = _runs.import_callable(partners.environment) if partners.environment else None
+        agent = Agent(tools, factory)
         eval_prompts = _data.read_eval_prompts(config.eval_prompts, settings.source.prompt_column)
 
     with _runs.claimed(settings, ranks, _online.FILES if labeling.labeler else ()) as run:
@@ -175,7 +84,9 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
         own = replace(config, eval_prompts=None, eval_every=None)
         if online:  # Its queries also have responses of the starting model.
             own = replace(own, measure_kl=True)
-        trainer = PPOTrainer(model, tokenizer, reward, own, teacher=teacher, **acting)
+        trainer = PPOTrainer(
+            model, tokenizer, reward, own, tools=tools, environment_factory=factory, teacher=teacher
+        )
         text = _lm.TextCodec(model, tokenizer, config)
         text.check(list(map(agent.with_tools, held_out + unseen)))
         # The model, and the checkpoint with Adam's two moments while a newer one is written.

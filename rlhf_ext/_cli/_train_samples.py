@@ -1,5 +1,6 @@
 """A run's responses for people to read: as plain data for its files, and in the terminal."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -95,12 +96,16 @@ def _tokens_of(rollout: Rollout, row: int, tokenizer: Any) -> Response:
 
 def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
     """The text that each token adds. Decoded alone, a token might lose a space or half a letter."""
-    pieces, known = [], 0
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    pieces, start, known = [], 0, 0
     for count in range(1, len(ids) + 1):
-        text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
+        text = decode(ids[start:count])
         text = text if count == len(ids) else text.rstrip("\ufffd")
         pieces.append(text[known:])
         known = max(known, len(text))
+        # A token of whole letters is all the context that the next ones need.
+        if (last := decode(ids[count - 1 : count])).strip() and "\ufffd" not in last:
+            start, known = count - 1, len(last)
     return pieces
 
 

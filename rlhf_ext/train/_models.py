@@ -49,7 +49,7 @@ class Models:
         )
         computing = dataclasses.replace(config, bf16=True) if came_in_bf16 else config
         self.policy = _lm.LanguageModel(model, computing)
-        self.reference = frozen and self.policy.running(frozen.model)
+        self.reference = frozen and _lm.LanguageModel(frozen.model, computing)
         self.teacher = None
         if teacher is not None:
             self.teacher = _lm.Teacher(teacher, self.policy, tokenizer, config.divergence)

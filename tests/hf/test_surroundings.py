@@ -82,6 +82,7 @@ def test_the_trainer_reads_a_groups_prompt_once(monkeypatch):
     toys.script_samples(monkeypatch, [[toys.GOOD, toys.EOS], [toys.BAD, toys.EOS]] * 2)
     settings = {"advantage": "grpo", "samples_per_prompt": 2, "micro_batch_size": 3, "epochs": 1}
     trainer = toys.trainer_of(model := toys.model(), **settings)
+    trainer.reference_model.lm_head.weight.data += 0.01  # While the two are equal, it does not run.
     hf.explain(trainer.reference_model)
     reference = counting(trainer.reference_model)
     rollout = trainer.rollout(["the cat " * 9, "a dog " * 9])

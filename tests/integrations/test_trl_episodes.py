@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tomlkit
 import torch
 import trl
 from datasets import Dataset
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GenerationMixin, PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema
 
+from build_tools.graph import ROOT
 from examples.calculator import multiply
 from tests.integrations import trl_runs
 from tests.train import agents, toys
@@ -96,3 +98,23 @@ def test_an_episode_is_trls(tmp_path, monkeypatch, family, options):
     assert rollout.mask[0].tolist() == mask.bool().tolist()
     assert rollout.messages[0] == seen["messages"]
     assert sum(one["role"] == "assistant" for one in seen["messages"]) == len(replies)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3"])
+def test_the_docs_response_template_finds_qwens_calls(monkeypatch, family):
+    template = Path(trl.__file__).with_name("chat_templates") / f"{family}.jinja"
+    words, found = tokenizer_of(template.read_text()), []
+    documented = (ROOT / "docs" / "agents.md").read_text().split("```toml")[1].split("```")[0]
+    for parses in (
+        words.response_template,
+        tomlkit.parse(documented).unwrap()["response_template"],
+    ):
+        words.response_template = parses
+        ours = agents.trainer_of(
+            words, tools=[multiply], environment=Room, max_response_tokens=1000
+        )
+        with monkeypatch.context() as patch:
+            agents.script_replies(patch, words, [replies_of(family, words.eos_token)])
+            (messages,) = ours.rollout([{"prompt": PROMPT, "room": "hall"}]).messages
+        found.append([(one["content"].strip(), one.get("tool_calls")) for one in messages])
+    assert found[0] == found[1]

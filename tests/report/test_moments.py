@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from build_tools.graph import ROOT
 from rlhf_ext._cli import main
 from rlhf_ext._report import _charts
 from rlhf_ext._report._run import RunView
@@ -88,6 +89,20 @@ def test_a_run_that_was_stopped_after_one_step_claims_no_change(train, monkeypat
     assert "→" not in text
     assert text.count("Before training, on ") == 2
     assert text.count("In step 1, before its update") == 3
+
+
+@pytest.mark.parametrize("sample", ["run_v1", "run_v2", "run_v4", "samples_v3"])
+def test_stored_samples_are_shown(tmp_path, monkeypatch, sample):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_charts, "charts", lambda _: [])
+    formats, is_run = ROOT / "tests" / "formats", sample.startswith("run")
+    shutil.copytree(formats / (sample if is_run else "run_v5") / "run", "run")
+    if not is_run:
+        shutil.copy(formats / f"{sample}.json", "run/samples-after.json")
+    text = text_of("run")
+    assert "Stopped, after step 2" in text
+    assert CREDIT in text
+    assert is_run or "tool: multiply result 314562" in text
 
 
 def view_of(folder, metrics=({"step": 1},), **config):

@@ -7,8 +7,8 @@ import pytest
 from rlhf_ext._cli._evaluate import EvaluateSettings
 from rlhf_ext._cli._main import parsed
 from rlhf_ext._cli._sft import SftSettings
-from rlhf_ext._cli._train import TrainSettings
 from rlhf_ext._cli._train_reward import TrainRewardSettings
+from rlhf_ext._cli._train_settings import TrainSettings
 from rlhf_ext._settings import flattened, given_values, settings_in
 from rlhf_ext.train import PPOConfig
 
