@@ -201,9 +201,10 @@ def episodes() -> str:
     ours, theirs = load("episodes-cpu")["results"]
     seconds = [figure(statistics.median(side["seconds"]), 2) for side in (ours, theirs)]
     return (
-        f"{_described('episodes-cpu')}\n\nSampling takes {seconds[0]} s, and {seconds[1]} s in TRL "
-        f"{theirs['trl']}: {figure(_second_over_first('episodes-cpu'), 2)} times as fast.\nWith "
-        f"half of its groups tied, an update takes {_second_over_first('tied-cpu'):.0%} of the time."
+        f"{_described('episodes-cpu')}\n\nSampling takes {seconds[0]} s, and {seconds[1]} s in "
+        f"TRL {theirs['trl']}: {figure(_second_over_first('episodes-cpu'), 2)} times as fast.\n"
+        "With half of its groups tied, an update takes "
+        f"{_second_over_first('tied-cpu'):.0%} of the time."
     )
 
 
