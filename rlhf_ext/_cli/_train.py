@@ -77,6 +77,8 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             prompts, held_out = _split(run, hold_out, all_prompts, unseen)
             check_readable(online.judge.scorer if online else rewards, all_prompts + unseen, config)
             run.check_same_weights(model=model, teacher=teacher, **models_in(rewards))
+        if unseen:  # For the report. They may change.
+            run.facts["eval_prompts_sha256"] = _runs.digest_of(unseen)
         if columns:
             run.check_same("columns", columns.items())
 
@@ -88,11 +90,11 @@ def train(settings: TrainSettings, ranks: Ranks) -> int:
             model, tokenizer, reward, own, tools=tools, environment_factory=factory, teacher=teacher
         )
         text = _lm.TextCodec(model, tokenizer, config)
-        text.check(list(map(agent.with_tools, held_out + unseen)))
+        text.check(list(map(agent.for_model, held_out + unseen)))
         # The model, and the checkpoint with Adam's two moments while a newer one is written.
         copies = 1 + 3 * (1 + (config.steps > settings.save_every))
         ranks.on_main(lambda: _lm.check_can_save(model, tokenizer, run.out, copies))
-        first, _ = text.encode(agent.with_tools(all_prompts[0]))
+        first, _ = text.encode(agent.for_model(all_prompts[0]))
         say_example(ranks, tokenizer, "The first prompt", ("prompt", first))
         ranks.say(_stopping_rule(config, text, bool(agent), bool(rewards.count)))
         if saved_step:

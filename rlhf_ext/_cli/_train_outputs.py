@@ -48,9 +48,7 @@ class Outputs:
         unseen: Sequence[PromptLike],
         measures: Measures,
     ) -> None:
-        self._measures, settings = measures, run.settings.in_use()
-        # A resumed run may change these, and its evaluations then do not compare with the first.
-        self._evaluated_with = {key: settings[key] for key in ("eval_prompts", "eval_temperature")}
+        self._measures = measures
         self._run, self._trainer, self._model, self._tokenizer = run, trainer, model, tokenizer
         self._prompts, self._episodes = held_out or prompts, episodes
         count = min(len(held_out), episodes)
@@ -147,7 +145,10 @@ class Outputs:
         facts |= {"gamma": config.gamma, "lam": config.lam, "treatment": config.cut_off}
         facts |= {"advantage": config.advantage}
         if name == BEFORE and responses and self._unseen:  # Later ones are among the metrics.
-            facts |= {"evaluation": self.evaluation(), "evaluated_with": self._evaluated_with}
+            # A resumed run may change these, and its evaluations then do not compare with this.
+            digest = self._run.facts["eval_prompts_sha256"]
+            then = {"eval_prompts_sha256": digest, "eval_temperature": config.eval_temperature}
+            facts |= {"evaluation": self.evaluation(), "evaluated_with": then}
         if self._learned:
             facts |= {"reward_round": self._learned.summary["round"]}
         if responses:

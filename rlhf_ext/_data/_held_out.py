@@ -82,6 +82,28 @@ class HoldOut:
 
 
 def without(prompts: Sequence[AnyPrompt], others: Iterable[PromptLike]) -> list[AnyPrompt]:
-    """The prompts that are not among `others`, however they are spelled."""
-    excluded = set(map(_wording, others))
-    return [prompt for prompt in prompts if not excluded or _wording(prompt) not in excluded]
+    """The prompts that are not among `others`, however they are spelled.
+
+    Where one wording comes with several tasks for an environment, the task must match too.
+    """
+    if not (excluded := _tasks_by_wording(others)):
+        return list(prompts)
+    own = _tasks_by_wording(prompts)
+
+    def is_excluded(prompt: PromptLike) -> bool:
+        tasks = excluded.get(wording := _wording(prompt), set())
+        has_several = max(len(tasks), len(own[wording])) > 1
+        return _task_of(prompt) in tasks if has_several else bool(tasks)
+
+    return [prompt for prompt in prompts if not is_excluded(prompt)]
+
+
+def _task_of(prompt: PromptLike) -> str:
+    return prompt.task if isinstance(prompt, Prompt) else ""
+
+
+def _tasks_by_wording(prompts: Iterable[PromptLike]) -> dict[str, set[str]]:
+    tasks = dict[str, set[str]]()
+    for prompt in prompts:
+        tasks.setdefault(_wording(prompt), set()).add(_task_of(prompt))
+    return tasks

@@ -22,6 +22,7 @@ class Prompt:
     unread: Sequence[str] = ()  # Columns that seem part of the prompt, and are not in it.
     unused: Sequence[str] = ()  # Columns that only a reward could use.
     share_left: float | None = None  # For a book's passage: the share of the book from it on.
+    task: str = ""  # The cells from which an environment sets up its episode, as JSON.
 
     @functools.cached_property
     def text(self) -> str:

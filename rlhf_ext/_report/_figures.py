@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext._data import unsigned_zeros
-from rlhf_ext._report._run import RunView
+from rlhf_ext._report._run import RunView, is_a_batch
 
 # A key of the metrics or the samples, with its name on the page and its format.
 _FIGURES = (
@@ -43,13 +43,9 @@ def _in_step(step: int) -> str:
     return f"In step {step}, before its update, on that step's prompts"
 
 
-def _is_a_batch(samples: Mapping[str, Any]) -> bool:
-    return samples["source"].startswith("the prompts of step")
-
-
 def title_of(samples: Mapping[str, Any]) -> str:
     """When a file's responses were sampled, and for which prompts."""
-    if _is_a_batch(samples):
+    if is_a_batch(samples):
         return _in_step(samples["step"])
     return f"{_moment(samples['step']).capitalize()}, on {samples['source']}"
 
@@ -66,7 +62,7 @@ def lines_of(run: RunView) -> list[Line]:
     if run.before and run.after and run.is_paired and not run.has_two_scales:
         lines.append(Line(title_of_change(run.after), _figures([run.before, run.after])))
     else:
-        held_out = (x for x in (run.before, run.after) if x and not _is_a_batch(x))
+        held_out = (x for x in (run.before, run.after) if x and not is_a_batch(x))
         lines += (Line(title_of(samples), _figures([samples])) for samples in held_out)
     if found := run.evaluations:
         ends = [found[0], found[-1]] if found[1:] and not found[0]["step"] else found[-1:]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,11 @@ from rlhf_ext._data import read_json
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm import SENTIMENT, short_name
 from rlhf_ext._settings import NONE, read_toml
+
+
+def is_a_batch(samples: Mapping[str, Any]) -> bool:
+    """Whether the responses are those of a step of training."""
+    return samples["source"].startswith("the prompts of step")
 
 
 class RunView:
@@ -42,13 +47,19 @@ class RunView:
     def state(self) -> str:
         """Where the run is, in a few words."""
         step, steps = self.latest.get("step", 0), self.config.get("steps")
-        if step and step == steps and not self.is_going:
+        if step and step == steps and self._has_last_samples(step) and not self.is_going:
             return f"Finished after {step} steps" if step > 1 else "Finished after 1 step"
         state, of = "Going" if self.is_going else "Stopped", f" of {steps}" if steps else ""
         if step:
             return f"{state}, after step {step}{of}"
         waits = ", collecting its first labels" if "labeler" in self.config else ""
         return f"{state}, before its first step{waits}"
+
+    def _has_last_samples(self, step: int) -> bool:
+        """Whether the run has written the samples that it writes last of all."""
+        if not self.after or self.after["step"] != step:
+            return False
+        return not is_a_batch(self.after) or not self.config.get("eval_episodes")
 
     @functools.cached_property
     def has_reward(self) -> bool:
@@ -101,14 +112,16 @@ class RunView:
         elif name == "score":
             basis["rewards"] = frozenset(reward for reward in self.rewards if reward[1])
         elif kind:
-            basis["rewards"] = frozenset(x for x, _ in self.rewards if short_name(x) == name)
+            own = (x for x, _ in self.rewards if short_name(x).partition(" (")[0] == name)
+            basis["rewards"] = frozenset(own)
         else:
             return {}
         if kind != "eval":
             return basis | {"prompts": self._facts.get("prompts_sha256")}
+        prompts = self._facts.get("eval_prompts_sha256") or self.config.get("eval_prompts")
         temperature = self.config.get("eval_temperature")
         temperature = self.config.get("temperature") if temperature is None else temperature
-        return basis | {"prompts": self.config.get("eval_prompts"), "temperatures": temperature}
+        return basis | {"prompts": prompts, "temperatures": temperature}
 
     @property
     def is_paired(self) -> bool:
@@ -133,7 +146,7 @@ class RunView:
         """The figures on `eval_prompts`, from step 0 on if those settings are the same as then."""
         later = [row for row in self.metrics if any(key.startswith("eval/") for key in row)]
         first, then = ((self.before or {}).get(key, {}) for key in ("evaluation", "evaluated_with"))
-        is_same = all(self.config.get(key) == value for key, value in then.items())
+        is_same = all((self.config | self._facts).get(key) == value for key, value in then.items())
         # The model that a run begins with is scored by its first reward model.
         is_same &= not (later and later[-1].get("reward_round"))
         return [{"step": 0, **first}, *later] if first and is_same else later

@@ -124,15 +124,17 @@ class Judge:
             loaded = Classifier.named(self.name, device, compute, settings.labeler_label, chat)
             self.scorer, self.model = Rewards(as_trained(loaded)), loaded.model
 
-    def answers(self, unfinished: Sequence[tuple[Query, int]]) -> Iterator[tuple[Query, int, int]]:
+    def answers(
+        self, unfinished: Sequence[tuple[Query, range]]
+    ) -> Iterator[tuple[Query, int, int]]:
         """Yields (query, turn, best) for each missing answer.
 
         A function is asked for one answer at a time.
         """
         queries = [query for query, _ in unfinished]
         picks = self._top_scored(self.scorer, queries) if queries and self.scorer else {}
-        for query, answered in unfinished:
-            for turn in range(answered, query.wanted):
+        for query, turns in unfinished:
+            for turn in turns:
                 yield query, turn, picks[query.id] if picks else self._ask_function(query)
 
     def _top_scored(self, scorer: Rewards, queries: Sequence[Query]) -> dict[int, int]:
@@ -185,7 +187,7 @@ class Labeler:
         def opened() -> Store:
             store = Store(run.out, create=True)
             verb = "answers" if chat or task.prompt_suffix.strip() else "continues"
-            store.note(run=run.facts["id"], total=total, verb=verb, state="working", last_read=0)
+            store.note(run=run.facts["id"], total=total, verb=verb, state="working")
             # Only a new text, or resuming would undo one from `rlhf-ext label`.
             text = judge.instructions
             if judge.kind == "person" and text and text != store.facts().get("setting"):

@@ -1,6 +1,8 @@
 """What the policy can act on: the user's tools and environment, as TRL defines them."""
 
+import contextlib
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter
@@ -30,6 +32,8 @@ class Agent:
             probe: Any = factory and factory()
         self.name = type(probe).__name__
         self.hooks = {name for name in _HOOKS if callable(getattr(probe, name, None))}
+        if "step" in self.hooks and _takes_an_action(probe.step):
+            self.hooks.remove("step")
         if factory and not self.hooks and not self.tools_of(probe):
             raise UserTypeError(f"environment_factory gave a {self.name}, which has no methods")
         self.schemas = [_schema_of(name, tool) for name, tool in self.tools_of(probe).items()]
@@ -48,7 +52,7 @@ class Agent:
         """The tools of an episode, by name."""
         # Listing the instance's members would evaluate its properties.
         methods = inspect.getmembers(type(environment), inspect.isfunction)
-        public = [name for name, _ in methods if name[0] != "_" and name not in _HOOKS]
+        public = [name for name, _ in methods if name[0] != "_" and name not in self.hooks]
         own = [] if "step" in self.hooks else [getattr(environment, name) for name in public]
         tools: dict[str, Tool] = {}
         for tool in [*self._tools, *own]:
@@ -57,8 +61,11 @@ class Agent:
                 raise UserValueError(f"tools must have different names, but two are named {name}")
         return tools
 
-    def with_tools(self, prompt: PromptLike) -> PromptLike:
-        """The prompt, with the tools among its template's options."""
+    def for_model(self, prompt: PromptLike) -> PromptLike:
+        """The prompt with the tools among its options. A column for `reset` counts as read."""
+        if isinstance(prompt, Prompt) and prompt.unread and self._parameters:
+            taken = set(map(column_name, self.row_of(prompt)))
+            prompt = replace(prompt, unread=[name for name in prompt.unread if name not in taken])
         if not self.schemas:
             return prompt
         whole = _as_record(prompt)
@@ -89,14 +96,19 @@ class Agent:
         rows = [self.row_of(prompt, names) for prompt in prompts] if self._parameters else [{}]
         return {name: [row[name] for row in rows] for name in rows[0] if name != "prompt"}
 
-    def prepared(self, prompts: Sequence[PromptLike], rewards: _lm.Rewards) -> list[PromptLike]:
-        """The prompts, each with every column that `reset` or a reward takes."""
-        columns = self.columns(prompts)
-        filled = [
-            _with_columns(prompt, {name: cells[at] for name, cells in columns.items()})
+    def with_tasks(self, prompts: Sequence[PromptLike]) -> list[PromptLike]:
+        """The prompts, each with every column that `reset` takes, and with those as its `task`."""
+        if not prompts or not (columns := self.columns(prompts)):
+            return list(prompts)
+        return [
+            _with_task(_as_record(prompt), {name: cells[at] for name, cells in columns.items()})
             for at, prompt in enumerate(prompts)
         ]
-        return rewards.prepared(filled, list(columns))
+
+    def prepared(self, prompts: Sequence[PromptLike], rewards: _lm.Rewards) -> list[PromptLike]:
+        """The prompts, each with every column that `reset` or a reward takes."""
+        filled = self.with_tasks(prompts)
+        return rewards.prepared(filled, list(self.row_of(filled[0])))
 
 
 def with_text(prompt: PromptLike, text: str) -> Prompt:
@@ -113,14 +125,20 @@ def _as_record(prompt: PromptLike) -> Prompt:
     return prompt if isinstance(prompt, Prompt) else Prompt(turns_of(prompt), given=prompt)
 
 
-def _with_columns(prompt: PromptLike, cells: Mapping[str, Any]) -> PromptLike:
-    known = set(map(column_name, columns_of(prompt)))
+def _with_task(prompt: Prompt, cells: Mapping[str, Any]) -> Prompt:
+    known = set(map(column_name, prompt.columns))
     missing = {name: x for name, x in cells.items() if column_name(name) not in known}
-    return (
-        replace(_as_record(prompt), columns={**columns_of(prompt), **missing})
-        if missing
-        else prompt
-    )
+    task = json.dumps(sorted(cells.items()), default=str, skipkeys=True)
+    return replace(prompt, columns={**prompt.columns, **missing}, task=task)
+
+
+def _takes_an_action(step: Tool) -> bool:
+    """Whether a method named `step` is a tool, as it would be in TRL, and takes no messages."""
+    with contextlib.suppress(UserValueError):
+        arguments = _schema_of("step", step)["function"]["parameters"]["properties"]
+        is_list = [x.get("type") in ("array", "object") for x in arguments.values()]
+        return "messages" not in arguments and is_list != [True]
+    return False
 
 
 def _schema_of(name: str, tool: Tool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from rlhf_ext import _lm, _runs, hf
-from rlhf_ext._data import PromptLike, Turn, turn, turns_of
+from rlhf_ext._data import PromptLike, Turn, place_of, text_of, turn, turns_of
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.train._agent import Agent, with_text
 from rlhf_ext.train._callers import Caller, ThreadCaller
@@ -29,7 +29,7 @@ class EpisodeSampler:
         self.replies, self.text, self.agent, self.config = sampler, sampler.text, agent, config
         self.format = _lm.DialogueFormat(sampler.text, config.strict)
         if agent.schemas:
-            self.format.check_calls(self.text.options(agent.with_tools("")))
+            self.format.check_calls(self.text.options(agent.for_model("")))
         if (agent.schemas or "step" in agent.hooks) and not (
             config.stop_at_eos or config.stop_strings
         ):
@@ -134,8 +134,14 @@ class _Episode:
     def opening(self) -> PromptLike:
         """The prompt as the policy gets it."""
         if (added := self._hook_result()) is not None:
-            self._prompt = with_text(self._prompt, _text_of(added, self._name))
-        self._prompt = self._agent.with_tools(self._prompt)
+            template = self._sampler.text.template
+            if template and template.as_given(text_of(self._prompt)):
+                raise UserValueError(
+                    f"{place_of(self._prompt)}: it is in the chat template already, so "
+                    f"{self._name} can add nothing to it. Give its messages"
+                )
+            self._prompt = with_text(self._prompt, _as_text(added, self._name))
+        self._prompt = self._agent.for_model(self._prompt)
         self._options = self._sampler.text.options(self._prompt)
         return self._prompt
 
@@ -186,7 +192,7 @@ class _Episode:
         self._tool_calls += 1
         self._failed_calls += error is not None
         result = future.result() if error is None else {"error": str(error)}
-        content = _text_of(result, f"the tool {name}") if _is_parts(result) else _valid(str(result))
+        content = _as_text(result, f"the tool {name}") if _is_parts(result) else _valid(str(result))
         paired = {"tool_call_id": call["id"]} if "id" in call else {}
         return {"role": "tool", "name": name, "content": content, **paired}
 
@@ -240,7 +246,7 @@ def _valid(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _text_of(content: Any, name: str) -> str:
+def _as_text(content: Any, name: str) -> str:
     if _is_parts(content) and all(part["type"] == "text" for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
@@ -259,4 +265,4 @@ def _messages_of(given: Any, name: str) -> list[Turn]:
         raise UserValueError(
             f"{name} must return only the messages to add, and none the assistant's"
         )
-    return [{**one, **turn(one["role"], _text_of(one.get("content"), name))} for one in given]
+    return [{**one, **turn(one["role"], _as_text(one.get("content"), name))} for one in given]

@@ -1,6 +1,7 @@
 """The loss of a batch, as a sum over micro-batches."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,14 +30,22 @@ class BatchLoss:
         self.models, self.old, self._ranks = models, old, ranks
         self._beta = beta if models.estimator.kl_in_loss else 0
         self._advantages = models.estimator.begin_update(old)
+        self._scored = old.mask  # A teacher also teaches the responses that no reward has judged.
+        if models.teacher:
+            self._scored = old.mask | (old._written & old.scores.isnan()[:, None])
         is_needed = self._needed()
         self._passed = old.mask & is_needed[:, None]
         counts = {"episodes": old.mask.any(-1), "tokens": old.mask, "passed": self._passed}
+        counts["scored"] = self._scored
         sizes = ranks.sums(**{name: mask.sum().item() for name, mask in counts.items()})
         self.episodes = int(sizes["episodes"])
-        self._tokens, self._passed_tokens = (max(int(sizes[x]), 1) for x in ("tokens", "passed"))
+        self._tokens, self._passed_tokens, self._scored_tokens = (
+            max(int(sizes[name]), 1) for name in ("tokens", "passed", "scored")
+        )
         rows, size = is_needed.nonzero()[:, 0].tolist(), models.config.micro_batch_size
-        self._parts = list(old._episodes.split(size, rows)) if rows else []
+        self._parts = (
+            list(replace(old._episodes, mask=self._scored).split(size, rows)) if rows else []
+        )
         self._taught: dict[int, hf.TeacherOutputs] = {}
         self._old_logprobs = old.logprobs.clone()  # What the ratio is taken against.
         self._weights = None
@@ -46,7 +55,7 @@ class BatchLoss:
 
     def _needed(self) -> Tensor:
         """Which responses need a pass. With no other term in the loss, those with an advantage."""
-        models, mask = self.models, self.old.mask
+        models, mask = self.models, self._scored
         has_other_terms = self._beta or models.config.entropy_weight or models.critic
         return (mask if has_other_terms or models.teacher else mask & (self._advantages != 0)).any(
             -1
@@ -100,7 +109,7 @@ class BatchLoss:
         return self._teachers_term(self.models.policy.divergence(part, taught), part.mask)
 
     def _teachers_term(self, divergences: Tensor, mask: Tensor) -> Term:
-        mean = masked_reduce(divergences, mask, normalizer=self._tokens)
+        mean = masked_reduce(divergences, mask, normalizer=self._scored_tokens)
         return self.models.config.teacher_weight * mean, {"divergence": mean}
 
     def _reduction(self) -> dict[str, Any]:
@@ -119,7 +128,7 @@ class BatchLoss:
         self._old_logprobs[at] = (
             new.logprobs.detach().float().where(is_fresh, self._old_logprobs[at])
         )
-        per_token: dict[str, Any] = {"mask": part.mask, "normalizer": self._tokens}
+        per_token: dict[str, Any] = {"mask": old.mask[at], "normalizer": self._tokens}
         over, clip = per_token | self._reduction(), config.clip or 0
 
         policy_loss = OBJECTIVES[config.objective].with_clip(

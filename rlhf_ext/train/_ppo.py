@@ -144,7 +144,7 @@ class PPOTrainer:
         self, prompts: Sequence[Any], unseen: Sequence[PromptLike]
     ) -> Iterator[Sequence[PromptLike]]:
         config, ranks = self.config, self._ranks
-        prompts = left_for_training(self._checked(prompts), unseen)
+        prompts = left_for_training(self._checked(prompts), self._agent.with_tasks(unseen))
         if (size := config.batch_size // config.samples_per_prompt) < ranks.count:
             raise UserValueError(
                 f"batch_size must give each of the {ranks.count} processes a prompt, but has {size}"
@@ -159,7 +159,7 @@ class PPOTrainer:
         group = samples_per_prompt or config.samples_per_prompt
         with ranks.together():
             prompts = as_prompts(prompts)
-            self._sampler.text.check_seen_whole(list(map(self._agent.with_tools, prompts)))
+            self._sampler.text.check_seen_whole(list(map(self._agent.for_model, prompts)))
         prompts = [prompt for prompt in prompts for _ in range(group)]
 
         # 1. Sample, score, and ask the starting model how likely it finds each token.
@@ -268,7 +268,7 @@ class PPOTrainer:
 
     def _checked(self, prompts: Sequence[Any]) -> list[PromptLike]:
         listed = as_prompts(prompts)
-        self._sampler.text.check(list(map(self._agent.with_tools, listed)))
+        self._sampler.text.check(list(map(self._agent.for_model, listed)))
         return self._agent.prepared(listed, self._rewards)
 
     def _check_judged(self, any_judged: bool, episodes: int) -> None:

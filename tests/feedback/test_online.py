@@ -187,3 +187,16 @@ def test_a_long_collection_shows_its_progress(online, monkeypatch, capsys):
     monkeypatch.setattr(_collector, "_BAR_DELAY", 0)
     assert online(PICK, *SMALL) == 0
     assert re.search(r"queries: .* 10/17 ", capsys.readouterr().err)
+
+
+def test_a_resumed_run_knows_at_once_which_labels_its_last_reward_model_has_read(
+    online, monkeypatch
+):
+    assert online(PICK, *SMALL) == 0
+    read = (store := Store(Path("run"))).facts()["last_read"]
+    assert read == summary_of("run/reward")["last_event"] > 0
+    store.note(last_read=0)  # As in a file of an earlier release.
+    monkeypatch.setattr(Store, "steps_marked", lambda _: 99)
+    monkeypatch.setattr(Store, "mark", lambda *_: open("stop here"))  # noqa: SIM115
+    assert main(["train", "--out=run", "--resume"]) == 1
+    assert store.facts()["last_read"] == read

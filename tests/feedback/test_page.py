@@ -215,6 +215,17 @@ def test_nothing_is_left_for_one_who_comes_after_a_skip_was_made_up_for(tmp_path
     assert counts_for(client, "late") == (False, 0, 0, 1, 1)
 
 
+def test_a_program_fills_the_place_of_an_answer_that_was_taken_back(tmp_path):
+    (store := store_of(tmp_path, 1, wanted=3)).answer(0, "person", "a", None)
+    for turns in (range(2), range(2, 3)):
+        assert [own for _, own in store.unfinished(9)] == [turns]
+        for turn in turns:
+            store.answer(0, "function", "f", 0, turn)
+        assert store.unfinished(9) == []
+        if not turns.start:
+            store.undo(0, "a")
+
+
 def test_a_label_that_the_last_reward_model_has_read_cannot_be_taken_back(tmp_path):
     client = client_of(store := store_of(tmp_path, 4))
     for query in (0, 1):

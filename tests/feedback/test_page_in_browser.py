@@ -66,7 +66,8 @@ def test_it_shows_the_runs_total_and_what_the_run_is_doing(meet, tmp_path):
     person.wait_for("#run:has-text('has stopped')")
     assert "will appear" not in person.text("idle")
     store.note(state="done")
-    person.wait_for("#idle:has-text('No more will come')")
+    person.wait_for("#idle:has-text('The work is done')")
+    assert "0 left" in person.text("counts")
 
 
 def test_it_says_when_the_work_is_done_and_every_control_suits_a_finger(meet, tmp_path):
@@ -248,9 +249,14 @@ def test_selecting_words_is_no_pick(meet, tmp_path):
     mouse.up()
     assert "some" in person.page.evaluate("getSelection().toString()")
     text.click(position={"x": 150, "y": 10})  # It only clears the selection.
-    person.settle()
+    person.read()
+    text.dblclick(position={"x": 20, "y": 10})
+    person.read()
+    text.click(position={"x": 150, "y": 10})
+    person.read()
     assert not store.answers()
     text.click(position={"x": 190, "y": 10})
+    person.wait(400)
     assert "1 labelled" in person.text("counts")
 
 
@@ -295,6 +301,7 @@ def test_blank_responses_and_an_azerty_keyboard(meet, tmp_path):
     person = meet(store)
     marks = "all => all.map(one => getComputedStyle(one, '::after').content)"
     assert person.page.locator("#responses .text").evaluate_all(marks) == ['"(blank)"'] * 4
+    assert len({one.screenshot() for one in person.page.locator("#responses .text").all()}) == 4
     person.read()
     person.page.dispatch_event("body", "keydown", {"key": "é", "code": "Digit2"})
     assert "1 labelled" in person.text("counts")

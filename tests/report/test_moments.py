@@ -11,6 +11,7 @@ import pytest
 
 from build_tools.graph import ROOT
 from rlhf_ext._cli import main
+from rlhf_ext._cli._train_outputs import Outputs
 from rlhf_ext._report import _charts
 from rlhf_ext._report._run import RunView
 from rlhf_ext._runs._locks import locked
@@ -134,12 +135,25 @@ def test_a_warning_just_where_figures_do_not_compare(tmp_path, other, warned):
     assert [name for name in metrics if _charts._warning(runs, name)] == warned
 
 
+def test_a_classifiers_other_label_is_another_reward(tmp_path):
+    runs = [
+        view_of(tmp_path / x, reward=["a/moods", "m:b"], reward_label=x) for x in ("joy", "fear")
+    ]
+    assert [bool(_charts._warning(runs, f"reward/{x}")) for x in ("moods", "b")] == [True, False]
+
+
+def test_a_run_that_was_stopped_in_its_last_step_has_not_finished(train, monkeypatch):
+    monkeypatch.setattr(Outputs, "finish", lambda _: None)
+    assert train("--steps=1") == 0
+    assert RunView(Path("run"), "", "").state == "Stopped, after step 1 of 1"
+
+
 def test_an_evaluation_on_other_prompts_is_not_compared_with_the_first(train):
-    for name, text in (("first.txt", "good dog"), ("second.txt", "bad cat")):
-        Path(name).write_text(text)
+    Path("first.txt").write_text("good dog")
     assert train("--eval-prompts=first.txt", "--steps=1") == 0
     assert [row["step"] for row in RunView(Path("run"), "", "").evaluations] == [0, 1]
-    assert train("--resume", "--eval-prompts=second.txt", "--steps=2") == 0
+    Path("first.txt").write_text("bad cat")
+    assert train("--resume", "--steps=2") == 0
     assert [row["step"] for row in RunView(Path("run"), "", "").evaluations] == [1, 2]
     assert "After step 2, on the evaluation's prompts" in text_of("run")
 

@@ -1,6 +1,8 @@
 """Tools and environments: what the policy reads, what rewards see, and what is trained."""
 
 import asyncio
+import json
+import re
 import signal
 import sqlite3
 import sys
@@ -353,6 +355,61 @@ def test_waiting_for_one_plain_tool_after_another_is_pointed_out(scripted, monke
     monkeypatch.setattr(_episodes.Caller, "__init__", lambda self: setattr(self, "waited", 99.0))
     with pytest.warns(UserWarning, match="Make their functions async"):
         scripted([call(), END], tools=[multiply]).rollout(["a"])
+
+
+def test_each_result_is_paired_with_its_own_call():
+    named = (
+        "{% for m in messages %}{% for c in m.tool_calls or [] if c.id == message.tool_call_id %}"
+        "{{ c.function.name }}={% endfor %}{% endfor %}{{ message.content }}"
+    )
+    one_call = "{{ raise_exception('one') if message.tool_calls and message.tool_calls[1:] }}"
+    results = [{"role": "tool", "name": name, "content": name.upper()} for name in "ab"]
+    for start, wanted in ((named, ["a=A", "b=B"]), (one_call + named, ["a=A", "B"])):
+        words = agents.tokenizer(CHAT_TEMPLATE.replace("{{ message.content }}", start))
+        text = words.decode(trainer_of(words)._sampler.format.answer([], results, {}))
+        assert re.findall(r"tool\n(.*)<", text) == wanted
+
+
+def test_a_step_that_is_written_as_a_tool_is_one(scripted):
+    class Maze:
+        def step(self, action: str) -> str:
+            """Moves.
+
+            Args:
+                action: where to.
+            """
+            return f"Went {action}."
+
+    class Documented:
+        def step(self, conversation: list[dict]) -> None:
+            """Ends the episode.
+
+            Args:
+                conversation: so far.
+            """
+
+    rollout = scripted([call("step", '{"action": "up"}'), END], environment=Maze).rollout(["a"])
+    assert results_of(rollout) == ["Went up."]
+    assert trainer_of(agents.tokenizer(), environment=Documented)._agent.hooks == {"step"}
+
+
+class Telling:
+    def reset(self, context):
+        return f" {context}"
+
+
+def test_rows_that_differ_only_in_what_reset_takes(tmp_path):
+    rows = [{"prompt": "Go.", "context": x} for x in "abc"] + [{"prompt": "Stop.", "context": "a"}]
+    unseen = [rows[0], {"prompt": "Go.", "context": "z"}, {"prompt": "Stop.", "context": "z"}]
+    (path := tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, unseen)))
+    settings = {"eval_prompts": path, "batch_size": 4, "max_response_tokens": 1}
+    trainer = trainer_of(agents.tokenizer(), environment=Telling, **settings)
+    with pytest.warns(UserWarning, match="left out of training: 2"):
+        batch = next(trainer.batches(rows))
+    assert set(trainer.rollout(batch).prompts) == {"Go. b", "Go. c"}
+    templated = f"<|im_start|>user\nGo.{END}\n<|im_start|>assistant\n"
+    with pytest.raises(ValueError, match=r"Telling\.reset can add nothing"):
+        trainer.rollout([{"prompt": templated, "context": "a"}])
 
 
 def test_evaluation_runs_episodes_too(scripted):

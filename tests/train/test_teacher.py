@@ -65,6 +65,14 @@ def test_each_model_makes_no_more_passes_than_it_must(reward):
     assert (len(own), len(theirs)) == (6, 2)
 
 
+def test_a_response_that_no_reward_judges_is_still_taught():
+    model, teacher, found = toys.model(0.2), toys.model(0.4), []
+    for reward in (None, lambda responses: [1.0, *[None] * (len(responses) - 1)]):
+        trainer = trainer_of(copy.deepcopy(model), teacher, reward, epochs=1)
+        found.append(trainer.update(trainer.rollout(PROMPTS))["divergence"])
+    assert found[0] == pytest.approx(found[1], rel=1e-5)
+
+
 @pytest.mark.parametrize("sizes", [(8, 12), (12, 8), (11, 16)])
 def test_heads_that_are_padded_to_different_sizes(sizes):
     model, teacher = (toys.of_family("llama", vocab_size=size) for size in sizes)

@@ -4,14 +4,16 @@ An episode's tokens only grow. An answer is rendered after a stand-in for the re
 follows the stand-in is kept. So it does not matter if a template would rewrite earlier turns.
 """
 
+import contextlib
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rlhf_ext._data import Turn, as_tool, turn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text._calls import as_object
-from rlhf_ext._lm.text._chat import CALL_ID, MARK, ChatTemplate, Options, calling, common_start
+from rlhf_ext._lm.text._chat import MARK, ChatTemplate, Options, calling, common_start
 from rlhf_ext._lm.text._codec import TextCodec
 
 _ASKED = turn("user", "a")
@@ -98,21 +100,29 @@ class DialogueFormat:
     def _after_stand_in(
         self, template: ChatTemplate, messages: Sequence[Turn], options: Options
     ) -> str:
-        stand_in = turn("assistant", MARK)
-        if messages and messages[0]["role"] == "tool" and self._parses:
-            # Some templates name the tool again, and take its name from the call.
-            stand_in = calling({"x": MARK}, messages[0].get("name", "f"))
-        paired = {"tool_call_id": CALL_ID}
-        answers = [paired | one if one["role"] == "tool" else one for one in messages]
         brief = {key: x for key, x in options.items() if key not in ("tools", "documents")}
+        answers = [
+            {"tool_call_id": f"call{at:05}"} | one if one["role"] == "tool" else one
+            for at, one in enumerate(messages)
+        ]
+        results = list(itertools.takewhile(lambda one: one["role"] == "tool", answers))
+        results = results if self._parses else []
+        if len(results) > 1:  # A template that takes only one call gets the first, below.
+            with contextlib.suppress(UserValueError):
+                return self._after(template, _stand_in(results), answers, brief)
+        return self._after(template, _stand_in(results[:1]), answers, brief)
+
+    def _after(
+        self, template: ChatTemplate, stand_in: Turn, answers: Sequence[Turn], options: Options
+    ) -> str:
         turns = [_ASKED, stand_in, *answers]
-        for at, key in self._codec.fields.left_out(turns, brief) if self._strict else ():
+        for at, key in self._codec.fields.left_out(turns, options) if self._strict else ():
             if at >= 2:
                 raise UserValueError(
                     f"the chat template leaves out the {key} of a {turns[at]['role']}'s turn after "
                     "a reply. Answer in another role, use another model, or turn strict off"
                 )
-        _, mark, text = template.render(turns, brief, asks=True).partition(MARK)
+        _, mark, text = template.render(turns, options, asks=True).partition(MARK)
         if not mark:
             raise UserValueError(
                 "the chat template leaves out a reply once it is answered, so an episode cannot go "
@@ -130,6 +140,19 @@ class DialogueFormat:
             return alone
         first, both = self._ids("\n"), self._ids(f"\n{text}")
         return both[len(first) :] if both[: len(first)] == first else alone
+
+
+def _stand_in(results: Sequence[Turn]) -> Turn:
+    """A reply with a mark near its end, and with a call for each result.
+
+    Some templates name a result's tool, and take that name from its call.
+    """
+    calls = []
+    for at, result in enumerate(results, 1):
+        arguments = {"x": MARK if at == len(results) else "a"}
+        (call,) = calling(arguments, result.get("name", "f"))["tool_calls"]
+        calls.append(call | {"id": result["tool_call_id"]})
+    return turn("assistant", "") | {"tool_calls": calls} if calls else turn("assistant", MARK)
 
 
 def _checked_call(call: Any) -> dict[str, Any]:

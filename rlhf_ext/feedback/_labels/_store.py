@@ -197,11 +197,16 @@ class Store:
         with self._open() as db:
             return _find(db, id)
 
-    def unfinished(self, most: int) -> list[tuple[Query, int]]:
-        """Returns up to `most` queries that want more answers, each with the number it has."""
+    def unfinished(self, most: int) -> list[tuple[Query, range]]:
+        """Up to `most` queries that want more answers, each with the turns for a program's."""
+        taken = "SELECT max(turn) + 1 FROM events WHERE query = ? AND +person IS NULL"
+        found = []
         with self._open() as db:
-            found = [(_find(db, id), seen) for id, seen in _tally.waiting(db, most)]
-        return [(query, seen) for query, seen in found if query]
+            for id, seen in _tally.waiting(db, most):
+                query, first = _find(db, id), db.execute(taken, (id,)).fetchone()[0] or 0
+                assert query
+                found.append((query, range(first, first + query.wanted - seen)))
+        return found
 
     def answer(
         self,

@@ -68,6 +68,10 @@ class LabelCollector:
                 raise UserValueError(f"{path} is older than the run's checkpoint")
         chat = self._policy.text.chat
         self._labeler = Labeler(reward.judge, run, settings.total_labels, config, chat)
+        self._last_round = self._schedule.round(config.steps - 1)
+        is_read = reward.summary["round"] >= self._last_round
+        last_read = reward.summary.get("last_event", 0) if is_read else 0
+        run.ranks.on_main(lambda: self._labeler.store.note(last_read=last_read))
         run.ranks.say(f"Collecting labels from {reward.judge.name}.")
 
     def catch_up(self, stop: Stop) -> dict[str, float]:
@@ -81,7 +85,7 @@ class LabelCollector:
         latest = self._reward.summary["round"]
         round, due = max(schedule.round(step), latest), schedule.due(step)
         is_repeated = self._ranks.on_main(store.steps_marked) > step
-        is_last = round >= schedule.round(schedule.steps - 1)
+        is_last = round >= self._last_round
         while True:  # A label may be taken back just after the wait for it has ended.
             if not is_repeated:
                 self._collect(schedule.to_request(step), due, stop)

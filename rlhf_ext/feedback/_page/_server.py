@@ -126,7 +126,7 @@ def _status(store: Store, progress: Progress) -> dict[str, Any]:
     facts, counts = store.facts(), progress.counts
     state, answers = facts.get("state", "working"), facts.get("answers")
     queries = facts.get("total", counts.asked)
-    to_come = max(queries - counts.asked, 0)
+    to_come = max(queries - counts.asked, 0) if state != "done" else 0
     return {
         "mine": progress.own_labels,
         "left": progress.open + to_come,

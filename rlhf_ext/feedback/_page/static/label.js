@@ -6,6 +6,7 @@ const SLOW_MS = 1500; // A request that takes longer is shown as unanswered.
 const GIVE_UP_MS = 70000; // Past the server's own limit, so that no two tries overlap.
 const READING_MS = 500; // Nobody has read a query in less.
 const DRAG_PIXELS = 5;
+const DOUBLE_CLICK_MS = 400;
 const UNSENT = "unsent ";
 const FINISHED = "All the labels that the run wants are in. The work is done: thank you!";
 const ENOUGH = "The run has all the labels that it needs. The rest are second opinions, from other people. Thank you!";
@@ -54,14 +55,20 @@ function onClick(target, action) {
 // A response is picked by a click anywhere on it, but not by one that selects words or clears them.
 function pickable(response, choice) {
   let press = null;
-  response.addEventListener("pointerdown", ({ clientX, clientY }) => {
-    press = { clientX, clientY, hadSelection: !getSelection().isCollapsed };
+  let timer = null;
+  response.addEventListener("pointerdown", ({ clientX, clientY, pointerType }) => {
+    clearTimeout(timer);
+    press = { clientX, clientY, pointerType, hadSelection: !getSelection().isCollapsed };
   });
   onClick(response, ({ target, clientX, clientY }) => {
     const moved = press && Math.hypot(clientX - press.clientX, clientY - press.clientY) > DRAG_PIXELS;
     const selects = moved || press?.hadSelection || !getSelection().isCollapsed;
+    // A mouse's click on the words may be the first of two that select one.
+    const waits = press?.pointerType === "mouse" && target.closest(".text");
     press = null;
-    if (target.closest("button") || !selects) choose(choice);
+    if (selects && !target.closest("button")) return;
+    if (waits) timer = setTimeout(() => response.isConnected && choose(choice), DOUBLE_CLICK_MS);
+    else choose(choice);
   });
   return response;
 }

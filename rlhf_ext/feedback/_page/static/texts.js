@@ -32,9 +32,10 @@ function promptNodes(turns) {
 }
 
 function responseNode(text, { pieces, is_code, same_as }, choice) {
-  const spans = visible(text) ? pieces.map(([kind, piece]) => node("span", kind, piece)) : [];
+  const spans = pieces.map(([kind, piece]) => node("span", kind, piece));
+  const kind = visible(text) ? (is_code ? "code" : "") : "blank";
   const twin = same_as !== null && node("div", "twin", `The same text as ${same_as + 1}.`);
   const button = node("button", "", node("kbd", "", `${choice + 1}`));
   button.ariaLabel = `Pick response ${choice + 1}`;
-  return node("div", "response", button, node("div", "", textNode(is_code ? "code" : "", ...spans), twin));
+  return node("div", "response", button, node("div", "", textNode(kind, ...spans), twin));
 }
