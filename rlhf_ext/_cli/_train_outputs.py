@@ -119,7 +119,7 @@ class Outputs:
         score_again(self._run.out / BEFORE, score, reward.summary["round"])
 
     def _responses(self, rollout: Rollout, is_fresh: bool = False) -> list[Response]:
-        """`is_fresh` says that the present weights have sampled the rollout."""
+        """All ranks' responses as plain data. `is_fresh` if the present weights drew them."""
         trainer, (has_score, has_teacher) = self._trainer, self._measures
         divergences = trainer.divergences(rollout) if has_teacher and is_fresh else None
         own = responses_of(rollout, self._tokenizer, trainer.config, has_score, divergences)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_ext._cli._common import printable
 from rlhf_ext._data import blocks_of, unsigned_zeros
-from rlhf_ext._runs import KEPT_RESPONSES, Response
+from rlhf_ext._runs import KEPT_RESPONSES, Response, first_to_each_prompt
 from rlhf_ext.train import PPOConfig, Rollout
 
 _PRINTED = 6
@@ -111,7 +111,7 @@ def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
 
 def show(before: dict[str, Any], after: dict[str, Any]) -> None:
     """Prints some responses from before and after training, and the means over all."""
-    later = {new["prompt"]: new for new in reversed(after["responses"])}
+    later = first_to_each_prompt(after)
     for old in [old for old in before["responses"] if old["prompt"] in later][:_PRINTED]:
         asked = old["prompt_turns"][-1]["content"] if "prompt_turns" in old else old["prompt"]
         print(f"\n{printable(asked.strip())[-200:]} ...")

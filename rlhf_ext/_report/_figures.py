@@ -55,7 +55,10 @@ def title_of_change(after: Mapping[str, Any]) -> str:
 
 
 def lines_of(run: RunView) -> list[Line]:
-    """A change is given only between figures from the same prompts and the same reward."""
+    """The lines of figures at the head of a run.
+
+    A change is given only between figures from the same prompts and the same reward.
+    """
     lines, latest = [], run.latest
     if latest:
         lines.append(Line(_in_step(latest["step"]), _figures([latest])))

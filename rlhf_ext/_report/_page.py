@@ -55,17 +55,10 @@ def _formatted(form: str, *values: object) -> str:
     return unsigned_zeros(form % values)
 
 
-def _first_to_each_prompt(samples: dict[str, Any]) -> dict[str, _runs.Response]:
-    first: dict[str, _runs.Response] = {}
-    for response in samples["responses"]:
-        first.setdefault(response["prompt"], response)
-    return first
-
-
 def _tables(run: RunView) -> list[dict[str, Any]]:
     """The responses to show: in pairs where they answer one prompt, and otherwise in two lists."""
     saved = [samples for samples in (run.before, run.after) if samples]
-    found = list(map(_first_to_each_prompt, saved))
+    found = list(map(_runs.first_to_each_prompt, saved))
     if run.is_paired and (both := [prompt for prompt in found[0] if prompt in found[1]]):
         rows = [[side[prompt] for side in found] for prompt in both[:_PAIRS]]
         return [{"title": _figures.title_of_change(saved[1]), "rows": rows}]

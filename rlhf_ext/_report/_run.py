@@ -141,7 +141,7 @@ class RunView:
         last = self.latest.get("reward_round", 0)
         return self.before.get("reward_round", 0) != self.after.get("reward_round", last)
 
-    @property
+    @functools.cached_property
     def evaluations(self) -> list[dict[str, Any]]:
         """The figures on `eval_prompts`, from step 0 on if those settings are the same as then."""
         later = [row for row in self.metrics if any(key.startswith("eval/") for key in row)]

@@ -37,6 +37,7 @@ from rlhf_ext._runs._run import Run, claimed, hold_out_of, saved_facts, saved_se
 from rlhf_ext._runs._samples import (
     KEPT_RESPONSES,
     Response,
+    first_to_each_prompt,
     read_samples,
     score_again,
     write_samples,

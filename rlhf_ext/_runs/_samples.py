@@ -51,6 +51,14 @@ def read_samples(path: Path) -> dict[str, Any] | None:
     return samples
 
 
+def first_to_each_prompt(samples: dict[str, Any]) -> dict[str, Response]:
+    """A file's first response to each of its prompts, by the prompt's text."""
+    first: dict[str, Response] = {}
+    for response in samples["responses"]:
+        first.setdefault(response["prompt"], response)
+    return first
+
+
 def score_again(
     path: Path, score: Callable[[list[str], list[str]], Sequence[float]], reward_round: int
 ) -> None:

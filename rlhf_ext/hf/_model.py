@@ -46,6 +46,15 @@ def same_draws(model: "Model") -> contextlib.AbstractContextManager[None]:
     return torch.random.fork_rng([] if kind == "cpu" else [model.device], device_type=kind)
 
 
+def uncached_autocast(model: "Model") -> contextlib.AbstractContextManager[Any]:
+    """The present autocast, without its cache of cast weights.
+
+    A weight that is cast without a gradient must not be kept for a training pass.
+    """
+    kind = model.device.type
+    return torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
+
+
 def is_sharded(weight: torch.Tensor) -> bool:
     return hasattr(weight, "device_mesh")
 

@@ -13,7 +13,7 @@ from torch import nn
 from rlhf_ext._errors import UserTypeError, UserValueError
 from rlhf_ext.hf import _config
 from rlhf_ext.hf._head_trial import with_head, with_width
-from rlhf_ext.hf._model import Model, is_sharded, same_draws
+from rlhf_ext.hf._model import Model, is_sharded, same_draws, uncached_autocast
 from rlhf_ext.hf._path import FLAT, Path, Rows
 from rlhf_ext.hf._rows_trial import (
     MIXES,
@@ -128,14 +128,13 @@ def _path_in_eval_mode(trial: Trial, keeps_statistics: bool) -> Path:
 @contextlib.contextmanager
 def undisturbed(model: Model) -> Iterator[SavedState]:
     """Keeps the block from changing the model, the random generators and autocast's cache."""
-    kind = model.device.type
     sharded = [
         m for m in model.parts if hasattr(m, "reshard") and all(map(is_sharded, m.parameters()))
     ]
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False),
+        uncached_autocast(model),
         same_draws(model),
         eagerly() if model.attention == "flex_attention" else contextlib.nullcontext(),
     ):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlhf_ext.hf._batch import Batch
 from rlhf_ext.hf._head import Head
-from rlhf_ext.hf._model import Model
+from rlhf_ext.hf._model import Model, uncached_autocast
 from rlhf_ext.hf._passes import read
 from rlhf_ext.hf._probe import path_of_lm
 
@@ -25,7 +25,7 @@ class TeacherOutputs:
     ) -> None:
         self._vocab_size, self._options = vocab_size, options
         teacher = teacher.local()
-        path, device = path_of_lm(teacher, "teacher"), teacher.device.type
+        path = path_of_lm(teacher, "teacher")
         is_freed = any(hasattr(part, "reshard") for part in teacher.parts)  # By FSDP, after a pass.
 
         def keep(head: Head, *_: Tensor) -> list[Tensor]:
@@ -36,9 +36,7 @@ class TeacherOutputs:
             self._layer = head._replace(hidden=None, logits=None, weight=weight, bias=bias)
             return [head.hidden if head.logits is None else head.logits]
 
-        # A weight that autocast casts without a gradient must not be kept for the student.
-        is_cast = torch.is_autocast_enabled(device)
-        with torch.no_grad(), torch.autocast(device, enabled=is_cast, cache_enabled=False):
+        with torch.no_grad(), uncached_autocast(teacher):
             (self._states,) = read(teacher, path, batch, keep, share)
 
     @property

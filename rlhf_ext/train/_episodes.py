@@ -36,7 +36,7 @@ class EpisodeSampler:
             raise UserValueError("a reply must end to be answered: set stop_at_eos or stop_strings")
 
     def __call__(self, prompts: list[PromptLike], key: object, first: int = 0) -> _lm.Sample:
-        """See `_lm.Sampler`."""
+        """Samples an episode for each prompt. `key` and `first` seed it, as in `_lm.Sampler`."""
         if not self.agent:
             return self.replies(prompts, key, first)
         began, episodes = time.perf_counter(), list[_Episode]()
@@ -143,6 +143,7 @@ class _Episode:
             self._prompt = with_text(self._prompt, _as_text(added, self._name))
         self._prompt = self._agent.for_model(self._prompt)
         self._options = self._sampler.text.options(self._prompt)
+        self._tools = self._agent.tools_of(self._environment)
         return self._prompt
 
     def _add_reply(self, ids: list[int]) -> _lm.Reply:
@@ -155,23 +156,24 @@ class _Episode:
     def start_answer(self, ids: list[int]) -> bool:
         """Takes a reply that has ended. Returns whether anything will answer it."""
         message, fault = self._add_reply(ids)
-        tools = self._agent.tools_of(self._environment)
-        if tools and fault:
+        if self._tools and fault:
             self._calls = [{"function": {"name": "unknown"}}]
             self.pending = [_failed(f"The call is malformed: {fault}")]
-        elif tools and "tool_calls" in message:
+        elif self._tools and "tool_calls" in message:
             self._calls = message["tool_calls"]
-            self.pending = [self._start_call(tools, **_named(call)) for call in self._calls]
+            self.pending = [self._start_call(call["function"]) for call in self._calls]
         elif "step" in self._agent.hooks:
             self.start_hook("step", _lm.copied([*turns_of(self._prompt), *self._messages]))
         else:
             return False
         return True
 
-    def _start_call(self, tools: Mapping[str, Any], name: str, arguments: Any) -> "Future[Any]":
-        if name not in tools:
+    def _start_call(self, function: Mapping[str, Any]) -> "Future[Any]":
+        name, arguments = function["name"], function["arguments"]
+        if name not in self._tools:
             return _failed(f"Tool {name} not found.")
-        return self.caller.start(f"the tool {name}", lambda: tools[name](**_lm.copied(arguments)))
+        tool = self._tools[name]
+        return self.caller.start(f"the tool {name}", lambda: tool(**_lm.copied(arguments)))
 
     def answer(self) -> hf.Answer | None:
         """The answer to the last reply, once `pending` is done. None ends the episode."""
@@ -220,10 +222,6 @@ class _Episode:
 
 def _nothing(*_: Any, **__: Any) -> None:
     pass
-
-
-def _named(call: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: call["function"][key] for key in ("name", "arguments")}
 
 
 def _failed(reason: str) -> "Future[Any]":

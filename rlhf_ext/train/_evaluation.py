@@ -1,6 +1,7 @@
 """Evaluation during a run, which leaves the run's own sampling as it would have been."""
 
 import contextlib
+import copy
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ def sampler_at(
     temperature: float, policy: _lm.LanguageModel, usual: EpisodeSampler
 ) -> EpisodeSampler:
     """Our own sampler of `policy`, at another temperature. At 0 it is greedy."""
-    other = policy.running(policy.model)
+    other = copy.copy(policy)
     other.config = dataclasses.replace(policy.config, temperature=max(temperature, _GREEDY))
     replies = _lm.Sampler(other, usual.text.tokenizer, top_p=usual.config.top_p)
     return EpisodeSampler(replies, usual.agent, usual.config)

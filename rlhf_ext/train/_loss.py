@@ -54,12 +54,11 @@ class BatchLoss:
             self._weights = importance_weights(*given, max_ratio=_MOST_WEIGHT)[0]
 
     def _needed(self) -> Tensor:
-        """Which responses need a pass. With no other term in the loss, those with an advantage."""
-        models, mask = self.models, self._scored
-        has_other_terms = self._beta or models.config.entropy_weight or models.critic
-        return (mask if has_other_terms or models.teacher else mask & (self._advantages != 0)).any(
-            -1
-        )
+        """Marks the responses that add to the gradient, and so need a pass."""
+        models = self.models
+        if self._beta or models.config.entropy_weight or models.critic or models.teacher:
+            return self._scored.any(-1)
+        return (self._scored & (self._advantages != 0)).any(-1)
 
     def passes(self, last_epoch: bool) -> list[Pass]:
         """A pass for each micro-batch."""
@@ -83,7 +82,7 @@ class BatchLoss:
         return self._old_logprobs[at].where(is_reference, given)
 
     def _teacher_outputs(self, part: Episodes, last_epoch: bool) -> hf.TeacherOutputs:
-        """The teacher runs in the first epoch alone, unless it would have to keep whole logits."""
+        """The teacher's outputs on a micro-batch. Later epochs reuse any but logits."""
         assert self.models.teacher
         outputs = self._taught.pop(id(part), None) or self.models.teacher.outputs(part)
         if not last_epoch and not outputs.holds_logits:

@@ -93,8 +93,8 @@ class Sampler:
         lengths = generated.attended.sum(-1).tolist()
         ids = [row[:n] for row, n in zip(generated.tokens.tolist(), lengths, strict=True)]
         masks = generated.mask.tolist()
-        with_eos = sum(not self.text.eos.isdisjoint(x) for x in map(itertools.compress, ids, masks))
-        if not self._rule.eos and with_eos > len(ids) / 2:
+        has_eos = (not self.text.eos.isdisjoint(x) for x in map(itertools.compress, ids, masks))
+        if not self._rule.eos and sum(has_eos) > len(ids) / 2:
             warnings.warn(
                 "Most responses go on after EOS. If that is how they end, set stop_at_eos.",
                 stacklevel=1,

@@ -1,6 +1,5 @@
 """Runs a causal language model for the log-probs and hidden states of responses."""
 
-import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -38,12 +37,6 @@ class LanguageModel:
         self.model, self.config, self.width = model.eval(), config, width_of(model)
         if config.gradient_checkpointing:
             layers_of(model)
-
-    def running(self, model: Any) -> "LanguageModel":
-        """Wraps `model`, a copy of this one's."""
-        other = copy.copy(self)
-        other.model = model
-        return other
 
     def forward(
         self,

@@ -173,6 +173,8 @@ def _sampled_ids(completion: Completion) -> list[int]:
 
 def copied(value: Any) -> Any:
     """A deep copy in which no two items are the same object, as a group's cells would be."""
+    if type(value) in (int, str):  # Every token id of a rollout comes through here.
+        return value
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -15,7 +15,7 @@ from rlhf_ext._settings import PromptFormat
 MARK = "Xq7"  # Stands for a turn's content, to find what the template writes around it.
 CALL_ID = "call00001"  # Mistral's template wants nine letters or digits.
 Options = Mapping[str, Any]
-_ASKED, _REPLY = turn("user", "a"), turn("assistant", MARK)
+ASKED, _REPLY = turn("user", "a"), turn("assistant", MARK)
 _ARGUMENTS = {"x": MARK}
 
 
@@ -32,6 +32,11 @@ def uses_chat(tokenizer: Any, config: PromptFormat) -> bool:
     if config.chat_template and not has_template:
         raise UserValueError("chat_template must be off, as the tokenizer has no template")
     return has_template and config.chat_template is not False
+
+
+def without_listings(options: Options) -> Options:
+    """A template's options without the tools and documents, for a rendering of a few turns."""
+    return {key: value for key, value in options.items() if key not in ("tools", "documents")}
 
 
 def common_start(*texts: str) -> str:
@@ -100,7 +105,7 @@ class ChatTemplate:
 
     def _written_call(self, arguments: Any) -> str:
         """The text of a conversation with such a call. Blank if the template refuses it."""
-        return MARK.join(self._around(_ASKED, calling(arguments))).removeprefix(MARK)
+        return MARK.join(self._around(ASKED, calling(arguments))).removeprefix(MARK)
 
     @functools.cached_property
     def _takes_text(self) -> bool:
@@ -120,19 +125,19 @@ class ChatTemplate:
     @functools.cached_property
     def opening(self) -> str:
         """What is always written between the user's text and a reply."""
-        replies = [_REPLY], [_REPLY, _ASKED, _REPLY], [_REPLY | {"reasoning_content": "a"}]
+        replies = [_REPLY], [_REPLY, ASKED, _REPLY], [_REPLY | {"reasoning_content": "a"}]
         starts = (self._around(turn("user", MARK), *turns)[1] for turns in replies)
         return common_start(self._frame[-1], *filter(None, starts))
 
     @functools.cached_property
     def after_reply(self) -> str:
         """What is written after the last reply."""
-        return self._around(_ASKED, _REPLY)[-1]
+        return self._around(ASKED, _REPLY)[-1]
 
     @functools.cached_property
     def before_user(self) -> str:
         """What is written between a reply and the user's next text."""
-        return self._around(_ASKED, _REPLY, turn("user", MARK))[1]
+        return self._around(ASKED, _REPLY, turn("user", MARK))[1]
 
     @functools.cached_property
     def _heads(self) -> tuple[str, ...]:
@@ -180,7 +185,7 @@ class ChatTemplate:
     @functools.cached_property
     def endings(self) -> dict[int, str]:
         """The tokens that end a turn of the assistant's: a reply, or a call of a tool."""
-        call = _ASKED, calling(self._arguments(_ARGUMENTS))
+        call = ASKED, calling(self._arguments(_ARGUMENTS))
         after_call = self._around(*call)[-1]
         if not self.ending:  # The next turn's first token does it.
             before_result = self._around(*call, turn("tool", MARK))[1].removeprefix(after_call)

@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 from rlhf_ext._data import Turn, as_tool, turn
 from rlhf_ext._errors import UserValueError
 from rlhf_ext._lm.text._calls import as_object
-from rlhf_ext._lm.text._chat import MARK, ChatTemplate, Options, calling, common_start
+from rlhf_ext._lm.text._chat import (
+    ASKED,
+    MARK,
+    ChatTemplate,
+    Options,
+    calling,
+    common_start,
+    without_listings,
+)
 from rlhf_ext._lm.text._codec import TextCodec
 
-_ASKED = turn("user", "a")
 _ADVICE = (
     "Set tokenizer.response_template, or in the command --response-template, to the format of "
     "this model's calls"
@@ -53,8 +60,8 @@ class DialogueFormat:
             raise UserValueError("tools need transformers 5.15 or later, for parse_response")
         if not self._parses:
             raise UserValueError(f"the tokenizer cannot find tool calls in a reply. {_ADVICE}")
-        asked = template.render([_ASKED], options)
-        whole = template.render([_ASKED, calling({"x": MARK})], options)
+        asked = template.render([ASKED], options)
+        whole = template.render([ASKED, calling({"x": MARK})], options)
         start = common_start(asked, whole)
         found = self.reply(self._ids(start), self._ids(whole[len(start) :]), options).message
         if [call["function"]["name"] for call in found.get("tool_calls", ())] != ["f"]:
@@ -100,7 +107,7 @@ class DialogueFormat:
     def _after_stand_in(
         self, template: ChatTemplate, messages: Sequence[Turn], options: Options
     ) -> str:
-        brief = {key: x for key, x in options.items() if key not in ("tools", "documents")}
+        brief = without_listings(options)
         answers = [
             {"tool_call_id": f"call{at:05}"} | one if one["role"] == "tool" else one
             for at, one in enumerate(messages)
@@ -115,7 +122,7 @@ class DialogueFormat:
     def _after(
         self, template: ChatTemplate, stand_in: Turn, answers: Sequence[Turn], options: Options
     ) -> str:
-        turns = [_ASKED, stand_in, *answers]
+        turns = [ASKED, stand_in, *answers]
         for at, key in self._codec.fields.left_out(turns, options) if self._strict else ():
             if at >= 2:
                 raise UserValueError(

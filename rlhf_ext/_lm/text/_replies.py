@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rlhf_ext._data import Turn, transcript, turn
 from rlhf_ext._errors import UserValueError
-from rlhf_ext._lm.text._chat import MARK, ChatTemplate, Options, common_start
+from rlhf_ext._lm.text._chat import MARK, ChatTemplate, Options, common_start, without_listings
 
 Span = tuple[int, int]
 _EDGE = re.compile(rf"{MARK}(s|e\d+)z")
@@ -84,8 +84,7 @@ def _start(
         first -= 1
     results = [one | {"content": MARK} for one in turns[first:at]]
     window = [turn("user", "a"), turns[first - 1], *results] if results else [turn("user", MARK)]
-    brief = {key: value for key, value in options.items() if key not in ("tools", "documents")}
-    asks = template.render(window, brief).rpartition(MARK)[2]
+    asks = template.render(window, without_listings(options)).rpartition(MARK)[2]
     spaces = len(gap) - len(gap.lstrip()), len(asks) - len(asks.lstrip())
     skipped = spaces[0] - spaces[1] if results else gap.find(template.opening)
     if skipped < 0 and not results:

@@ -154,8 +154,8 @@ class Store:
             if is_last_round and db.execute(undone, values).fetchone():
                 return False
             db.execute("INSERT OR IGNORE INTO steps VALUES (:step, :event, :round)", values)
-            read = mark.round_event if is_last_round else 0
-            db.execute("REPLACE INTO facts VALUES ('last_read', ?)", (read,))
+            if is_last_round:
+                db.execute("REPLACE INTO facts VALUES ('last_read', :round_event)", values)
         return True
 
     def steps_marked(self) -> int:
@@ -198,7 +198,10 @@ class Store:
             return _find(db, id)
 
     def unfinished(self, most: int) -> list[tuple[Query, range]]:
-        """Up to `most` queries that want more answers, each with the turns for a program's."""
+        """Up to `most` queries that want more answers.
+
+        Each comes with the turns under which a classifier or a function is to store those answers.
+        """
         taken = "SELECT max(turn) + 1 FROM events WHERE query = ? AND +person IS NULL"
         found = []
         with self._open() as db:

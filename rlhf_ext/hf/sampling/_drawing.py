@@ -15,7 +15,7 @@ from rlhf_ext import ops
 from rlhf_ext._errors import ArgumentValueError
 from rlhf_ext.hf._batch import Batch, upload
 from rlhf_ext.hf._config import context_of, media_tokens, window_of
-from rlhf_ext.hf._model import Model, is_sharded
+from rlhf_ext.hf._model import Model, is_sharded, uncached_autocast
 from rlhf_ext.hf._outputs import token_outputs
 from rlhf_ext.hf._path import Path, Rows
 from rlhf_ext.hf._probe import evaluating, path_of_lm
@@ -126,10 +126,13 @@ def _uniforms(request: Request, rows: int, width: int, device: torch.device) -> 
 @contextlib.contextmanager
 def ready(model: Model) -> Iterator[None]:
     """Inside the block the model is whole and in eval mode, and keeps nothing for a gradient."""
-    kind = model.device.type
-    # A weight that autocast casts without a gradient must not be kept for a training pass.
-    uncached = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
-    with torch.no_grad(), uncached, gathered(model.module), evaluating(model), model.conditions():
+    with (
+        torch.no_grad(),
+        uncached_autocast(model),
+        gathered(model.module),
+        evaluating(model),
+        model.conditions(),
+    ):
         yield
 
 
@@ -161,7 +164,10 @@ def _fill(
 
 
 def _shortcuts(run: Runner, decoding: Decoding, longest: int, widest: int) -> Shortcuts:
-    """Those that hold for rows up to `longest`, in a padded batch that may grow to `widest`."""
+    """The shortcuts of the model's own cache that are right for rows of up to `longest` tokens.
+
+    The padded batch may grow to `widest`, past any row, and past some widths its length counts.
+    """
     path, shortcuts = run.path, decoding.shortcuts
     if widest > min(path.longest, path.most_nodes, context_of(run.model.core) or widest):
         shortcuts = dataclasses.replace(shortcuts, takes_padding=False)
